@@ -1,0 +1,111 @@
+"""How a launch's arguments become a compiled kernel's parameters. The compiler and the runtime share only this."""
+
+import functools
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+Source = tuple[Any, ...]
+"""How the host computes a parameter. Arguments are numbered in order, with tuples flattened and constants counted.
+
+    ("arg", i)                   argument i
+    ("size" | "stride", i, d)    of dimension d of the descriptor that is argument i
+    ("grid", axis)               the size of the user's grid
+    ("queue",)                   a 32-bit counter in global memory, which is 0 before and after the launch
+    ("constant", n)
+    ("add" | "sub" | "mul" | "div" | "min" | "max", a, b)
+    ("describe", i, sizes, strides, padding)    a descriptor of the tensor that is argument i
+    ("granules", i)              the number of 16-byte steps from that tensor's start to the end of its storage
+"""
+
+_OPERATORS = {"add": "({} + {})", "sub": "({} - {})", "mul": "({} * {})", "div": "int({} / {})"}
+_OPERATORS |= {"min": "min({}, {})", "max": "max({}, {})"}
+
+HOST_HELPERS = '''
+def granules(tensor):
+    return (tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size() + 15) // 16
+
+
+def unpack(descriptor):
+    return descriptor.base, tuple(descriptor.shape), tuple(descriptor.strides), descriptor.padding
+'''
+"""The functions that `expression` calls."""
+
+
+def expression(source: Source, is_descriptor: bool = False) -> str:
+    """Python that computes a source from `args`, `grid` and `queue`. A descriptor is (base, sizes, strides, padding)."""
+    match source:
+        case "arg", int(index):
+            return f"unpack(args[{index}])" if is_descriptor else f"args[{index}]"
+        case "size" | "stride" as field, int(index), int(axis):
+            return f"args[{index}].{'shape' if field == 'size' else 'strides'}[{axis}]"
+        case "grid", int(axis):
+            return f"grid[{axis}]"
+        case ("queue",):
+            return "queue"
+        case "constant", int(number):
+            return str(number)
+        case "granules", int(index):
+            return f"granules(args[{index}])"
+        case "describe", int(index), sizes, strides, "zero" | "nan" as padding:
+            sizes, strides = ("".join(f"{expression(item)}, " for item in items) for items in (sizes, strides))
+            return f"(args[{index}], ({sizes}), ({strides}), {padding!r})"
+        case operator, left, right if operator in _OPERATORS:
+            return _OPERATORS[operator].format(expression(left), expression(right))
+    raise ValueError(f"unknown source of a parameter: {source!r}")
+
+
+@functools.cache
+def evaluator(sources: tuple[tuple[Source, bool], ...]) -> Any:
+    """A function of `args`, `grid` and `queue` that gives all the parameters. One call is cheaper than a walk."""
+    scope: dict[str, Any] = {}
+    values = "".join(f"{expression(*source)}, " for source in sources)
+    exec(f"{HOST_HELPERS}\ndef evaluate(args, grid, queue):\n    return ({values})", scope)
+    return scope["evaluate"]
+
+
+@dataclass(frozen=True)
+class TensorMapFormat:
+    """The compiler's part of a tensor map. The codes are the CUDA driver's."""
+
+    box: tuple[int, ...]
+    element_type: int
+    element_bytes: int
+    swizzle: int
+
+
+@dataclass(frozen=True)
+class Parameter:
+    source: Source
+    kind: str
+    """"pointer", "descriptor", or the NumPy name of a scalar type."""
+    tensor_map: TensorMapFormat | None = None
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+@dataclass(frozen=True)
+class Binary:
+    """All that it takes to launch a kernel."""
+
+    name: str
+    capability: int
+    threads: int
+    shared_bytes: int
+    parameters: tuple[Parameter, ...]
+
+    @property
+    def persistent(self) -> bool:
+        return any(parameter.source == ("queue",) for parameter in self.parameters)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        def parameter(source: Any, kind: str, tensor_map: dict[str, Any] | None) -> Parameter:
+            form = tensor_map and TensorMapFormat(**{name: _frozen(value) for name, value in tensor_map.items()})
+            return Parameter(_frozen(source), kind, form or None)
+
+        return cls(**{**fields, "parameters": tuple(parameter(**entry) for entry in fields["parameters"])})

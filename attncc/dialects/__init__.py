@@ -1,0 +1,20 @@
+"""The IR: four dialects, from the user's tiles down to the chip's barriers, and the tools to build and walk it."""
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import Builtin
+from xdsl.dialects.scf import Scf
+
+from attncc.dialects.attn import Attn
+from attncc.dialects.hw import Hw
+from attncc.dialects.layout import Layouts
+from attncc.dialects.pipe import Pipe
+from attncc.dialects.tile import Tile
+
+DIALECTS = (Builtin, Scf, Tile, Attn, Pipe, Layouts, Hw)
+
+
+def make_context() -> Context:
+    context = Context()
+    for dialect in DIALECTS:
+        context.load_dialect(dialect)
+    return context

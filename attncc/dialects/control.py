@@ -1,0 +1,183 @@
+"""One view of `scf.for`, `scf.while` and `scf.if`: values flow through joins, and scalars steer."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from xdsl.dialects import scf
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, OpResult, SSAValue, SSAValues, Use
+
+OpT = TypeVar("OpT", bound=Operation)
+Loop = scf.ForOp | scf.WhileOp
+Control = scf.ForOp | scf.WhileOp | scf.IfOp
+
+
+def terminator(block: Block) -> Operation:
+    assert block.last_op is not None
+    return block.last_op
+
+
+def defining_op(value: SSAValue) -> Operation:
+    """The op that has `value` as a result, or as an argument of its block."""
+    op = value.owner if isinstance(value.owner, Operation) else value.owner.parent_op()
+    assert op is not None
+    return op
+
+
+def ancestors(op: Operation) -> Iterator[Operation]:
+    """The ops around `op`, innermost first."""
+    while (parent := op.parent_op()) is not None:
+        yield parent
+        op = parent
+
+
+def defined_in(value: SSAValue, op: Operation) -> bool:
+    return op.is_ancestor(value.owner) and value.owner is not op
+
+
+def find(root: Operation, cls: type[OpT]) -> list[OpT]:
+    """The ops of a class under `root`, in program order. The list is safe to rewrite from."""
+    return [op for op in root.walk() if isinstance(op, cls)]
+
+
+def users(value: SSAValue) -> list[Operation]:
+    return [use.operation for use in value.uses]
+
+
+def inputs_of(op: Operation) -> list[SSAValue]:
+    """The operands of `op`, and the values that its regions use from outside it."""
+    if not op.regions:
+        return list(op.operands)
+    return [value for inner in op.walk() for value in inner.operands if not defined_in(value, op)]
+
+
+def steering(op: Operation) -> Sequence[SSAValue]:
+    """The scalars that decide whether and how often the regions of `op` run."""
+    match op:
+        case scf.ForOp():
+            return op.operands[:3]
+        case scf.IfOp():
+            return op.operands[:1]
+        case scf.WhileOp():
+            return terminator(op.before_region.block).operands[:1]
+    return ()
+
+
+def retype(value: SSAValue, type_: Attribute) -> None:
+    """Change a type in place. The caller brings the value's definition and uses into line."""
+    value._type = type_  # xDSL's own way replaces the value, which would invalidate the caller's tables
+
+
+def remove_operand(op: Operation, index: int) -> None:
+    op.operands = [operand for position, operand in enumerate(op.operands) if position != index]
+
+
+@dataclass(frozen=True)
+class Join:
+    """A variable of a loop or a branch: whichever port is reached gives its operand to the targets.
+
+    A `for` has two ports, the initial value and the yield, and two targets, the argument and the result.
+    """
+
+    ports: tuple[tuple[Operation, int], ...]
+    targets: tuple[SSAValue, ...]
+
+    @property
+    def sources(self) -> list[SSAValue]:
+        return [op.operands[index] for op, index in self.ports]
+
+    def set_sources(self, values: Sequence[SSAValue]) -> None:
+        for (op, index), value in zip(self.ports, values, strict=True):
+            op.operands[index] = value
+
+    def retype(self, type_: Attribute) -> None:
+        for target in self.targets:
+            retype(target, type_)
+
+    def remove(self) -> None:
+        """Only dead code may still use the targets. Later joins of the same op move down one place."""
+        for op, index in self.ports:
+            remove_operand(op, index)
+        for target in self.targets:
+            if isinstance(target, BlockArgument):
+                target.block.erase_arg(target, safe_erase=False)
+            else:
+                owner = defining_op(target)
+                owner.results = SSAValues(result for result in owner.results if result is not target)
+                for index, result in enumerate(owner.results):
+                    result.index = index
+
+
+def _outgoing(op: Control, index: int) -> Join:
+    """The join that gives result `index`."""
+    result = op.results[index]
+    if isinstance(op, scf.ForOp):
+        return Join(((op, 3 + index), (terminator(op.body.block), index)), (op.body.block.args[1 + index], result))
+    if isinstance(op, scf.IfOp):
+        return Join(tuple((terminator(region.block), index) for region in op.regions), (result,))
+    return Join(((terminator(op.before_region.block), 1 + index),), (op.after_region.block.args[index], result))
+
+
+def _incoming(op: scf.WhileOp, index: int) -> Join:
+    return Join(((op, index), (terminator(op.after_region.block), index)), (op.before_region.block.args[index],))
+
+
+def joins(op: Operation) -> list[Join]:
+    if not isinstance(op, Control):
+        return []
+    incoming = [_incoming(op, i) for i in range(len(op.operands))] if isinstance(op, scf.WhileOp) else []
+    return incoming + [_outgoing(op, index) for index in range(len(op.results))]
+
+
+def join_of(value: SSAValue) -> Join | None:
+    """The join that has `value` as a target."""
+    op = defining_op(value)
+    if not isinstance(op, Control):
+        return None
+    assert isinstance(value, OpResult | BlockArgument)
+    if isinstance(value, BlockArgument):
+        if isinstance(op, scf.ForOp):
+            return _outgoing(op, value.index - 1) if value.index else None
+        if isinstance(op, scf.WhileOp) and value.block is op.before_region.block:
+            return _incoming(op, value.index)
+    return _outgoing(op, value.index)
+
+
+def join_fed_by(use: Use) -> Join | None:
+    """The join that has `use` as a port."""
+    op = use.operation
+    owner = op.parent_op() if isinstance(op, scf.YieldOp | scf.ConditionOp) else op
+    return next((join for join in joins(owner) if (op, use.index) in join.ports), None) if owner else None
+
+
+def add_variable(op: Control, value: SSAValue, name: str | None = None) -> Join:
+    """Carry one more value through `op`, unchanged until the caller sets the sources. Returns the result's join."""
+
+    def append(user: Operation, operand: SSAValue) -> None:
+        user.operands = [*user.operands, operand]
+
+    if isinstance(op, scf.IfOp):
+        if not op.false_region.blocks:
+            op.false_region.add_block(Block([scf.YieldOp()]))
+        for region in op.regions:
+            append(terminator(region.block), value)
+    else:
+        append(op, value)
+        for region in op.regions:
+            argument = region.block.insert_arg(value.type, len(region.block.args))
+            argument.name_hint = name
+            append(terminator(region.block), argument)
+    op.results = SSAValues((*op.results, OpResult(value.type, op, len(op.results))))
+    op.results[-1].name_hint = name
+    return _outgoing(op, len(op.results) - 1)
+
+
+def erase(op: Operation) -> None:
+    op.detach()
+    op.erase(safe_erase=False)
+
+
+def replace(op: Operation, values: Sequence[SSAValue]) -> None:
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    erase(op)

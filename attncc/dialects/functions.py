@@ -1,0 +1,132 @@
+"""The elementwise functions of `tile.map`. Their NumPy forms define them, for the simulator and for folding."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from xdsl.ir import Attribute
+
+from attncc.dialects.types import element_bytes, is_float, numpy_type, pointee_of
+
+Array = Any
+"""A NumPy array or scalar."""
+
+LOG2_E = math.log2(math.e)
+
+
+@dataclass(frozen=True)
+class Function:
+    arity: int
+    compute: Callable[..., Array]
+    unsigned: bool = False
+    """Reads its integer operands as unsigned."""
+
+
+def _divide(a: Array, b: Array) -> Array:
+    """Integer division rounds toward zero."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _multiply_high(a: Array, b: Array) -> Array:
+    wide = np.uint64 if a.itemsize < 8 else object
+    return np.asarray(np.asarray(a, wide) * np.asarray(b, wide) >> 8 * a.itemsize).astype(a.dtype)
+
+
+COMPARISONS = {
+    "eq": Function(2, np.equal),
+    "ne": Function(2, np.not_equal),
+    "lt": Function(2, np.less),
+    "le": Function(2, np.less_equal),
+    "gt": Function(2, np.greater),
+    "ge": Function(2, np.greater_equal),
+    "ltu": Function(2, np.less, unsigned=True),
+    "leu": Function(2, np.less_equal, unsigned=True),
+    "gtu": Function(2, np.greater, unsigned=True),
+    "geu": Function(2, np.greater_equal, unsigned=True),
+}
+
+# `evaluate` converts every result to its type, which is all that there is to most of these.
+CONVERSIONS = {
+    "cast": Function(1, np.asarray),
+    "castu": Function(1, np.asarray, unsigned=True),
+    "bitcast": Function(1, np.asarray),
+}
+
+FUNCTIONS = {
+    **COMPARISONS,
+    **CONVERSIONS,
+    "add": Function(2, np.add),
+    "sub": Function(2, np.subtract),
+    "mul": Function(2, np.multiply),
+    "mul_rn": Function(2, np.multiply),  # never fused into a multiply-add
+    "mulhi": Function(2, _multiply_high, unsigned=True),
+    "div": Function(2, _divide),
+    "divu": Function(2, np.floor_divide, unsigned=True),
+    "div_rn": Function(2, np.divide),
+    "rem": Function(2, np.fmod),
+    "remu": Function(2, np.fmod, unsigned=True),
+    "min": Function(2, np.fmin),
+    "max": Function(2, np.fmax),
+    "minu": Function(2, np.minimum, unsigned=True),
+    "maxu": Function(2, np.maximum, unsigned=True),
+    "min_nan": Function(2, np.minimum),
+    "max_nan": Function(2, np.maximum),
+    "and": Function(2, np.bitwise_and),
+    "or": Function(2, np.bitwise_or),
+    "xor": Function(2, np.bitwise_xor),
+    "shl": Function(2, np.left_shift),
+    "shr": Function(2, np.right_shift),
+    "shru": Function(2, np.right_shift, unsigned=True),
+    "offset": Function(2, np.add),  # a pointer plus a number of elements
+    "select": Function(3, np.where),
+    "fma": Function(3, lambda a, b, c: a.astype(np.float64) * b + c),
+    "abs": Function(1, np.abs),
+    "floor": Function(1, np.floor),
+    "ceil": Function(1, np.ceil),
+    "rcp": Function(1, np.reciprocal),  # one instruction, which flushes subnormals
+    "sqrt": Function(1, np.sqrt),
+    "sqrt_rn": Function(1, np.sqrt),
+    "rsqrt": Function(1, lambda x: 1 / np.sqrt(x)),
+    "exp": Function(1, np.exp),
+    "exp2": Function(1, np.exp2),
+    "log": Function(1, np.log),
+    "log2": Function(1, np.log2),
+    "sin": Function(1, np.sin),
+    "cos": Function(1, np.cos),
+    "erf": Function(1, np.vectorize(math.erf, otypes=[float])),
+}
+
+REDUCTIONS = ("add", "mul", "min", "max", "min_nan", "max_nan", "minu", "maxu", "and", "or", "xor")
+"""The functions that are associative and commutative."""
+
+
+def widened(x: Array) -> Array:
+    """Floats of under 32 bits as float32, in which they are computed."""
+    return x.astype(np.float32) if x.dtype.kind not in "biu" and x.itemsize < 4 else x
+
+
+def evaluate(name: str, operands: Sequence[Array], result: Attribute) -> Array:
+    """Apply a function as the GPU would: integers wrap, and nothing traps. The caller silences NumPy's warnings."""
+    function, dtype = FUNCTIONS[name], numpy_type(result)
+    if name == "bitcast":
+        return operands[0].view(dtype)
+    operands = [widened(x) for x in operands]
+    if function.unsigned:
+        operands = [x.view(f"u{x.itemsize}") if x.dtype.kind == "i" else x for x in operands]
+    if name == "offset":
+        operands[1] = operands[1].astype(np.int64) * element_bytes(pointee_of(result))
+    value = np.asarray(function.compute(*operands))
+    if name in CONVERSIONS:
+        if dtype == np.bool_:
+            value = value.astype(np.int64) & 1
+        elif name == "cast" and value.dtype == np.bool_:
+            value = -value.astype(np.int8)
+        elif name == "castu" and value.dtype.kind == "f":
+            value = value.astype(f"u{dtype.itemsize}")
+        elif is_float(result) and dtype.itemsize == 1:
+            largest = float(ml_dtypes.finfo(dtype).max)
+            value = np.clip(value, -largest, largest)
+    return np.asarray(value).astype(dtype, copy=False)[()]

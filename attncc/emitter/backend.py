@@ -1,0 +1,107 @@
+"""Triton's back end and ptxas, called stage by stage: `triton.compile` would hash all of Triton first."""
+
+import hashlib
+import linecache
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+from triton.experimental.gluon._runtime import GluonASTSource
+
+from attncc.abi import Binary, Parameter, TensorMapFormat
+from attncc.dialects.syntax import source_line
+from attncc.dialects.tile import KernelOp
+from attncc.dialects.types import DescriptorType, PointerType, numpy_type
+from attncc.emitter.gluon import GluonModule
+from attncc.errors import UnsupportedError
+from attncc.frontend.trace import backend_for, build_module
+from attncc.target import Target
+
+
+@dataclass(frozen=True)
+class Assembly:
+    ptx: str
+    cubin: bytes
+    log: str
+    """What ptxas said."""
+    binary: Binary
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.log)))
+
+    @property
+    def serialised(self) -> bool:
+        """Whether ptxas gave up on overlapping the matmuls."""
+        return "serialized" in self.log
+
+
+def _load(module: GluonModule) -> Any:
+    """Triton reads a function's source through `inspect`, which looks in `linecache`."""
+    name = f"attncc_{hashlib.sha256(module.text.encode()).hexdigest()[:12]}"
+    file = f"{name}.py"
+    linecache.cache[file] = (len(module.text), None, module.text.splitlines(keepends=True), file)
+    scope: dict[str, Any] = {"__name__": name}
+    exec(compile(module.text, file, "exec"), scope)
+    return scope[module.entry]
+
+
+def _run_tool(tool: Any, arguments: list[str], source: Path, content: bytes) -> subprocess.CompletedProcess[str]:
+    source.write_bytes(content)
+    return subprocess.run([tool.path, *arguments, str(source)], capture_output=True, text=True, check=False)
+
+
+def _assemble(ptx: str, target: Target) -> tuple[bytes, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        arguments = ["-lineinfo", "-v", f"--gpu-name=sm_{target.capability}a", "-o", str(cubin)]
+        done = _run_tool(triton.knobs.nvidia.ptxas, arguments, Path(folder, "kernel.ptx"), ptx.encode())
+        if done.returncode:
+            raise RuntimeError(done.stderr.replace(f"{folder}/", ""))
+        return cubin.read_bytes(), done.stderr
+
+
+def disassemble(cubin: bytes) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        return _run_tool(triton.knobs.nvidia.cuobjdump, ["-sass"], Path(folder, "kernel.cubin"), cubin).stdout
+
+
+def _parameters(kernel: KernelOp, tensor_maps: list[dict[str, Any]]) -> tuple[Parameter, ...]:
+    parameters, maps = [], iter(tensor_maps)
+    for value in kernel.body.block.args:
+        if isinstance(value.type, DescriptorType):
+            meta = next(maps)
+            element = TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]]
+            form = TensorMapFormat(tuple(meta["block_size"]), element, meta["elem_size"], meta["swizzle"])
+            parameters.append(Parameter(kernel.source(value), "descriptor", form))
+        else:
+            kind = "pointer" if isinstance(value.type, PointerType) else numpy_type(value).name
+            parameters.append(Parameter(kernel.source(value), kind))
+    return tuple(parameters)
+
+
+def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
+    backend, capability = backend_for(target), target.capability
+    options = backend.parse_options({**module.options, "enable_fp_fusion": True, "sanitize_overflow": False})
+    hints = {(index,): [["tt.divisibility", n]] for index, n in enumerate(module.divisors) if n > 1}
+    metadata: dict[str, Any] = {}
+    try:
+        ir = build_module(GluonASTSource(_load(module), module.signature, {}, hints), target, options)
+        ir = backend.make_llir(backend.gluon_to_ttgir(ir, metadata, options, capability), metadata, options, capability)
+        ptx = backend.make_ptx(ir, metadata, options, capability)
+        cubin, log = _assemble(ptx, target)
+    except (RuntimeError, triton.CompilationError) as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        reason = str(getattr(cause, "error_message", None) or cause).strip().splitlines()[0]
+        way_out = "check any inline assembly; otherwise this is a limit of attncc, and @triton.jit will compile it"
+        raise UnsupportedError(f"Triton's back end refused the scheduled kernel: {reason}", source_line(kernel), way_out) from error
+    parameters = _parameters(kernel, metadata["tensordesc_meta"])
+    binary = Binary(metadata["name"], capability, 32 * metadata["num_warps"], metadata["shared"], parameters)
+    return Assembly(ptx, cubin, log, binary)

@@ -1,0 +1,266 @@
+"""One Gluon statement, or a fixed few, for each op. Nothing is decided here."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from attncc.dialects import attn, hw, pipe, tile
+from attncc.dialects.control import joins, terminator
+from attncc.dialects.layout import ConvertOp
+from attncc.dialects.syntax import from_attribute, source_line
+from attncc.dialects.types import FutureType, element_bytes, element_of, is_tile, shape_of
+from attncc.emitter import spelling
+from attncc.emitter.spelling import dtype
+from attncc.emitter.writer import Function
+from attncc.passes.analysis.match import number
+
+_FIRST_TURN_BARRIER = 14
+"""Triton numbers its own named barriers upward from 0."""
+
+_ATOMICS = {"exchange": "xchg", "minu": "min", "maxu": "max"}
+
+
+def emit_block(f: Function, block: Block) -> None:
+    """Emit all but the terminator."""
+    for op in block.ops:
+        if not isinstance(op, scf.YieldOp | scf.ConditionOp | tile.CombinedOp | tile.ConstantOp):
+            emit_op(f, op)
+
+
+def emit_op(f: Function, op: Operation) -> None:
+    f.where = source_line(op)
+    match op:
+        case scf.ForOp():
+            _for(f, op)
+        case scf.IfOp():
+            _if(f, op)
+        case scf.WhileOp():
+            _while(f, op)
+        case _:
+            text = _tile(f, op) or _memory(f, op) or _hardware(f, op)
+            assert text, f"{op.name} should have been lowered"
+            f.assign(op.results, text)
+            _after(f, op)
+
+
+def _move(f: Function, names: Sequence[str], values: Sequence[SSAValue]) -> None:
+    pairs = [(name, f[value]) for name, value in zip(names, values, strict=True) if name != f[value]]
+    if pairs:
+        f.line(" = ".join(", ".join(side) for side in zip(*pairs, strict=True)))
+
+
+def _for(f: Function, op: scf.ForOp) -> None:
+    block, names = op.body.block, [f.declare(*join.targets) for join in joins(op)]
+    _move(f, names, op.iter_args)
+    with f.block(f"for {f.declare(block.args[0])} in range({f.listed(op.operands[:3])}):"):
+        emit_block(f, block)
+        _move(f, names, terminator(block).operands)
+
+
+def _if(f: Function, op: scf.IfOp) -> None:
+    names = [f.declare(result) for result in op.results]
+    for header, region in zip((f"if {f[op.cond]}:", "else:"), op.regions, strict=True):
+        if header != "else:" or names or (region.blocks and len(region.block.ops) > 1):
+            with f.block(header):
+                emit_block(f, region.block)
+                _move(f, names, terminator(region.block).operands)
+
+
+def _while(f: Function, op: scf.WhileOp) -> None:
+    """Python's condition is one expression, so the test's ops stand before the loop and again at its end."""
+    test, body = op.before_region.block, op.after_region.block
+    names = [f.names.fresh("running"), *(f.declare(*pair) for pair in zip(body.args, op.results, strict=True))]
+
+    def run_test(values: Sequence[SSAValue]) -> None:
+        f.variables.update({argument: f[value] for argument, value in zip(test.args, values, strict=True)})
+        emit_block(f, test)
+        _move(f, names, terminator(test).operands)
+
+    run_test(op.operands)
+    with f.block(f"while {names[0]}:"):
+        emit_block(f, body)
+        run_test(terminator(body).operands)
+
+
+def _combiner(f: Function, kind: str, value: SSAValue) -> str:
+    element = element_of(value)
+    body = spelling.call(kind, ["a", "b"], [element, element], element)
+    return f.module.function(kind, f"@gluon.jit\ndef @name(a, b):\n    return {body}")
+
+
+def _region(f: Function, block: Block) -> str:
+    inner = Function(f.module)
+    parameters = [inner.declare(argument) for argument in block.args]
+    emit_block(inner, block)
+    inner.line(f"return {', '.join(inner[value] for value in terminator(block).operands)}")
+    return f.module.function("combine", inner.source("@name", parameters))
+
+
+def _libdevice(f: Function, op: tile.LibdeviceOp) -> str:
+    parameters = ", ".join(f"x{index}" for index in range(len(op.args)))
+    table = f"{{({''.join(f'{dtype(arg)}, ' for arg in op.args)}): ({op.kind.data!r}, {dtype(op.result)})}}"
+    call = f'tl.core.extern_elementwise("", "", [{parameters}], {table}, True, _semantic=_semantic)'
+    name = f.module.function("libdevice", f"@tl.core.extern\ndef @name({parameters}, _semantic=None):\n    return {call}")
+    return f"{name}({', '.join(f[arg] for arg in op.args)})"
+
+
+def _piece(f: Function, op: tile.PieceOp) -> str:
+    *outer, width = shape_of(op.source)
+    text, rank, start = f[op.source], len(outer), op.index.value.data * shape_of(op.result)[-1]
+    while width > shape_of(op.result)[-1]:
+        width //= 2
+        text = f"halves({text}, {[*outer, 2, width]}, {[*range(rank), rank + 1, rank]})[{start // width % 2}]"
+    return text
+
+
+def _tile(f: Function, op: Operation) -> str | None:
+    def laid_out(text: str) -> str:
+        return f"gl.convert_layout({text}, {f.layout(op.results[0])})" if is_tile(op.results[0]) else text
+
+    shape = list(shape_of(op.results[0])) if op.results else []
+    match op:
+        case tile.MapOp():
+            kind, typed = op.kind.data, op.args[op.kind.data == "select" :]
+            literals = kind in spelling.TAKE_LITERALS and not all(isinstance(x.owner, tile.ConstantOp) for x in typed)
+            return spelling.call(kind, [f.bare(x) if literals else f[x] for x in op.args], op.args, op.result)
+        case tile.LibdeviceOp():
+            return _libdevice(f, op)
+        case tile.AssemblyOp():
+            args = f"{op.kind.data!r}, {op.constraints.data!r}, [{', '.join(f[arg] for arg in op.args)}]"
+            return f"gl.inline_asm_elementwise({args}, {dtype(op.result)}, True, {op.pack.value.data})"
+        case tile.AssumeOp():
+            return f[op.source]
+        case tile.ProgramIdOp():
+            return f"gl.program_id({op.axis.value.data})"
+        case tile.NumProgramsOp():
+            return f"gl.num_programs({op.axis.value.data})"
+        case tile.RangeOp():
+            return f"gl.arange(0, {shape[0]}, {f.layout(op.result)})"
+        case tile.BroadcastOp() if is_tile(op.source):
+            return f"{f[op.source]}.broadcast_to({shape})"
+        case tile.BroadcastOp():
+            return f"gl.full({shape}, {f.bare(op.source)}, {dtype(op.result)}, {f.layout(op.result)})"
+        case tile.ExpandOp():
+            return f"gl.expand_dims({f[op.source]}, {op.axis.value.data})"
+        case tile.ReshapeOp():
+            return laid_out(f"{f[op.source]}.reshape({shape})") if shape else f"{f[op.source]}.item()"
+        case tile.PermuteOp():
+            return laid_out(f"{f[op.source]}.permute({list(from_attribute(op.order))})")
+        case tile.PieceOp():
+            return laid_out(_piece(f, op))
+        case ConvertOp():
+            return laid_out(f[op.source])
+        case tile.ReduceOp():
+            return laid_out(f"gl.reduce({f[op.source]}, {op.axis.value.data}, {_combiner(f, op.kind.data, op.source)})")
+        case tile.CombineOp():
+            sources = f[op.sources[0]] if len(op.sources) == 1 else f"({f.listed(op.sources)})"
+            args = f"{sources}, {op.axis.value.data}, {_region(f, op.body.block)}"
+            return f"gl.reduce({args})" if op.kind.data == "reduce" else f"gl.associative_scan({args}, {op.kind.data != 'scan'})"
+        case attn.FoldOp():
+            groups = [shape[0], shape_of(op.source)[1] // shape[1], shape[1]]
+            return laid_out(f"gl.reduce({f[op.source]}.reshape({groups}), 1, {_combiner(f, op.kind.data, op.source)})")
+        case attn.AnyAboveOp():
+            return f"any_above({f[op.source]}, {f[op.limit]})"
+    return None
+
+
+def _memory(f: Function, op: Operation) -> str | None:
+    match op:
+        case tile.LoadOp():
+            return f"gl.load({f[op.pointers]}, {f[op.mask]}, {f[op.other]})"
+        case tile.StoreOp():
+            return f"gl.store({', '.join(f[operand] for operand in op.operands)})"
+        case tile.AtomicOp():
+            kind, args = op.kind.data, [f[operand] for operand in op.operands]
+            if kind in ("minu", "maxu"):
+                unsigned = dtype(op.value).replace("int", "uint")
+                args[:2] = f"{args[0]}.to(gl.pointer_type({unsigned}))", f"{args[1]}.to({unsigned})"
+            args += [f"sem={op.ordering.data!r}", f"scope={op.scope.data!r}"]
+            return f"gl.atomic_{_ATOMICS.get(kind, kind)}({', '.join(args)}).to({dtype(op.result)})"
+        case tile.ClaimOp():
+            return f"claim({f[op.counter]}, {f[op.total]})"
+        case tile.SyncOp():
+            return "gl.thread_barrier()"
+    return None
+
+
+def _as_box(f: Function, slot: SSAValue, descriptor: SSAValue) -> str:
+    """A slot with the descriptor's rank, which moves no element."""
+    if shape_of(slot) == shape_of(descriptor):
+        return f[slot]
+    return f"{f[slot]}._reinterpret({dtype(slot)}, {list(shape_of(descriptor))}, {f[descriptor]}.layout)"
+
+
+def _gather(f: Function, op: hw.GatherInOp) -> str:
+    """Tell Triton what the passes proved, since its own analysis may not see as far."""
+    runs = [op.run.value.data if axis == op.axis.value.data else 1 for axis in range(2)]
+    alignment = [run * element_bytes(op.slot) for run in runs]
+    pointers = f"gl.max_contiguous(gl.multiple_of({f[op.pointers]}, {alignment}), {runs})"
+    return f"async_copy.async_copy_global_to_shared({f[op.slot]}, {pointers}, gl.max_constancy({f[op.mask]}, {runs}))"
+
+
+def _barrier(f: Function, op: hw.BarrierOp) -> str:
+    return f"{f[op.barriers]}.index({f.bare(op.index)})"
+
+
+def _hardware(f: Function, op: Operation) -> str | None:
+    match op:
+        case hw.BufferOp():
+            matrix = f"gl.{spelling.shared_layout(op.result, op.column_major is not None)}"
+            layout = matrix if len(shape_of(op.result)) == 2 else "gl.SwizzledSharedLayout(1, 1, 1, [0])"
+            return f"gl.allocate_shared_memory({dtype(op.result)}, {[op.slots.value.data, *shape_of(op.result)]}, {layout})"
+        case hw.BarriersOp():
+            return f"gl.allocate_shared_memory(gl.int64, [{op.slots.value.data}, 1], mbarrier.MBarrierLayout())"
+        case hw.SlotOp():
+            return f"{f[op.buffer]}.index({f.bare(op.index)})"
+        case hw.WaitOp():
+            return f"mbarrier.wait({_barrier(f, op)}, {f.bare(op.parity)})"
+        case hw.ArriveOp() if op.bytes is not None:
+            return f"mbarrier.expect({_barrier(f, op)}, {op.bytes.value.data})"
+        case hw.ArriveOp():
+            return f"mbarrier.arrive({_barrier(f, op)})"
+        case hw.CopyInOp():
+            args = f"{f[op.descriptor]}, [{f.listed(op.coordinates)}], {_barrier(f, op)}"
+            return f"tma.async_copy_global_to_shared({args}, {_as_box(f, op.slot, op.descriptor)})"
+        case hw.GatherInOp():
+            return _gather(f, op)
+        case hw.CopyOutOp():
+            function = "tma.async_copy_shared_to_global" if op.kind is None else "reduce_add"
+            return f"{function}({f[op.descriptor]}, [{f.listed(op.coordinates)}], {_as_box(f, op.slot, op.descriptor)})"
+        case hw.CopyOutWaitOp():
+            return "tma.store_wait(0)"
+        case hw.WriteOp():
+            return f"{f[op.slot]}.store({f[op.value]})"
+        case pipe.ReadOp():
+            return f"{f[op.slot]}.load({f.layout(op.result)})"
+        case hw.FenceOp():
+            return "hopper.fence_async_shared()"
+        case hw.MmaOp():
+            a, b = (f[x] + (".permute((1, 0))" if flag else "") for x, flag in ((op.a, op.transpose_a), (op.b, op.transpose_b)))
+            fresh = ", use_acc=False" if number(op.accumulator) == 0 else ""
+            return f"hopper.warpgroup_mma({a}, {b}, {f[op.accumulator]}{fresh}, is_async=True)"
+        case hw.MmaWaitOp():
+            return f"hopper.warpgroup_mma_wait({op.pending.value.data}, deps=[{f.listed(op.inputs)}])"
+        case hw.PinOp():
+            return f'gl.inline_asm_elementwise("", "=r,0", [{f[op.source]}], {dtype(op.result)}, False, 2)'
+        case hw.TurnOp():
+            instruction = "bar.sync" if isinstance(op, hw.AwaitTurnOp) else "bar.arrive"
+            return f'ptx("{instruction} {_FIRST_TURN_BARRIER + op.consumer.value.data}, 256;")'
+    return None
+
+
+def _after(f: Function, op: Operation) -> None:
+    """The second statement of the ops that have one."""
+    match op:
+        case hw.BarriersOp():
+            for index in range(op.slots.value.data):
+                f.line(f"mbarrier.init({f[op.result]}.index({index}), count={op.arrivals.value.data})")
+        case hw.GatherInOp():
+            f.line(f"async_copy.mbarrier_arrive({_barrier(f, op)}, increment_count=False)")
+        case hw.MmaWaitOp():
+            for future in (output for output in op.outputs if isinstance(output.type, FutureType)):
+                f.assign([future], f"hopper.warpgroup_mma_init({f[future]})")
+        case tile.CombineOp():
+            for output in filter(is_tile, op.outputs):
+                f.assign([output], f"gl.convert_layout({f[output]}, {f.layout(output)})")

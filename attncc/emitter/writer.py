@@ -1,0 +1,120 @@
+"""Python source under construction: names, indentation and the definitions that functions share."""
+
+import builtins
+import contextlib
+import keyword
+import re
+from collections.abc import Iterator, Sequence
+
+from xdsl.ir import Attribute, SSAValue
+
+from attncc.dialects.layout import OperandLayout, SliceLayout
+from attncc.dialects.tile import ConstantOp
+from attncc.dialects.types import layout_of
+from attncc.emitter import spelling
+from attncc.emitter.prelude import HELPERS, IMPORTS
+from attncc.errors import SourceLine
+
+_RESERVED = {*keyword.kwlist, *dir(builtins), *HELPERS, *re.findall(r"\w+", IMPORTS), "launch", "granules", "unpack"}
+
+
+class Names:
+    """Hands out ASCII identifiers that differ from each other and from those of an outer scope."""
+
+    def __init__(self, outer: "Names | None" = None):
+        self.outer = outer
+        self.taken: set[str] = set()
+
+    def fresh(self, hint: str | None) -> str:
+        stem = re.sub(r"\W|^(?=\d)", "_", hint or "t", flags=re.ASCII)
+        name, suffix = stem, 0
+        while name in self.taken or name in _RESERVED or (self.outer and name in self.outer.taken):
+            suffix += 1
+            name = f"{stem}_{suffix}"
+        self.taken.add(name)
+        return name
+
+
+class Module:
+    def __init__(self) -> None:
+        self.names = Names()
+        self.constants: dict[str, str] = {}
+        self.functions: dict[str, str] = {}
+
+    def constant(self, hint: str, text: str) -> str:
+        if text not in self.constants:
+            self.constants[text] = self.names.fresh(hint)
+        return self.constants[text]
+
+    def function(self, hint: str, template: str) -> str:
+        """Define a function once. `@name` in the template stands for its name."""
+        if template not in self.functions:
+            self.functions[template] = self.names.fresh(f"_{hint}")
+        return self.functions[template]
+
+    def layout(self, layout: Attribute | None) -> str:
+        assert layout is not None
+        parent = self.layout(layout.parent) if isinstance(layout, OperandLayout | SliceLayout) else ""
+        return self.constant(*spelling.register_layout(layout, parent))
+
+    def definitions(self) -> list[str]:
+        constants = "\n".join(f"{name} = gl.constexpr({text})" for text, name in self.constants.items())
+        return [constants, *(template.replace("@name", name) for template, name in self.functions.items())]
+
+
+class Function:
+    def __init__(self, module: Module):
+        self.module, self.names = module, Names(module.names)
+        self.variables: dict[SSAValue, str] = {}
+        self.lines: list[str] = []
+        self.depth = 1
+        self.where: SourceLine | None = None
+        self._announced: SourceLine | None = None
+
+    def line(self, text: str) -> None:
+        if self.where and self.where[:2] != (self._announced or ())[:2]:
+            self._announced = self.where
+            quoted = self.where.text.strip()[:90].encode("ascii", "replace").decode()
+            self.lines.append(f"{'    ' * self.depth}# {self.where.line}: {re.sub(r'[^ -~]', ' ', quoted)}".rstrip())
+        self.lines.append("    " * self.depth + text)
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self.depth += 1
+        before = len(self.lines)
+        yield
+        if len(self.lines) == before:
+            self.line("pass")
+        self.depth -= 1
+
+    def declare(self, *values: SSAValue) -> str:
+        """One new variable for all these values."""
+        name = self.names.fresh(values[0].name_hint and values[0].name_hint.lower())
+        self.variables.update(dict.fromkeys(values, name))
+        return name
+
+    def assign(self, values: Sequence[SSAValue], text: str) -> None:
+        self.line(f"{', '.join(map(self.declare, values))} = {text}" if values else text)
+
+    def __getitem__(self, value: SSAValue) -> str:
+        """A value as an expression of its own type."""
+        if not isinstance(op := value.owner, ConstantOp):
+            return self.variables[value]
+        if spelling.has_natural_type(op):
+            return f"gl.to_tensor({spelling.literal(op)})"
+        return f"gl.full([], {spelling.literal(op)}, {spelling.dtype(value)})"
+
+    def bare(self, value: SSAValue) -> str:
+        """A value where a Python number will do."""
+        op = value.owner
+        return spelling.literal(op) if isinstance(op, ConstantOp) and spelling.has_natural_type(op) else self[value]
+
+    def listed(self, values: Sequence[SSAValue]) -> str:
+        return ", ".join(map(self.bare, values))
+
+    def layout(self, value: SSAValue) -> str:
+        return self.module.layout(layout_of(value))
+
+    def source(self, name: str, parameters: Sequence[str], decorator: str = "@gluon.jit") -> str:
+        return "\n".join([decorator, f"def {name}({', '.join(parameters)}):", *(self.lines or ["    pass"])])

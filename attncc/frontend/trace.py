@@ -1,0 +1,96 @@
+"""Run Triton's front end, and return its IR as text in MLIR's generic form."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir  # pyright: ignore[reportMissingImports]
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import ASTSource, make_backend
+from triton.compiler.errors import CompilationError
+from triton.runtime.jit import JITFunction, get_jit_fn_file_line
+
+from attncc.errors import CompileError, SourceLine
+from attncc.target import Target
+
+TRITON_HOME = str(Path(triton.__file__).parent)
+SENTINEL = "attncc.sentinel"
+
+
+@functools.cache
+def backend_for(target: Target) -> Any:
+    return make_backend(GPUTarget("cuda", target.capability, 32))
+
+
+def build_module(source: ASTSource, target: Target, options: Any) -> Any:
+    """Triton's first IR for a Triton or Gluon function."""
+    backend, context = backend_for(target), ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    generators = backend.get_codegen_implementation(options)
+    return source.make_ir(backend.target, options, generators, backend.get_module_map(), context)
+
+
+def flattened(values: Any) -> Iterator[Any]:
+    """The leaves of nested tuples. A kernel's arguments are numbered in this order."""
+    for value in values:
+        if isinstance(value, tuple):
+            yield from flattened(value)
+        else:
+            yield value
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A kernel, specialised for the types of its arguments and for its constants."""
+
+    ttir: str
+    argument_types: tuple[str, ...]
+    """Triton's name for the type of each argument."""
+
+
+def definition_line(function: JITFunction) -> SourceLine:
+    return SourceLine(*get_jit_fn_file_line(function))
+
+
+def specialise(function: JITFunction, target: Target, bound: Mapping[str, Any], specialisation: Any) -> ASTSource:
+    _, signature, constants, attributes = function._pack_args(backend_for(target), {}, bound, specialisation, {})
+    return ASTSource(function, signature, constants, attributes)
+
+
+def trace(source: ASTSource, target: Target) -> Trace:
+    backend = backend_for(target)
+    options = backend.parse_options({"sanitize_overflow": False})
+    try:
+        module = backend.make_ttir(build_module(source, target, options), {}, options, target.capability)
+    except CompilationError as error:
+        raise _located(error, source.fn) from error
+    # The bindings have no switch for the generic form, but MLIR uses it for a module that fails to verify.
+    builder = ir.builder(module.context)
+    invalid = builder.get_or_insert_function(module, SENTINEL, builder.get_function_ty([], []), "private", False)
+    module.push_back(invalid)
+    invalid.add_entry_block()
+    return Trace(str(module), tuple(flattened(source.signature.values())))
+
+
+def _located(error: CompilationError, function: JITFunction) -> CompileError:
+    """Triton chains an error for each call level. Report the root cause, at the innermost line of the user's."""
+    where, message, scope = definition_line(function), "", [function]
+    cause: BaseException | None = error
+    while cause is not None:
+        if not isinstance(cause, CompilationError):
+            message = str(cause) or type(cause).__name__
+        else:
+            message = cause.error_message or message
+            owner = next((candidate for candidate in scope if candidate.src == cause.src), None)
+            if owner is not None and not (start := definition_line(owner)).file.startswith(TRITON_HOME):
+                indent = len(start.text) - len(start.text.lstrip())
+                line, column = getattr(cause.node, "lineno", 1), getattr(cause.node, "col_offset", 0)
+                where = SourceLine(start.file, start.line + line - 1, column + indent)
+                scope = [value for value in owner.get_capture_scope().values() if isinstance(value, JITFunction)]
+        cause = cause.__cause__
+    way_out = "this line is not valid Triton: correct it as you would under @triton.jit"
+    return CompileError(message or "static assertion failed", where, way_out)

@@ -1,0 +1,39 @@
+"""The tunable choices of a compilation."""
+
+from dataclasses import dataclass, fields
+from typing import Literal
+
+Rescale = Literal["eager", "lazy", "optimistic"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a kernel is scheduled. Each field is a ceiling: a pass does less where more is illegal or does not fit."""
+
+    softmax: Rescale = "optimistic"
+    """When the running maximum is brought up to date."""
+    consumers: int = 2
+    """Warpgroups over which the rows of a tile are split."""
+    stages: int = 4
+    """Slots in the ring buffer of a tile that a loop loads."""
+    interleave: bool = True
+    """Run each step's vector work under the neighbouring step's matmuls."""
+    ping_pong: bool = True
+    """Make the consumers take turns to issue matmuls."""
+    persistent: bool = True
+    """Launch one CTA per SM, which claims programs from a queue."""
+    mask_ranges: bool = True
+    """Skip tiles that a mask empties, and drop the mask from tiles that it leaves whole."""
+    diagonal_first: bool = True
+    """Visit keys from last to first."""
+
+    def __post_init__(self) -> None:
+        allowed = {"softmax": ("eager", "lazy", "optimistic"), "consumers": (1, 2), "stages": tuple(range(1, 9))}
+        for field in fields(self):
+            value, choices = getattr(self, field.name), allowed.get(field.name, (False, True))
+            if type(value) is not type(choices[0]) or value not in choices:
+                raise ValueError(f"Schedule.{field.name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+    def __str__(self) -> str:
+        changed = [f"{f.name}={getattr(self, f.name)}" for f in fields(self) if getattr(self, f.name) != f.default]
+        return ", ".join(changed) or "default"

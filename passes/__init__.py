@@ -1,0 +1,1 @@
+"""The IR-to-IR passes. `attncc.passes.pipeline` puts them in order."""

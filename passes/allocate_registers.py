@@ -1,0 +1,97 @@
+import math
+from dataclasses import dataclass
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from attncc.dialects import hw, pipe, tile
+from attncc.dialects.control import Control, Loop, inputs_of, join_of
+from attncc.dialects.layout import ConvertOp, Layout
+from attncc.dialects.syntax import source_line, to_attribute
+from attncc.dialects.types import element_bytes, is_float, layout_of, shape_of
+from attncc.errors import ResourceError
+from attncc.passes.analysis.slices import dependents
+from attncc.passes.base import KernelPass
+from attncc.target import target_named
+
+_SCALARS = 24
+"""Registers for counters, addresses and temporaries, which is also the fewest that a role can have."""
+
+_MOST = 248
+
+
+@dataclass(frozen=True)
+class AllocateRegistersPass(KernelPass):
+    """Move registers from the producer to the consumers, by what each has live at once.
+
+    Before:  pipe.role producer <warps = 1>      After:  pipe.role producer <registers = 24, warps = 1>
+             pipe.role consumer0 <warps = 4>             pipe.role consumer0 <registers = 240, warps = 4>
+
+    The producer gets what it needs, and the consumers share the rest. If that is too little, this is an error, so
+    that the driver can try a smaller schedule, unless `allow_spills` is set.
+    """
+
+    name = "attn-allocate-registers"
+    allow_spills: bool = False
+    arch: str = "sm90"
+
+    def run(self, kernel: tile.KernelOp) -> None:
+        *consumers, producer = pipe.roles_of(kernel)
+        loader = min(_round_up(_Pressure(producer).peak), 104)
+        groups = sum(role.warps.value.data // 4 for role in consumers)
+        # A CTA starts with the same number for each warpgroup, so only a multiple of 8 of those can be shared out.
+        pool = target_named(self.arch).registers // (groups + 1) // 8 * 8 * (groups + 1)
+        share = min((pool - loader) // groups // 8 * 8, _MOST)
+        for role in consumers:
+            pressure = _Pressure(role)
+            message = f"a consumer has about {pressure.peak} registers live here, and is given {share}"
+            if pressure.peak > share and not self.allow_spills:
+                raise ResourceError(message, source_line(pressure.at), "use smaller tiles")
+            self.remark(pressure.at, message, applied=pressure.peak <= share)
+            role.properties["registers"] = to_attribute(share)
+        producer.properties["registers"] = to_attribute(max(loader, min(pool - groups * share, 104) // 8 * 8))
+
+
+def _round_up(registers: int) -> int:
+    return math.ceil(registers / 8) * 8
+
+
+class _Pressure:
+    """The most registers that a role has live at a point that the back end cannot schedule across.
+
+    Between such points it fuses elementwise chains, so their intermediate tiles never exist whole.
+    """
+
+    def __init__(self, role: pipe.RoleOp):
+        self.peak, self.at = _SCALARS, role
+        sources = (op for op in role.walk() if isinstance(op, hw.MmaOp | pipe.ReadOp | tile.LoadOp))
+        self.data = dependents(result for op in sources for result in op.results if layout_of(result))
+        self._scan(role.body.block, set())
+
+    def _weight(self, value: SSAValue) -> int:
+        layout = layout_of(value)
+        if not isinstance(layout, Layout) or (value not in self.data and not (join_of(value) and is_float(value))):
+            return 0  # index arithmetic is recomputed where it is used
+        return math.ceil(layout.elements_per_thread(shape_of(value)) * element_bytes(value) / 4)
+
+    def _sample(self, op: Operation, live: set[SSAValue], extra: int = 0) -> None:
+        distinct = {value.owner.source if isinstance(value.owner, ConvertOp) else value for value in live}
+        total = _SCALARS + extra + sum(map(self._weight, distinct))
+        if total > self.peak:
+            self.peak, self.at = total, op
+
+    def _scan(self, block: Block, live: set[SSAValue]) -> None:
+        for op in reversed(block.ops):
+            if isinstance(op, hw.MmaWaitOp):
+                self._sample(op, live | set(op.results))
+            live = live - set(op.results)
+            if isinstance(op, Control):
+                looping = set(inputs_of(op)) - set(op.operands) if isinstance(op, Loop) else set()
+                for region in op.regions:
+                    for inner in region.blocks:
+                        self._scan(inner, live | looping)
+            live |= set(inputs_of(op))
+            if isinstance(op, hw.GatherInOp) and isinstance(layout := layout_of(op.pointers), Layout):
+                copies = layout.elements_per_thread(shape_of(op.pointers)) // op.run.value.data
+                self._sample(op, live - {op.pointers, op.mask}, extra=16 + 2 * copies)
+            elif isinstance(op, Control):
+                self._sample(op, live)

@@ -1,0 +1,42 @@
+"""Small questions about how a value is defined."""
+
+from collections.abc import Iterator, Sequence
+
+from xdsl.ir import SSAValue
+
+from attncc.dialects.tile import BroadcastOp, ConstantOp, ExpandOp, MapOp
+
+
+def unbroadcast(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, BroadcastOp):
+        value = value.owner.source
+    return value
+
+
+def number(value: SSAValue) -> float | None:
+    """The constant that a scalar is, or that a tile is filled with."""
+    owner = unbroadcast(value).owner
+    return owner.number if isinstance(owner, ConstantOp) else None
+
+
+def kind_of(value: SSAValue) -> str | None:
+    """The elementwise function that gives `value`."""
+    return value.owner.kind.data if isinstance(value.owner, MapOp) else None
+
+
+def operands(value: SSAValue, *kinds: str) -> Sequence[SSAValue]:
+    """The operands of `value` if one of these functions gives it, and otherwise nothing."""
+    return tuple(value.owner.args) if isinstance(value.owner, MapOp) and value.owner.kind.data in kinds else ()
+
+
+def either_order(value: SSAValue, *kinds: str) -> Iterator[tuple[SSAValue, SSAValue]]:
+    """The two operands of a commutative function, both ways round."""
+    if pair := operands(value, *kinds):
+        yield pair[0], pair[1]
+        yield pair[1], pair[0]
+
+
+def per_row(value: SSAValue) -> SSAValue:
+    """The vector `v` if `value` is `v[:, None]`, and otherwise `value`."""
+    owner = unbroadcast(value).owner
+    return owner.source if isinstance(owner, ExpandOp) and owner.axis.value.data == 1 else value

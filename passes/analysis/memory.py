@@ -1,0 +1,164 @@
+"""Which argument an access goes to, and how its addresses run."""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from xdsl.dialects import scf
+from xdsl.ir import BlockArgument, Operation, SSAValue
+
+from attncc.dialects import tile
+from attncc.dialects.control import ancestors, defining_op, join_of
+from attncc.dialects.types import (
+    DescriptorType,
+    PointerType,
+    element_bytes,
+    element_of,
+    is_float,
+    is_tile,
+    pointee_of,
+    shape_of,
+)
+from attncc.passes.analysis.match import kind_of, number
+
+Load = tile.LoadOp | tile.LoadBoxOp
+Write = tile.StoreOp | tile.StoreBoxOp | tile.AtomicOp
+
+ANYWHERE = -1
+"""Stands for the argument behind an address that was made from an integer or read from memory."""
+
+
+def _is_address(value: SSAValue) -> bool:
+    return isinstance(element_of(value), PointerType) or isinstance(value.type, DescriptorType)
+
+
+def arguments_behind(address: SSAValue) -> frozenset[int]:
+    """The numbers of the launch arguments that a pointer or a descriptor may point into."""
+    found: set[int] = set()
+    seen, work = {address}, [address]
+    while work:
+        value = work.pop()
+        op, join = defining_op(value), join_of(value)
+        if isinstance(op, tile.KernelOp) and isinstance(value, BlockArgument):
+            found.add(op.source(value)[1])
+            continue
+        sources = join.sources if join else [] if isinstance(op, Load) else list(filter(_is_address, op.operands))
+        if not sources:
+            found.add(ANYWHERE)
+        work += [source for source in sources if source not in seen]
+        seen.update(sources)
+    return frozenset(found)
+
+
+def accessed(kernel: tile.KernelOp, cls: type[Operation] | object) -> frozenset[int]:
+    """The arguments that ops of some classes access."""
+    ops = (op for op in kernel.walk() if isinstance(op, cls))  # pyright: ignore[reportArgumentType]
+    return frozenset().union(*(arguments_behind(op.operands[0]) for op in ops))
+
+
+def may_overlap(first: Operation, second: Operation, overlapping: Collection[int]) -> bool:
+    """Distinct arguments do not overlap, except for those that the launch found to."""
+    a, b = arguments_behind(first.operands[0]), arguments_behind(second.operands[0])
+    return ANYWHERE in a | b or bool(a & b) or not (a.isdisjoint(overlapping) or b.isdisjoint(overlapping))
+
+
+def _loops_in_program(op: Operation) -> Iterator[Operation]:
+    for loop in ancestors(op):
+        if isinstance(loop, scf.ForOp | scf.WhileOp) and not is_program_loop(loop):
+            yield loop
+
+
+def is_program_loop(op: Operation) -> bool:
+    """Whether each run of this loop's body is another program of the grid."""
+    return isinstance(op, scf.WhileOp) and any(isinstance(inner, tile.ClaimOp) for inner in op.after_region.ops)
+
+
+def in_loop(op: Operation) -> bool:
+    """Whether one program may run `op` several times."""
+    return any(True for _ in _loops_in_program(op))
+
+
+def earlier_write(load: Operation, kernel: tile.KernelOp, overlapping: Collection[int]) -> Operation | None:
+    """A write by the same program that `load` may have to see."""
+    before, loops = True, set(_loops_in_program(load))
+    for op in kernel.walk():
+        before &= op is not load
+        if isinstance(op, Write) and (before or loops & set(ancestors(op))) and may_overlap(load, op, overlapping):
+            return op
+    return None
+
+
+class _Run(NamedTuple):
+    """Each aligned group along an axis starts at a multiple of `divisor` and grows by `step`, which is 0 or 1."""
+
+    step: int
+    divisor: int
+
+
+class _Runs:
+    """Finds how values run in groups of `length`. Pointers count in elements."""
+
+    def __init__(self, length: int):
+        self.length = length
+        self.memo: dict[tuple[SSAValue, int | None], _Run | None] = {}
+
+    def along(self, value: SSAValue, axis: int | None) -> _Run | None:
+        if axis is not None and (not is_tile(value) or shape_of(value)[axis] == 1):
+            axis = None
+        if (value, axis) not in self.memo:
+            self.memo[value, axis] = self._find(value, axis) or (_Run(0, 1) if axis is None else None)
+        return self.memo[value, axis]
+
+    def _promised(self, value: SSAValue, divisor: int) -> _Run:
+        unit = element_bytes(pointee_of(value)) if _is_address(value) else 1
+        return _Run(0, max(divisor // unit, 1))
+
+    def _find(self, value: SSAValue, axis: int | None) -> _Run | None:
+        op = defining_op(value)
+        if (constant := number(value)) is not None:
+            return _Run(0, 1 if is_float(value) else abs(int(constant)))
+        match op:
+            case tile.KernelOp() if isinstance(value, BlockArgument):
+                return self._promised(value, op.divisor(value))
+            case tile.AssumeOp():
+                return self._promised(value, op.divisor.value.data)
+            case tile.RangeOp() if axis is not None:
+                return _Run(1, self.length)
+            case tile.BroadcastOp():
+                return self.along(op.source, axis)
+            case tile.ExpandOp():
+                return self.along(op.source, None if axis is None else axis - (axis > op.axis.value.data))
+            case tile.MapOp() | tile.LoadOp():
+                runs = [run for operand in op.operands if (run := self.along(operand, axis))]
+                return self._combine(kind_of(value), runs) if len(runs) == len(op.operands) else None
+        return None
+
+    def _combine(self, kind: str | None, runs: list[_Run]) -> _Run | None:
+        steps = [run.step for run in runs]
+        common = math.gcd(*(run.divisor for run in (runs[1:] if kind == "select" else runs)))
+        if kind in ("add", "offset") and sum(steps) <= 1:
+            return _Run(sum(steps), common)
+        if kind in ("cast", "castu", "sub") and not any(steps[1:]):
+            return _Run(steps[0], common)
+        if not any(steps):
+            product = math.prod(run.divisor for run in runs)
+            return _Run(0, product if kind == "mul" else common if kind in ("min", "max", "select", "rem") else 1)
+        if common % self.length == 0:
+            if (kind in ("lt", "ge") and steps == [1, 0]) or (kind in ("gt", "le") and steps == [0, 1]):
+                return _Run(0, 1)
+            if kind == "rem" and steps == [1, 0]:
+                return _Run(1, common)
+        return None
+
+
+def contiguous_run(load: tile.LoadOp) -> tuple[int, int] | None:
+    """An axis, and a length of 4 to 16 bytes in which the load is contiguous, aligned and masked as one."""
+    size = element_bytes(load.result)
+    for length in (width // size for width in (16, 8, 4) if width >= size):
+        runs = _Runs(length)
+        for axis, extent in reversed(list(enumerate(shape_of(load.result)))):
+            pointers, mask = runs.along(load.pointers, axis), runs.along(load.mask, axis)
+            if pointers and pointers.step == 1 and pointers.divisor % length == 0 and extent >= length:
+                if length == 1 or (mask and mask.step == 0):
+                    return axis, length
+    return None

@@ -1,0 +1,60 @@
+"""Counted loops, and the sums that they carry."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.ir import SSAValue
+
+from attncc.dialects import tile
+from attncc.dialects.builder import Builder
+from attncc.dialects.control import Join
+from attncc.passes.analysis.match import either_order, number, per_row
+
+
+def counts_from_zero(loop: scf.ForOp) -> bool:
+    return number(loop.lb) == 0 and number(loop.step) == 1
+
+
+def reindex(loop: scf.ForOp, original: Callable[[Builder, SSAValue], SSAValue]) -> None:
+    """Make each step of the loop do the work of step `original(step)`."""
+    step = loop.body.block.args[0]
+    uses = set(step.uses)
+    step.replace_uses_with_if(original(Builder.at_start(loop.body.block), step), uses.__contains__)
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A variable that each step multiplies by a factor per row, if there is one, and then adds to."""
+
+    join: Join
+    factor: SSAValue | None
+    terms: tuple[SSAValue, ...]
+    products: tuple[tile.DotOp, ...]
+    """Matmuls that add to it as their accumulator."""
+
+    @property
+    def inputs(self) -> list[SSAValue]:
+        return [*self.terms, *(operand for dot in self.products for operand in (dot.a, dot.b))]
+
+
+def as_sum(join: Join) -> Sum | None:
+    """Describe a variable of a `for` loop as a sum, if the loop uses it for nothing else."""
+    value, yielded = join.targets[0], join.sources[1]
+    factor, terms, products = None, [], []
+    while (use := value.get_unique_use()) is not None and value is not yielded:
+        op = use.operation
+        if op.parent is not join.targets[0].owner or len(op.results) != 1 or op.results[0].type != value.type:
+            return None
+        added = [other for own, other in either_order(op.results[0], "add") if own is value]
+        scaled = [other for own, other in either_order(op.results[0], "mul") if own is value]
+        if isinstance(op, tile.DotOp) and op.accumulator is value:
+            products.append(op)
+        elif added:
+            terms += added
+        elif scaled and value is join.targets[0]:
+            factor = per_row(scaled[0])
+        else:
+            return None
+        value = op.results[0]
+    return Sum(join, factor, tuple(terms), tuple(products)) if value is yielded and value.has_one_use() else None

@@ -1,0 +1,162 @@
+"""Does anything that a kernel writes change if a softmax's maximum is off by some amount in each row?
+
+Suppose that the maximum is too high by d, in units where the weights halve when d grows by 1. Then every value that
+depends on it must be `Shifted` or `Scaled`, and only values in which d has cancelled may be written.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import bf16, f32
+from xdsl.ir import Operation, SSAValue
+
+from attncc.dialects import tile
+from attncc.dialects.control import Control, Join, joins, steering
+from attncc.dialects.types import element_of, is_tile, shape_of
+from attncc.passes.analysis.match import number
+from attncc.passes.analysis.online_softmax import OnlineSoftmax, tested_against
+from attncc.passes.analysis.symbolic import Factor
+from attncc.passes.base import DeclinedError
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """The true value plus `rate * d`."""
+
+    rate: Factor
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """The true value times `2 ** (-power * d)`."""
+
+    power: int
+    denominator: bool = False
+    """It is 0 only in rows that have seen no score, where d is 0."""
+
+
+Drift = Shifted | Scaled | None
+
+
+def _same(a: Drift, b: Drift) -> bool:
+    if isinstance(a, Shifted) and isinstance(b, Shifted):
+        return a.rate.close_to(b.rate)
+    return a.power == b.power if isinstance(a, Scaled) and isinstance(b, Scaled) else a is b
+
+
+def check_shift_invariance(softmax: OnlineSoftmax, others: Sequence[OnlineSoftmax]) -> None:
+    """Raise `DeclinedError` at the first op that would notice. `others` are the kernel's recurrences."""
+    tracer = _Tracer(others)
+    tracer.leave(softmax)
+    kernel = softmax.loop.get_toplevel_object()
+    assert isinstance(kernel, Operation)
+    known = -1
+    while known != len(tracer.drifts):  # an outer loop may bring the results round again
+        known = len(tracer.drifts)
+        for op in kernel.walk():
+            tracer.visit(op)
+    for op in kernel.walk():
+        tracer.check_joins(op)
+
+
+class _Tracer:
+    def __init__(self, recurrences: Sequence[OnlineSoftmax]):
+        self.recurrences = recurrences
+        self.drifts: dict[SSAValue, Shifted | Scaled] = {}
+
+    @staticmethod
+    def _state(softmax: OnlineSoftmax) -> list[tuple[Join, Shifted | Scaled]]:
+        sums = [(total.join, Scaled(1, softmax.is_denominator(total))) for total in softmax.sums]
+        return [(softmax.maximum, Shifted(softmax.unit.inverse())), *sums]
+
+    def leave(self, softmax: OnlineSoftmax) -> None:
+        self.drifts.update({join.targets[1]: drift for join, drift in self._state(softmax)})
+
+    def _plain_joins(self, op: Operation) -> list[Join]:
+        owned = [join for softmax in self.recurrences if softmax.loop is op for join, _ in self._state(softmax)]
+        return [join for join in joins(op) if join not in owned]
+
+    def visit(self, op: Operation) -> None:
+        if isinstance(op, Control):
+            if any(value in self.drifts for value in steering(op)):
+                raise DeclinedError(op, "control flow depends on the maximum")
+            for softmax in self.recurrences:
+                if softmax.loop is op and any(join.sources[0] in self.drifts for join, _ in self._state(softmax)):
+                    self._agree(op, [(join.sources[0], drift) for join, drift in self._state(softmax)])
+                    self.leave(softmax)
+            for join in self._plain_joins(op):
+                if drift := next(filter(None, map(self.drifts.get, join.sources)), None):
+                    self.drifts.update(dict.fromkeys(join.targets, drift))
+        elif not isinstance(op, scf.YieldOp | scf.ConditionOp) and any(x in self.drifts for x in op.operands):
+            if drift := self._through(op):
+                self.drifts[op.results[0]] = drift
+
+    def check_joins(self, op: Operation) -> None:
+        """Each way into a loop or out of a branch brings the whole state, or none of it, which is d = 0."""
+        ways: dict[Operation, list[tuple[SSAValue, Drift]]] = {}
+        for join in self._plain_joins(op):
+            if drift := self.drifts.get(join.targets[0]):
+                for user, index in join.ports:
+                    ways.setdefault(user, []).append((user.operands[index], drift))
+        for way in ways.values():
+            if any(source in self.drifts for source, _ in way):
+                self._agree(op, way)
+
+    def _agree(self, op: Operation, expected: Sequence[tuple[SSAValue, Drift]]) -> None:
+        for value, drift in expected:
+            if not _same(self.drifts.get(value), drift) and not (isinstance(drift, Scaled) and number(value) == 0):
+                raise DeclinedError(op, "the maximum and the sums do not stay together")
+
+    def _through(self, op: Operation) -> Drift:
+        first, *rest = (self.drifts.get(operand) for operand in op.operands)
+        if isinstance(op, tile.MapOp):
+            return self._through_map(op, [first, *rest])
+        by_rows = bool(op.results) and shape_of(op.results[0])[:1] == shape_of(op.operands[0])[:1]
+        if by_rows and (isinstance(op, tile.BroadcastOp) or (isinstance(op, tile.ExpandOp) and op.axis.value.data)):
+            return first
+        if isinstance(op, tile.ReduceOp) and op.axis.value.data and op.kind.data == "add" and isinstance(first, Scaled):
+            return Scaled(first.power)
+        raise DeclinedError(op, "the maximum, or a sum that is relative to it, is needed as it is")
+
+    def _through_map(self, op: tile.MapOp, drifts: Sequence[Drift]) -> Drift:
+        kind, args = op.kind.data, op.args
+        if self._is_emptiness_test(op.result):
+            return None
+        match kind, *drifts:
+            case "cast", Scaled() as a if element_of(op.result) in (f32, bf16):
+                return a
+            case "add" | "sub", Shifted() | None as a, Shifted() | None as b:
+                b = Shifted(b.rate * -1.0) if b and kind == "sub" else b
+                if not (a and b):
+                    return a or b
+                if a.rate.close_to(b.rate * -1.0):
+                    return None
+            case "add" | "sub", Scaled() as a, Scaled() as b if a.power == b.power:
+                return Scaled(a.power)
+            case "mul", Shifted() as a, None if not is_tile(args[1]):
+                return Shifted(a.rate * Factor.of(args[1]))
+            case "mul" | "div" | "div_rn", Scaled() | None as a, Scaled() | None as b:
+                power = (a.power if a else 0) + (b.power if b else 0) * (1 if kind == "mul" else -1)
+                if abs(power) <= 1:
+                    return Scaled(power) if power else None
+            case "log" | "log2", Scaled() as a:
+                return Shifted(Factor(-a.power * (math.log(2) if kind == "log" else 1)))
+            case "exp2", Shifted() as a if a.rate.close_to(Factor(-1.0)) or a.rate.close_to(Factor(1.0)):
+                return Scaled(-round(a.rate.constant))
+            case "select", None, a, b:
+                test = self._emptiness(args[0])
+                if _same(a, b) or test is not None:
+                    return b if test else a
+        raise DeclinedError(op, f"this `{kind}` would give another result from another maximum")
+
+    def _emptiness(self, condition: SSAValue) -> bool | None:
+        """The outcome of `condition` in rows that have seen no score, if that is what it asks."""
+        if (test := tested_against(condition, -math.inf)) and isinstance(self.drifts.get(test[0]), Shifted):
+            return test[1]
+        test = tested_against(condition, 0)
+        return test[1] if test and self.drifts.get(test[0]) == Scaled(1, denominator=True) else None
+
+    def _is_emptiness_test(self, value: SSAValue) -> bool:
+        return self._emptiness(value) is not None

@@ -1,0 +1,98 @@
+"""What depends on what."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+from xdsl.traits import IsTerminator, MemoryReadEffect, Pure
+
+from attncc.dialects import tile
+from attncc.dialects.builder import Builder
+from attncc.dialects.control import Control, ancestors, defining_op, join_fed_by, join_of, joins, steering
+from attncc.dialects.pipe import RoleOp
+
+
+@functools.cache
+def _traits(cls: type[Operation]) -> tuple[bool, bool]:
+    structural = issubclass(cls, Control | RoleOp | tile.KernelOp) or cls.has_trait(IsTerminator)
+    pure = cls.has_trait(Pure) and not structural
+    return pure, not (pure or structural or cls.has_trait(MemoryReadEffect))
+
+
+def is_pure(op: Operation) -> bool:
+    return _traits(type(op))[0]
+
+
+def has_effect(op: Operation) -> bool:
+    """Whether `op` itself must run even if nothing uses its results. Loads need not, nor loops and branches."""
+    return _traits(type(op))[1]
+
+
+def first_effect(op: Operation) -> Operation | None:
+    return next(filter(has_effect, op.walk()), None)
+
+
+def needed_by(roots: Iterable[Operation]) -> tuple[set[Operation], set[SSAValue]]:
+    """The ops and values that `roots` need, through data and through the control flow around them."""
+    ops: set[Operation] = set()
+    values: set[SSAValue] = set()
+    work: list[Operation | SSAValue] = list(roots)
+    while work:
+        item = work.pop()
+        if isinstance(item, Operation):
+            if item not in ops:
+                ops.add(item)
+                work += steering(item) if isinstance(item, Control) else item.operands
+                if (parent := item.parent_op()) is not None:
+                    work.append(parent)
+                if isinstance(item, tile.CombineOp):
+                    work += item.body.ops
+        elif item not in values:
+            values.add(item)
+            work.append(defining_op(item))
+            if join := join_of(item):
+                work += join.sources
+    return ops, values
+
+
+def dependents(seeds: Iterable[SSAValue], within: Operation | None = None) -> set[SSAValue]:
+    """The seeds and all that is computed from them. With `within`, only inside that op, in one run of its body."""
+    found = set(seeds)
+    work = list(found)
+    while work:
+        for use in work.pop().uses:
+            op = use.operation
+            owner = op.parent_op() if isinstance(op, scf.YieldOp | scf.ConditionOp) else op
+            if owner is None or (within is not None and within not in ancestors(owner)):
+                continue
+            if join := join_fed_by(use):
+                reached = list(join.targets)
+            elif isinstance(owner, Control):
+                reached = [target for join in joins(owner) for target in join.targets]
+                reached += owner.body.block.args[:1] if isinstance(owner, scf.ForOp) else ()
+            else:
+                reached = list(owner.results)
+            fresh = [value for value in reached if value not in found]
+            found.update(fresh)
+            work += fresh
+    return found
+
+
+def recompute(
+    b: Builder, value: SSAValue, known: Mapping[SSAValue, SSAValue], through: Callable[[Operation], bool]
+) -> SSAValue:
+    """Compute `value` again at the builder, copying the ops that `through` accepts and substituting `known`."""
+    copies = dict(known)
+
+    def visit(value: SSAValue) -> SSAValue:
+        op = value.owner
+        if value not in copies and isinstance(op, Operation) and through(op):
+            for inner in op.walk():
+                for operand in inner.operands:
+                    if not op.is_ancestor(operand.owner):
+                        visit(operand)
+            b.insert(op.clone(copies))
+        return copies.get(value, value)
+
+    return visit(value)

@@ -1,0 +1,157 @@
+import math
+from dataclasses import dataclass
+
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue
+
+from attncc.dialects import attn, hw, pipe, tile
+from attncc.dialects.builder import Builder, named
+from attncc.dialects.control import Control, join_of, joins, retype, users
+from attncc.dialects.layout import BlockedLayout, ConvertOp, Layout, MmaLayout, OperandLayout, SliceLayout
+from attncc.dialects.types import FutureType, Shape, element_of, is_tile, shape_of, tensor
+from attncc.passes.analysis.slices import has_effect
+from attncc.passes.base import KernelPass
+from attncc.passes.on_demand import OnDemand
+
+
+@dataclass(frozen=True)
+class AssignLayoutsPass(KernelPass):
+    """Give every tile in registers a layout, so that emitting is a one-to-one walk.
+
+    Before:  %m = tile.reduce max(%s) : tensor<64xf32>
+    After:   %m = tile.reduce max(%s) : tensor<64xf32, #layout.slice<1, #layout.mma<4, 128>>>
+
+    What is computed from a matmul stays in its accumulator's layout, where rows never leave their warp. Index
+    arithmetic and loads are repeated in each layout that is wanted. Anything else is converted.
+    """
+
+    name = "attn-assign-layouts"
+
+    def run(self, kernel: tile.KernelOp) -> None:
+        for role in pipe.roles_of(kernel):
+            _Assigner(role).assign()
+
+
+def _blocked(shape: Shape, warps: int, fastest: int, run: int) -> BlockedLayout:
+    """Neighbouring lanes take neighbouring runs along the fastest axis."""
+    order = [fastest, *(axis for axis in reversed(range(len(shape))) if axis != fastest)]
+    runs = [run if axis == fastest else 1 for axis in range(len(shape))]
+    left = [size // length for size, length in zip(shape, runs, strict=True)]
+    shares = []
+    for count in (32, warps):
+        share = [1] * len(shape)
+        for axis in order:
+            share[axis] = count if axis == order[-1] else min(max(left[axis], 1), count)
+            count //= share[axis]
+            left[axis] //= share[axis]
+        shares.append(share)
+    return BlockedLayout.of(runs, *shares, order)
+
+
+def _with_layout(value: SSAValue, layout: Layout) -> Attribute:
+    type_ = tensor(element_of(value), shape_of(value), layout)
+    return FutureType(type_) if isinstance(value.type, FutureType) else type_
+
+
+class _Assigner(OnDemand[Layout]):
+    def __init__(self, role: pipe.RoleOp):
+        super().__init__()
+        self.role, self.warps = role, role.warps.value.data
+        self.home: dict[SSAValue, Layout] = {}
+        """The layout in which each tile is computed, for those that are computed only once."""
+
+    def _mma(self, columns: int) -> MmaLayout:
+        return MmaLayout.of(self.warps, min(max(columns, 8), 256))
+
+    def _default(self, shape: Shape) -> Layout:
+        if len(shape) == 2 and self.warps >= 4:
+            return self._mma(shape[1])
+        return _blocked(shape or (1,), self.warps, len(shape or (1,)) - 1, 1)
+
+    def _usual(self, value: SSAValue) -> Layout:
+        return self.home.get(value) or self._default(shape_of(value))
+
+    def _inherited(self, op: Operation, result: SSAValue) -> Layout | None:
+        homes = [self.home[x] for x in sorted(op.operands, key=lambda x: -math.prod(shape_of(x))) if x in self.home]
+        shape = shape_of(result)
+        match op:
+            case hw.MmaWaitOp():
+                source = op.inputs[op.results.index(result)]  # pyright: ignore[reportArgumentType]
+                return self._operand_layout(source) if is_tile(source) else self.home.get(source)
+            case _ if len(shape) == 2 and (homes or has_effect(op)):
+                return self._default(shape)
+            case tile.ReduceOp() | tile.CombineOp() if homes and len(shape_of(op.operands[0])) == 2:
+                return SliceLayout.of(op.axis, self._default(shape_of(op.operands[0])))
+            case tile.ElementwiseOp() | tile.LoadOp() | tile.AtomicOp() | hw.PinOp() if homes and len(shape) == 1:
+                return homes[0]
+        return self._default(shape) if homes or has_effect(op) else None
+
+    def _operand_layout(self, value: SSAValue) -> Layout:
+        mma = next(user for user in users(value) if isinstance(user, hw.MmaOp))
+        return OperandLayout.of(self._mma(shape_of(mma.result)[1]))
+
+    def _find_homes(self, ops: list[Operation]) -> None:
+        known = -1
+        while known != len(self.home):
+            known = len(self.home)
+            for op in ops:
+                for join in joins(op):
+                    if layout := next(filter(None, map(self.home.get, join.sources)), None):
+                        self.home.update({target: self.home.get(target, layout) for target in join.targets})
+                for result in () if isinstance(op, Control) else op.results:
+                    in_registers = is_tile(result) or isinstance(result.type, FutureType)
+                    if in_registers and result not in self.home and (layout := self._inherited(op, result)):
+                        self.home[result] = layout
+
+    def _wanted(self, op: Operation, result: Layout | None) -> list[Layout]:
+        """The layouts in which `op` needs its operands, to give its result in `result`."""
+        usual = [self._usual(operand) for operand in op.operands]
+        match op:
+            case hw.MmaOp():
+                return [OperandLayout.of(self.home[op.result]), usual[1], self.home[op.result]]
+            case hw.MmaWaitOp():
+                return [self.home[output] for output in op.outputs]
+            case tile.ExpandOp() if result:
+                return [SliceLayout.of(op.axis, result)]
+            case tile.ElementwiseOp() | tile.BroadcastOp() | tile.LoadOp() | tile.AtomicOp() | hw.PinOp() if result:
+                return [result] * len(usual)
+            case pipe.PutGatherOp():
+                return [_blocked(shape_of(op.pointers), self.warps, op.axis.value.data, op.run.value.data)] * len(usual)
+            case tile.PieceOp() if len(shape := shape_of(op.source)) != 2:
+                return [_blocked(shape, self.warps, len(shape) - 1, shape[-1])]
+            case tile.StoreOp():
+                return [self._usual(op.value)] * len(usual)
+            case tile.CombineOp() | attn.FoldOp():
+                return [self._default(shape_of(op.operands[0]))] * len(usual)
+        return usual
+
+    def assign(self) -> None:
+        ops = list(self.role.walk())
+        self._find_homes(ops)
+        for op in ops:
+            for join in joins(op):
+                if layout := self.home.get(join.targets[0]):
+                    join.retype(_with_layout(join.targets[0], layout))
+                    if is_tile(join.targets[0]):
+                        self.demand_join(join, join.targets[0].type, layout)
+            if isinstance(op, Control) or not (has_effect(op) or (op.results and not is_tile(op.results[0]))):
+                continue
+            self.demand(op, self._wanted(op, self.home.get(op.results[0]) if op.results else None))
+            for result in filter(self.home.__contains__, op.results):
+                retype(result, _with_layout(result, self.home[result]))
+                self.made[result, self.home[result]] = result
+        self.finish()
+
+    def make(self, value: SSAValue, form: Layout) -> SSAValue:
+        join = join_of(value)
+        if join and value not in self.home:
+            self.home.update(dict.fromkeys(join.targets, form))
+            self.demand_join(join, _with_layout(value, form), form)
+        if (home := self.home.get(value, form)) != form:
+            source = self.get(value, home)
+            b = Builder.after_definition(source)
+            return named(b.value(ConvertOp, _with_layout(value, form), source), value.name_hint)
+        if join:
+            return value
+        assert isinstance(value, OpResult)
+        types = [_with_layout(result, form) for result in value.op.results]
+        return self.copy(value, types, form, self._wanted(value.op, form)).results[value.index]

@@ -1,0 +1,110 @@
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import i32, i64
+from xdsl.ir import SSAValue
+
+from attncc.dialects import tile
+from attncc.dialects.builder import Builder, named
+from attncc.dialects.control import Join, defined_in, find, joins, replace, terminator
+from attncc.dialects.types import element_of, is_integer
+from attncc.passes.analysis.linear import is_index
+from attncc.passes.analysis.match import either_order, kind_of, number, operands
+from attncc.passes.base import KernelPass
+from attncc.passes.tidy import tidy
+
+
+@dataclass(frozen=True)
+class CountLoopsPass(KernelPass):
+    """Make every counted loop run 0, 1, 2, ..., and compute its indices and pointers from that count.
+
+    Before:  scf.for %n = %lo to %hi step %c64 iter_args(%p = %k) {     After:  scf.for %j = 0 to (%hi - %lo + 63) >> 6 {
+               ... scf.yield (offset %p, %stride)                                 %n = %lo + 64 * %j
+             }                                                                    %p = offset %k, %j * %stride
+
+    Steps can then be skipped or reordered by changing the count alone. A `while` that counts becomes a `for`.
+    """
+
+    name = "attn-count-loops"
+
+    def run(self, kernel: tile.KernelOp) -> None:
+        for loop in find(kernel, scf.WhileOp):
+            if _while_to_for(loop):
+                self.remark(loop, "the `while` loop counts, so it is treated as a `for` loop")
+        tidy(kernel)
+        for loop in find(kernel, scf.ForOp):
+            _count(loop)
+
+
+def _increment(argument: SSAValue, yielded: SSAValue, loop: scf.ForOp | scf.WhileOp) -> SSAValue | None:
+    """What each step adds to an integer or a pointer, if that is always the same."""
+    if is_integer(argument) or kind_of(yielded) == "offset":
+        for base, step in either_order(yielded, "add", "offset"):
+            if base is argument and (number(step) is not None or not defined_in(step, loop)):
+                return step
+    return None
+
+
+def _available(b: Builder, value: SSAValue) -> SSAValue:
+    return value if (constant := number(value)) is None else b.constant(constant, value.type)
+
+
+def _while_to_for(loop: scf.WhileOp) -> bool:
+    test, body = loop.before_region.block, loop.after_region.block
+    condition, *forwarded = terminator(test).operands
+    sides = operands(condition, "lt", "le") or operands(condition, "gt", "ge")[::-1]
+    if not sides or sides[0] not in forwarded or not is_index(sides[0]) or set(forwarded) != set(test.args):
+        return False
+    if number(sides[1]) is None and defined_in(sides[1], loop):
+        return False
+    counter, yielded = test.args.index(sides[0]), tuple(terminator(body).operands)  # pyright: ignore[reportArgumentType]
+    step = _increment(body.args[forwarded.index(sides[0])], yielded[counter], loop)
+    simple = all(isinstance(op, tile.MapOp | tile.ConstantOp | scf.ConditionOp) for op in test.ops)
+    if step is None or (number(step) or 0) <= 0 or not simple:
+        return False
+
+    b = Builder.before(loop)
+    stop = b.add(_available(b, sides[1]), int(kind_of(condition) in ("le", "ge")))
+    inner = b.inside(stop.type, *test.arg_types)
+    carried = dict(zip(test.args, inner.block.args[1:], strict=True))
+    for argument, source in zip(body.args, forwarded, strict=True):
+        argument.replace_all_uses_with(named(carried[source], argument.name_hint))  # pyright: ignore[reportArgumentType]
+    bounds = (loop.operands[counter], stop, _available(b, step))
+    for op in list(body.ops):
+        inner.insert(op)
+    counted = b.create(scf.ForOp, *bounds, *loop.operands, types=test.arg_types, blocks=[inner.block])
+    results = dict[SSAValue, SSAValue](zip(test.args, counted.results, strict=True))
+    replace(loop, [results[source] for source in forwarded])
+    return True
+
+
+def _count(loop: scf.ForOp) -> None:
+    b, (start, stop, step) = Builder.before(loop), loop.operands[:3]
+    span, size = b.add(b.sub(stop, start), b.sub(step, 1)), int(number(step) or 0)
+    power_of_two = size > 0 and size.bit_count() == 1
+    steps = b.map("shr", span, size.bit_length() - 1) if power_of_two else b.map("div", span, step)
+    steps = named(b.cast(steps, i32), "steps")
+
+    old = loop.body.block.args[0]
+    count = named(loop.body.block.insert_arg(i32, 0), "step")
+    inner = Builder.at_start(loop.body.block)
+    old.replace_all_uses_with(named(inner.add(inner.mul(inner.cast(count, old.type), step), start), old.name_hint))
+    loop.body.block.erase_arg(old)
+    loop.operands = [b.constant(0), steps, b.constant(1), *loop.iter_args]
+    for join in joins(loop):
+        _close_form(loop, join, count)
+
+
+def _close_form(loop: scf.ForOp, join: Join, count: SSAValue) -> None:
+    (init, yielded), (argument, result) = join.sources, join.targets
+    if (step := _increment(argument, yielded, loop)) is None:
+        return
+    kind = kind_of(yielded) or ""
+    element = i64 if kind == "offset" else element_of(step)
+
+    def after(b: Builder, steps: SSAValue) -> SSAValue:
+        return b.map(kind, init, b.mul(b.cast(_available(b, step), element), b.cast(steps, element)))
+
+    argument.replace_all_uses_with(named(after(Builder.at_start(loop.body.block), count), argument.name_hint))
+    b = Builder.after(loop)
+    result.replace_all_uses_with(after(b, b.map("max", loop.ub, 0)))

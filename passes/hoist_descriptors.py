@@ -1,0 +1,120 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import i1, i32, i64
+from xdsl.ir import BlockArgument, Operation, SSAValue
+
+from attncc.abi import Source
+from attncc.dialects import tile
+from attncc.dialects.builder import Builder
+from attncc.dialects.control import find, replace, users
+from attncc.dialects.syntax import source_line
+from attncc.dialects.types import DescriptorType, element_bytes, element_of, is_integer, shape_of, tensor
+from attncc.errors import UnsupportedError
+from attncc.passes.analysis.match import kind_of, number, operands
+from attncc.passes.base import DeclinedError, KernelPass
+
+_GRANULE = 16
+"""A descriptor's base and strides are multiples of this many bytes."""
+
+_MAX_RANK = 5
+
+
+@dataclass(frozen=True)
+class HoistDescriptorsPass(KernelPass):
+    """Move descriptors that the kernel makes to the host, so that no program has to write a tensor map.
+
+    Before:  %base = tile.map offset(%k, %head_offset)      After:  (a new parameter %k_desc, of rank 3)
+             %d = tile.describe(%base, %n, %w, %w, %one)            %granule = tile.map shr(%head_offset, %three)
+             %x = tile.load_box(%d, %row, %zero)                    %x = tile.load_box(%k_desc, %granule, %row, %zero)
+
+    A base that varies by program becomes a leading dimension with a stride of 16 bytes. Where the sizes or strides
+    vary too, the accesses go through masked pointers.
+    """
+
+    name = "attn-hoist-descriptors"
+
+    def run(self, kernel: tile.KernelOp) -> None:
+        for op in find(kernel, tile.DescribeOp):
+            accesses = users(op.result)
+            if not all(isinstance(user, tile.LoadBoxOp | tile.StoreBoxOp) for user in accesses):
+                way_out = "make the descriptor outside the loop or branch, or where it is used"
+                raise UnsupportedError("a loop or a branch chooses between descriptors", source_line(op), way_out)
+            with self.unless_declined():
+                _hoist(kernel, op, accesses)
+                self.remark(op, "the descriptor is made on the host")
+            for access in users(op.result):
+                _through_pointers(op, access)
+
+
+def _on_host(kernel: tile.KernelOp, value: SSAValue) -> Source | None:
+    if isinstance(value, BlockArgument):
+        return kernel.source(value) if value.block is kernel.body.block and is_integer(value) else None
+    if (constant := number(value)) is not None:
+        return "constant", int(constant)
+    if isinstance(value.owner, tile.NumProgramsOp):
+        return "grid", value.owner.axis.value.data
+    if isinstance(value.owner, tile.AssumeOp):
+        return _on_host(kernel, value.owner.source)
+    parts = [_on_host(kernel, arg) for arg in operands(value, "add", "sub", "mul", "div", "min", "max", "cast")]
+    if not parts or None in parts or not is_integer(value):
+        return None
+    return parts[0] if kind_of(value) == "cast" else (kind_of(value), *parts)
+
+
+def _hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operation]) -> None:
+    base, offsets = op.base, []
+    while step := operands(base, "offset"):
+        base = step[0]
+        offsets.append(step[1])
+    sizes, strides = ([_on_host(kernel, value) for value in values] for values in (op.sizes, op.strides))
+    box = shape_of(op.result)
+    if not isinstance(base, BlockArgument) or base.block is not kernel.body.block:
+        raise DeclinedError(op, "the base is no offset from one argument, so pointers are used")
+    if None in (*sizes, *strides) or (offsets and len(box) == _MAX_RANK):
+        raise DeclinedError(op, "the host cannot work out the sizes and strides, so pointers are used")
+
+    argument, leading = kernel.source(base)[1], []
+    if offsets:
+        b, per_granule = Builder.before(op), _GRANULE // element_bytes(op.result)
+        total = b.constant(0, i64)
+        for offset in offsets:
+            total = b.add(total, b.cast(offset, i64))
+        leading = [b.cast(b.map("shr", total, per_granule.bit_length() - 1), i32)]
+        box, sizes, strides = (1, *box), [("granules", argument), *sizes], [("constant", per_granule), *strides]
+    source = ("describe", argument, tuple(sizes), tuple(strides), "nan" if op.pad_nan else "zero")
+    descriptor = kernel.parameter(DescriptorType(tensor(element_of(op.result), box)), source, op.result.name_hint)
+    for access in accesses:
+        first = len(access.operands) - len(shape_of(op.result))
+        access.operands = [descriptor, *access.operands[1:first], *leading, *access.operands[first:]]
+
+
+def _through_pointers(op: tile.DescribeOp, access: Operation) -> None:
+    assert isinstance(access, tile.LoadBoxOp | tile.StoreBoxOp)
+    b, box, element = Builder.before(access), shape_of(op.result), element_of(op.result)
+    per_granule = _GRANULE // element_bytes(element)
+    spread = [axis for axis, size in enumerate(box[:-1]) if size > 1]
+    kept = [*(spread or range(len(box) - 1)[-1:]), len(box) - 1]
+
+    pointers, mask = b.value(tile.AssumeOp, op.base.type, op.base, divisor=_GRANULE), b.constant(True, i1)
+    for axis, (index, size, stride) in enumerate(zip(access.coordinates, op.sizes, op.strides, strict=True)):
+        if axis < len(box) - 1:
+            stride = b.value(tile.AssumeOp, stride.type, stride, divisor=per_granule)
+        if axis in kept:
+            index = b.add(b.value(tile.RangeOp, tensor(i32, [box[axis]])), index)
+            for position, other in enumerate(kept):
+                index = index if other == axis else b.expand(index, position)
+        pointers = b.map("offset", pointers, b.mul(b.cast(index, i64), stride))
+        mask = b.map("and", mask, b.map("and", b.map("ge", index, 0), b.map("lt", index, size)))
+
+    shape, matrix = shape_of(pointers), tile.box_as_matrix(op.result)
+    if isinstance(access, tile.LoadBoxOp):
+        padding = b.constant(float("nan") if op.pad_nan else 0, tensor(element, shape))
+        replace(access, [b.reshape(b.value(tile.LoadOp, padding.type, pointers, mask, padding), matrix)])
+        return
+    args = (pointers, b.reshape(access.value, shape), mask)
+    if access.kind is None:
+        b.create(tile.StoreOp, *args)
+    else:
+        b.value(tile.AtomicOp, args[1].type, *args, kind=access.kind, ordering="relaxed", scope="gpu")
+    replace(access, [])

@@ -1,0 +1,218 @@
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from attncc.dialects import hw, pipe, tile
+from attncc.dialects.builder import Builder, named
+from attncc.dialects.control import Loop, find, joins, terminator, users
+from attncc.dialects.syntax import to_attribute
+from attncc.dialects.types import FutureType, element_bytes, is_float, is_tile, shape_of
+from attncc.passes.analysis.memory import Write, may_overlap
+from attncc.passes.analysis.recurrence import counts_from_zero
+from attncc.passes.analysis.slices import dependents, has_effect
+from attncc.passes.base import DeclinedError, KernelPass
+from attncc.passes.issue import Dependencies, channel_of, is_slot, issue, issue_alone, wait
+from attncc.passes.rotate import Rotated, rotate
+from attncc.passes.tidy import tidy
+
+
+@dataclass(frozen=True)
+class InterleaveMatmulsPass(KernelPass):
+    """Make the matmuls asynchronous, and rotate each loop so that its vector work runs under them.
+
+    Before:  for j: s = q @ k[j]            After:  for j: await turn
+                    p = softmax(s)                         issue s = q @ k[j];  issue acc += p @ v[j - 1]
+                    acc += p @ v[j]                        give turn
+                                                           wait for s;  next p = softmax(s);  wait for acc
+
+    The matmuls that use other matmuls' results, and feed none, are delayed by a step. With `ping_pong`, two
+    consumers take turns to issue, so one's softmax also runs under the other's matmuls. The producer's loop is
+    rotated to match. A loop that only accumulates keeps one step in flight. The numbers do not change.
+    """
+
+    name = "attn-interleave-matmuls"
+    rotate: bool = True
+    ping_pong: bool = True
+
+    def run(self, kernel: tile.KernelOp) -> None:
+        *consumers, producer = pipe.roles_of(kernel)
+        delayed: dict[Attribute, set[SSAValue]] = {}
+        for index, role in enumerate(consumers):
+            turn = index if self.ping_pong and len(consumers) == 2 else None
+            for loop in find(role, scf.ForOp) if self.rotate else ():
+                if any(isinstance(op, tile.DotOp) for op in loop.body.block.ops):
+                    with self.unless_declined():
+                        delayed.setdefault(loop.attributes[pipe.LOOP_ID], set()).update(self._pipeline(loop, turn))
+            if find(role, hw.AwaitTurnOp):
+                _open_and_close_turns(role, index)
+        for loop in find(producer, scf.ForOp):
+            channels = delayed.get(loop.attributes.pop(pipe.LOOP_ID), ())
+            if late := [op for op in loop.body.block.ops if isinstance(op, pipe.AnyPutOp) and op.channel in channels]:
+                rotated = rotate(loop, late)
+                for op in rotated.late:  # the early tiles' slots come free first
+                    if isinstance(op, pipe.AnyPutOp):
+                        Builder.before(terminator(rotated.loop.body.block)).insert(op)
+        for loop in find(kernel, scf.ForOp):
+            loop.attributes.pop(pipe.LOOP_ID, None)
+        tidy(kernel)
+        for dot in find(kernel, tile.DotOp):
+            issue_alone(dot)
+
+    def _pipeline(self, loop: scf.ForOp, turn: int | None) -> set[SSAValue]:
+        """Rewrite a consumer's loop, and return the channels that it now reads a step later."""
+        graph = Dependencies(loop.body.block)
+        dots = [op for op in graph.ops if isinstance(op, tile.DotOp)]
+        for op in graph.ops:
+            if any(isinstance(inner, tile.DotOp | pipe.GetOp | Loop) for inner in op.walk() if op.regions):
+                raise DeclinedError(op, "the loop holds another loop, or a branch that loads or multiplies")
+        if not counts_from_zero(loop):
+            raise DeclinedError(loop, "the loop does not count from 0 in steps of 1")
+        if all(_only_accumulates(loop, dot) for dot in dots):
+            self.remark(dots[0], "each step's matmuls run while the next step's are issued")
+            _stream(loop, dots)
+            return set()
+        late = _late_ops(loop, graph, dots)
+        channels = {op.channel for op in late if isinstance(op, pipe.GetOp)}
+        turns = "" if turn is None else ", and the consumers take turns"
+        self.remark(next(dot for dot in dots if dot in late), f"this matmul runs under the next step's vector work{turns}")
+        _overlap(rotate(loop, late), turn)
+        return channels
+
+
+def _feeds(graph: Dependencies, dot: tile.DotOp, others: Collection[Operation]) -> bool:
+    """Whether one of the other matmuls is computed from this one, other than by adding straight to it."""
+    following = graph.after(op for op in graph.ops if dot in graph.direct[op] and not isinstance(op, tile.DotOp))
+    return not following.isdisjoint(others) or any(
+        isinstance(user, tile.DotOp) and _feeds(graph, user, others) for user in users(dot.result)
+    )
+
+
+def _late_ops(loop: scf.ForOp, graph: Dependencies, dots: Sequence[tile.DotOp]) -> set[Operation]:
+    """The last matmuls of a step, with what follows from them and what is fetched for them alone."""
+    last = [dot for dot in dots if not _feeds(graph, dot, dots)]
+    first = [dot for dot in dots if dot not in last]
+    late = graph.after(last)
+    recurring = [join.targets[0] for join in joins(loop) if join.sources[1].owner in late]
+    waiting = dependents(recurring, within=loop)
+    if not any(dot.result not in waiting and graph.before([dot]).isdisjoint(set(dots) - {dot}) for dot in first):
+        raise DeclinedError(dots[0], "no matmul of a step can start before those of the previous step have finished")
+    writes = [op for op in loop.walk() if isinstance(op, Write | tile.SyncOp)]
+    for load in find(loop, tile.LoadOp):
+        if any(isinstance(write, tile.SyncOp) or may_overlap(load, write, ()) for write in writes):
+            raise DeclinedError(load, "the loop writes what it reads, so its steps do not overlap")
+
+    computed = graph.after(first)
+    for op in reversed(graph.ops):
+        readers = [other for other in graph.ops if op in graph.direct[other] and not isinstance(other, pipe.ReleaseOp)]
+        wanted_early = not readers or not late.issuperset(readers) or terminator(loop.body.block) in [u for r in op.results for u in users(r)]
+        fetches = isinstance(op, pipe.GetOp | pipe.AnyPutOp) or (op not in computed and _reads_slot(graph, op))
+        if fetches and not wanted_early:
+            late.add(op)
+    return graph.after(late)
+
+
+def _reads_slot(graph: Dependencies, op: Operation) -> bool:
+    return any(isinstance(source, pipe.ReadOp) for source in graph.before([op]))
+
+
+def _hold_two(loop: scf.ForOp) -> None:
+    """A slot that is carried into the next step is still held when its successor is fetched."""
+    for argument in filter(is_slot, loop.body.block.args):
+        channel = channel_of(argument).owner
+        assert isinstance(channel, pipe.ChannelOp)
+        channel.properties["held"] = to_attribute(2)
+
+
+def _overlap(rotated: Rotated, turn: int | None) -> None:
+    """Order the rotated body: issue everything that can start, then work under it, then wait for the rest."""
+    _hold_two(rotated.loop)
+    block = rotated.loop.body.block
+    graph, b = Dependencies(block), Builder.before(terminator(block))
+    b.location = rotated.loop.location
+    dots = [op for op in graph.ops if isinstance(op, tile.DotOp)]
+    late = [dot for dot in dots if dot in rotated.late]
+    blocked = graph.after(late)
+    early: list[tile.DotOp] = []
+    for dot in dots:
+        needs = graph.before(graph.direct[dot] - set(early))
+        if dot not in blocked and needs.isdisjoint(dots):
+            early.append(dot)
+    blocked |= graph.after(dot for dot in dots if dot not in early)
+    placed: set[Operation] = set(early + late)
+
+    def place(ops: Collection[Operation]) -> None:
+        for op in graph.in_order(graph.before(ops) - placed):
+            placed.add(b.insert(op))
+
+    def releases(available: Collection[Operation]) -> list[Operation]:
+        return [op for op in graph.ops if isinstance(op, pipe.ReleaseOp) and graph.direct[op] <= set(available)]
+
+    # Small loads go first, so that their latency passes under the matmuls.
+    loads = [op for op in graph.ops if isinstance(op, tile.LoadOp) and len(shape_of(op.result)) < 2]
+    place([*early, *(load for load in loads if graph.before([load]).isdisjoint(dots))])
+    if turn is not None:
+        b.create(hw.AwaitTurnOp, consumer=turn)
+    first = [issue(b, dot).result for dot in early]
+    place(late)
+    second = [issue(b, dot).result for dot in late]
+    if turn is not None:
+        b.create(hw.GiveTurnOp, consumer=1 - turn)
+    if early:
+        wait(b, first, pending=len(late))
+    place(releases(placed - blocked))
+    shadow = [op for op in graph.ops if op not in blocked | placed and (has_effect(op) or any(map(is_tile, op.results)))]
+    place(shadow)
+    wait(b, second, pending=0)
+    place(releases(placed))
+    for op in shadow:
+        _pin_if_packed(b, op, shadow)
+    place(graph.ops)
+
+
+def _pin_if_packed(b: Builder, op: Operation, shadow: Collection[Operation]) -> None:
+    """Keep the packing to 16 bits among the exponentials. LLVM would sink it below the next branch."""
+    if isinstance(op, tile.MapOp) and is_tile(op.result) and is_float(op.result) and element_bytes(op.result) == 2:
+        later = {use for use in op.result.uses if b.block.find_ancestor_op_in_block(use.operation) not in shadow}
+        if later:
+            pinned = named(b.value(hw.PinOp, op.result.type, op.result), op.result.name_hint)
+            op.result.replace_uses_with_if(pinned, later.__contains__)
+
+
+def _only_accumulates(loop: scf.ForOp, dot: tile.DotOp) -> bool:
+    """Whether a matmul of two slots adds to a variable that nothing else in the loop touches."""
+    carried = any((join.targets[0], join.sources[1]) == (dot.accumulator, dot.result) for join in joins(loop))
+    return carried and dot.accumulator.has_one_use() and dot.result.has_one_use() and is_slot(dot.a)
+
+
+def _stream(loop: scf.ForOp, dots: Sequence[tile.DotOp]) -> None:
+    """Carry the accumulators as futures, and release each step's slots once the next step has been issued."""
+    operands = {slot for dot in dots for slot in (dot.a, dot.b)}
+    late = [op for op in loop.body.block.ops if isinstance(op, pipe.ReleaseOp) and op.slot in operands]
+    rotated = rotate(loop, late)
+    loop, end = rotated.loop, terminator(rotated.loop.body.block)
+    _hold_two(loop)
+    accumulators = [join for join in joins(loop) if isinstance(join.sources[1].owner, tile.DotOp)]
+    for join in accumulators:
+        for dot in (source.owner for source in join.sources):
+            assert isinstance(dot, tile.DotOp)
+            issue(Builder.before(dot), dot)
+        assert isinstance(join.sources[1].type, FutureType)
+        join.retype(join.sources[1].type)
+    b, futures = Builder.before(end), [join.sources[1] for join in accumulators]
+    passed = b.create(hw.MmaWaitOp, *futures, types=[future.type for future in futures], pending=len(futures))
+    for join, future in zip(accumulators, passed.results, strict=True):
+        join.set_sources([join.sources[0], named(future, join.targets[0].name_hint)])
+    for op in rotated.late:
+        if isinstance(op, pipe.ReleaseOp):
+            b.insert(op)
+    wait(Builder.after(loop), [join.targets[1] for join in accumulators], pending=0)
+
+
+def _open_and_close_turns(role: pipe.RoleOp, index: int) -> None:
+    """Consumer 0 goes first, and at the end takes the turn that is left over."""
+    if index == 1:
+        Builder.at_start(role.body.block).create(hw.GiveTurnOp, consumer=0)
+    else:
+        Builder(role.body.block, None, role.location).create(hw.AwaitTurnOp, consumer=0)

@@ -1,0 +1,113 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import i32
+from xdsl.ir import Operation, SSAValue
+
+from attncc.dialects import tile
+from attncc.dialects.builder import Builder, Values, named
+from attncc.dialects.control import find, join_of, replace
+from attncc.dialects.types import PointerType, is_tile
+from attncc.passes.analysis.memory import Load, in_loop
+from attncc.passes.analysis.slices import dependents
+from attncc.passes.base import KernelPass
+
+_TAIL_WAVES = 3
+"""Programs per CTA at the end of the queue that are sorted by length. Two even out a causal mask; more cost L2."""
+
+
+@dataclass(frozen=True)
+class PersistProgramsPass(KernelPass):
+    """Run one CTA per SM, each of which claims programs from a queue until it is empty.
+
+    Before:  %m = tile.program_id() <axis = 0>       After:  scf.while (%ticket = %cta) { %ticket < %programs } do {
+             ...                                               %m = (decoded from %ticket)
+                                                               ...
+                                                               scf.yield (tile.claim(%queue) + %ctas)
+                                                             }
+
+    One axis of the grid is the sweep: the programs along it stream the same tiles, so they are queued together,
+    longest first, and meet in L2. The last few sweeps are dealt out across each other, so that only short
+    programs remain at the end.
+    """
+
+    name = "attn-persist-programs"
+
+    def run(self, kernel: tile.KernelOp) -> None:
+        body = list(kernel.body.block.ops)
+        ids = find(kernel, tile.ProgramIdOp)
+        sweep, ascending = _choose_sweep(kernel, ids)
+        grid = [kernel.parameter(i32, ("grid", axis), f"grid{axis}") for axis in range(3)]
+        for op in find(kernel, tile.NumProgramsOp):
+            op.result.replace_all_uses_with(grid[op.axis.value.data])
+        queue = kernel.parameter(PointerType(i32), ("queue",), "queue")
+
+        b = Builder(kernel.body.block, None, kernel.location)
+        cta, ctas = named(b.value(tile.ProgramIdOp, i32, axis=0), "cta"), b.value(tile.NumProgramsOp, i32, axis=0)
+        programs = named(b.mul(b.mul(grid[0], grid[1]), grid[2]), "programs")
+        inner, outer = (size for axis, size in enumerate(grid) if axis != sweep)
+        order = _Order(b, grid[sweep], b.mul(inner, outer), named(ctas, "ctas"))
+
+        def run_program(b: Builder, carried: Values) -> Values:
+            rank, group = order.decode(b, named(carried[0], "ticket"))
+            position = [b.map("remu", group, inner), b.map("divu", group, inner)]
+            position.insert(sweep, rank if ascending else b.sub(b.sub(grid[sweep], 1), rank))
+            # Later passes prove things from `program_id >= 0`, and `max` keeps that in sight.
+            position = [named(b.map("max", index, 0), f"program{axis}") for axis, index in enumerate(position)]
+            for op in body:
+                b.insert(op)
+            for op in ids:
+                replace(op, [position[op.axis.value.data]])
+            return [b.add(b.value(tile.ClaimOp, i32, queue, programs), ctas)]
+
+        b.while_([cta], lambda b, carried: b.map("lt", carried[0], programs), run_program)
+        self.remark(kernel, f"one CTA per SM; sweeps go {'up' if ascending else 'down'} grid axis {sweep}")
+
+
+class _Order:
+    """The order of the queue: `groups` sweeps of `length` programs each."""
+
+    def __init__(self, b: Builder, length: SSAValue, groups: SSAValue, ctas: SSAValue):
+        wanted = b.map("divu", b.add(b.mul(ctas, _TAIL_WAVES), b.sub(length, 1)), length)
+        self.length = length
+        self.tail_groups = named(b.map("min", wanted, groups), "tail_groups")
+        self.head_groups = b.sub(groups, self.tail_groups)
+        self.head = named(b.mul(self.head_groups, length), "head_programs")
+
+    def decode(self, b: Builder, ticket: SSAValue) -> tuple[SSAValue, SSAValue]:
+        """A ticket's place in its sweep, and the number of the sweep."""
+        in_tail = b.map("ge", ticket, self.head)
+        number = b.select(in_tail, b.sub(ticket, self.head), ticket)
+        divisor = b.select(in_tail, self.tail_groups, self.length)
+        quotient = b.map("divu", number, divisor)
+        remainder = b.sub(number, b.mul(quotient, divisor))
+        return b.select(in_tail, quotient, remainder), b.select(in_tail, b.add(self.head_groups, remainder), quotient)
+
+
+def _choose_sweep(kernel: tile.KernelOp, ids: Sequence[tile.ProgramIdOp]) -> tuple[int, bool]:
+    """The axis that the fewest streamed loads depend on, and whether its programs get shorter as it grows."""
+    loops = find(kernel, scf.ForOp)
+    streamed = [op for op in kernel.walk() if isinstance(op, Load) and is_tile(op.result) and in_loop(op)]
+    candidates = []
+    for axis in sorted({op.axis.value.data for op in ids}) or [0]:
+        seeds = [op.result for op in ids if op.axis.value.data == axis]
+        varying = dependents(seeds)
+        starts, stops = (any(loop.operands[bound] in varying for loop in loops) for bound in (0, 1))
+        distinct = sum(any(_addresses_by(operand, seeds) for operand in op.operands) for op in streamed)
+        candidates.append((distinct, not (starts or stops), axis, starts and not stops))
+    return min(candidates)[2:]
+
+
+def _addresses_by(value: SSAValue, seeds: Sequence[SSAValue]) -> bool:
+    """Whether `value` depends on the seeds by some other way than the bounds of a loop."""
+    seen, work = {value}, [value]
+    while work:
+        value = work.pop()
+        if value in seeds:
+            return True
+        join, owner = join_of(value), value.owner
+        sources = join.sources if join else owner.operands if isinstance(owner, Operation) else ()
+        work += [source for source in sources if source not in seen]
+        seen.update(sources)
+    return False

@@ -1,0 +1,178 @@
+"""Send tiles through channels, for `attn-assign-roles`. The result is one program that holds the ops of every role."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue, Use
+
+from attncc.dialects import pipe, tile
+from attncc.dialects.builder import Builder, named
+from attncc.dialects.control import ancestors, defined_in, erase, find, join_of
+from attncc.dialects.syntax import source_line
+from attncc.dialects.types import ChannelType, SlotType, element_of, is_tile, shape_of, size_in_bytes, tensor
+from attncc.errors import UnsupportedError
+from attncc.passes.analysis.match import number
+from attncc.passes.analysis.memory import Load, arguments_behind, contiguous_run, earlier_write, in_loop
+from attncc.passes.analysis.slices import dependents, needed_by, recompute
+
+_WORTH_PREFETCHING = 2048
+"""Bytes below which a pointer load is cheaper than the barriers around it."""
+
+
+@dataclass
+class Route:
+    """A channel, or one for each consumer if they get different tiles."""
+
+    channels: list[SSAValue]
+    last_release: Operation | None = None
+
+
+@dataclass
+class Router:
+    kernel: tile.KernelOp
+    part: SSAValue
+    parts: int
+    overlapping: Collection[int]
+    remark: Callable[[Operation, str, bool], None]
+    routes: dict[Hashable, list[Route]] = field(default_factory=dict)
+    produced: set[Operation] = field(default_factory=set)
+    """The ops with effects that belong to the producer."""
+    relayed: dict[SSAValue, SSAValue] = field(default_factory=dict)
+    """For each value that the producer needs as well as sends: what the consumers read, and the original."""
+
+    def route(self) -> None:
+        self.by_part = dependents([self.part])
+        loads = [op for op in self.kernel.walk() if isinstance(op, Load)]
+        self.unmovable = {op for op in loads if earlier_write(op, self.kernel, self.overlapping)}
+        obstacles = {load: self._obstacle(load) for load in loads}
+        for load, obstacle in obstacles.items():
+            if isinstance(load, tile.LoadBoxOp):
+                self._route_box(load, obstacle)
+            elif len(shape_of(load.result)) == 2:
+                self._route_pointers(load, obstacle)
+        for dot in find(self.kernel, tile.DotOp):
+            self._stage_operands(dot)
+        for claim in find(self.kernel, tile.ClaimOp):
+            self._share_scalar(claim)
+
+    def _obstacle(self, load: Load) -> str | None:
+        """Why the producer cannot run ahead and do this load."""
+        ops, values = needed_by([load])
+        if not self.unmovable.isdisjoint(ops):
+            return "it may read what the program has written"
+        if any(isinstance(op, tile.DotOp | tile.LoadBoxOp | tile.AtomicOp) and op is not load for op in ops):
+            return "its address, or whether it runs, depends on the consumers' work"
+        if any(value in self.by_part and join_of(value) for value in values):
+            return "its address is carried by a loop and differs between consumers"
+        return None
+
+    def _route_box(self, load: tile.LoadBoxOp, obstacle: str | None) -> None:
+        if load in self.unmovable:
+            message = "this descriptor load may read what the same program has written"
+            raise UnsupportedError(message, source_line(load), "write to another tensor, or load before storing")
+        if obstacle:
+            self.remark(load, f"the consumer issues this load itself: {obstacle}", False)
+        self._send(load, pipe.PutBoxOp, load.operands, by_producer=not obstacle)
+
+    def _route_pointers(self, load: tile.LoadOp, obstacle: str | None) -> None:
+        feeds_matmul = any(map(_is_matmul_operand, load.result.uses))
+        if not feeds_matmul and not (in_loop(load) and size_in_bytes(load.result) >= _WORTH_PREFETCHING):
+            return
+        if obstacle or not (run := contiguous_run(load)):
+            reason = obstacle or "its addresses are not known to be contiguous and aligned in runs of 4 bytes"
+            self.remark(load, f"this load is not prefetched: {reason}", False)
+            return
+        if number(load.other) != 0 and number(load.mask) != 1:
+            uses = set(load.result.uses)
+            load.result.replace_uses_with_if(Builder.after(load).select(load.mask, load.result, load.other), uses.__contains__)
+        self._send(load, pipe.PutGatherOp, load.operands[:2], by_producer=True, axis=run[0], run=run[1])
+
+    def _send(self, load: Load, put: type[pipe.AnyPutOp], args: Sequence[SSAValue], by_producer: bool, **run: int) -> None:
+        private = not by_producer or load.result in self.by_part
+        origin = (put, arguments_behind(load.operands[0]), by_producer)
+        route = self._route_for(load, load.result, origin, private, column_major=run.get("axis") == 0)
+        b = Builder.before(load)
+        for part, channel in enumerate(route.channels if by_producer else route.channels[:1]):
+            known = {self.part: b.constant(part)} if by_producer else {}
+            own = [recompute(b, arg, known, lambda op: by_producer and op.results[0] in self.by_part) for arg in args]
+            op = b.create(put, channel, *own, types=(), blocks=(), **run)
+            self.produced.update([op] if by_producer else [])
+        if by_producer:
+            self.remark(load, "the producer prefetches this tile", True)
+        self._receive(route, load.result, list(load.result.uses), load)
+        erase(load)
+
+    def _stage_operands(self, dot: tile.DotOp) -> None:
+        """The right operand must be in shared memory. So must the left if it is transposed, or outlives a step."""
+        loop = next((op for op in ancestors(dot) if isinstance(op, scf.ForOp)), None)
+        for index, value in enumerate(dot.operands[:2]):
+            if is_tile(value) and (index == 1 or dot.transpose_a or (loop and not defined_in(value, loop))):
+                b = Builder.after_definition(value)
+                b.location = dot.location
+                uses = [use for use in value.uses if _is_matmul_operand(use)]
+                route = self._route_for(b.anchor or dot, value, pipe.PutOp, private=True)
+                self._receive(route, value, uses, b.create(pipe.PutOp, route.channels[0], value))
+
+    def _share_scalar(self, op: tile.ClaimOp) -> None:
+        """The producer does this once, and tells the consumers the result."""
+        b, uses = Builder.after(op), set(op.result.uses)
+        vector = named(b.broadcast(op.result, (1,)), "ticket")
+        route = self._route_for(op, vector, tile.ClaimOp, private=False)
+        put = b.create(pipe.PutOp, route.channels[0], vector)
+        self.produced.update((op, put))
+        received = b.reshape(vector, ())
+        op.result.replace_uses_with_if(received, uses.__contains__)
+        read = self._receive(route, vector, [use for use in vector.uses if use.operation is not put], put)
+        self.relayed[read] = vector
+
+    def _route_for(self, site: Operation, value: SSAValue, origin: Hashable, private: bool, column_major: bool = False) -> Route:
+        """Reuse the channel of an earlier site whose tiles are all released by now, or else make one."""
+        type_ = ChannelType(tensor(element_of(value), shape_of(value)))
+        candidates = self.routes.setdefault((type_, origin, private, column_major), [])
+        for route in candidates:
+            if route.last_release and _finished_before(route.last_release, site):
+                return route
+        b = Builder.at_start(self.kernel.body.block)
+        while isinstance(b.anchor, pipe.ChannelOp):
+            b.anchor = b.anchor.next_op
+        b.location = site.location
+        readers, count = (1, self.parts) if private else (self.parts, 1)
+        made = (b.value(pipe.ChannelOp, type_, readers=readers, held=1, column_major=column_major) for _ in range(count))
+        candidates.append(Route([named(channel, f"{value.name_hint or 'tile'}_channel") for channel in made]))
+        return candidates[-1]
+
+    def _receive(self, route: Route, value: SSAValue, uses: Sequence[Use], site: Operation) -> SSAValue:
+        """Get the tile as late as its uses allow, and release it as early. Returns its copy in registers."""
+        block, channel = site.parent, route.channels[0]
+        assert block is not None
+        order = {op: index for index, op in enumerate(block.ops)}
+
+        def in_block(some: Sequence[Use]) -> list[Operation]:
+            return sorted(filter(None, (block.find_ancestor_op_in_block(use.operation) for use in some)), key=lambda op: order[op])
+
+        b = Builder.before(in_block(uses)[0])
+        b.location = site.location
+        slot = named(b.value(pipe.GetOp, SlotType(tensor(element_of(value), shape_of(value))), channel), value.name_hint)
+        direct = [use for use in uses if _is_matmul_operand(use)]
+        read = named(b.value(pipe.ReadOp, value.type, slot), value.name_hint)
+        last = in_block(direct)[-1] if direct else read.owner
+        for use in uses:
+            use.operation.operands[use.index] = slot if use in direct else read
+        assert isinstance(last, Operation)
+        b = Builder.after(last)
+        b.location = site.location
+        route.last_release = b.create(pipe.ReleaseOp, channel, slot)
+        return read
+
+
+def _is_matmul_operand(use: Use) -> bool:
+    return isinstance(use.operation, tile.DotOp) and use.index < 2
+
+
+def _finished_before(release: Operation, site: Operation) -> bool:
+    """Whether `release` comes before `site`, and not in the same step of a loop that may be rotated."""
+    for op in (release, *ancestors(release)):
+        if op.parent is not None and (other := op.parent.find_ancestor_op_in_block(site)):
+            return op is not other and op.is_before_in_block(other) and not isinstance(op.parent_op(), scf.ForOp)
+    return False

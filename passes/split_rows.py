@@ -1,0 +1,150 @@
+"""Rewrite a kernel to compute only one part of its rows, for `attn-assign-roles`."""
+
+from collections.abc import Sequence
+
+from xdsl.ir import Attribute, BlockArgument, Operation, OpResult, SSAValue
+
+from attncc.dialects import attn, tile
+from attncc.dialects.builder import Builder
+from attncc.dialects.control import Control, Join, join_of, joins, retype
+from attncc.dialects.syntax import from_attribute
+from attncc.dialects.types import DescriptorType, element_of, is_tile, shape_of, tensor
+from attncc.passes.analysis.memory import Write
+from attncc.passes.base import DeclinedError
+from attncc.passes.on_demand import OnDemand
+
+Axis = int | None
+"""The axis along which a tile is cut, or None for the whole tile."""
+
+
+def split_rows(kernel: tile.KernelOp, part: SSAValue, parts: int, min_rows: int) -> None:
+    """Cut every matmul's rows, and all that goes with them. Raises `DeclinedError` if some op mixes rows."""
+    splitter = _Splitter(kernel, part, parts, min_rows)
+    for op in list(kernel.walk()):
+        if isinstance(op, tile.SyncOp):
+            raise DeclinedError(op, "the barrier orders accesses between rows")
+        if isinstance(op, Write):
+            splitter.split_write(op)
+        elif not isinstance(op, Control) and op.results and not any(map(is_tile, op.results)):
+            # A scalar must be the same in every part, unless it speaks only of the warp's own rows.
+            splitter.demand(op, [0 if isinstance(op, attn.AnyAboveOp) else None] * len(op.operands))
+    splitter.finish()
+
+
+def _operand_axes(op: Operation, axis: int) -> list[Axis] | None:
+    """How each operand must be cut to give the result cut along `axis`, or None if it cannot be done."""
+    rank = len(shape_of(op.results[0]))
+    match op:
+        case tile.ElementwiseOp() | tile.BroadcastOp() | tile.LoadOp():
+            return [axis if is_tile(x) and shape_of(x)[axis] > 1 else None for x in op.operands]
+        case tile.ExpandOp():
+            return [axis - (axis > op.axis.value.data)]
+        case tile.PermuteOp():
+            return [from_attribute(op.order)[axis]]
+        case tile.ReduceOp():
+            return [axis + (axis >= op.axis.value.data)]
+        case tile.CombineOp() if op.kind.data == "reduce":
+            return [axis + (axis >= op.axis.value.data)] * len(op.operands)
+        case tile.CombineOp() if axis != op.axis.value.data:
+            return [axis] * len(op.operands)
+        case tile.ReshapeOp() if axis == 0 and shape_of(op.source)[0] > 1:
+            return [0]
+        case tile.PieceOp() | attn.FoldOp() if axis < rank - 1:
+            return [axis]
+        case tile.DotOp() if axis == 0:
+            return [1 if op.transpose_a else 0, None, 0]
+        case attn.SoftmaxOp() if axis == 0:
+            return [0, None, None, 0]
+        case tile.RangeOp() | tile.LoadBoxOp():
+            return [None] * len(op.operands)
+    return None
+
+
+def _row_axes(kernel: tile.KernelOp) -> dict[SSAValue, int]:
+    """For the tiles that come from matmuls, the axis along which the matmuls' rows lie."""
+    axes: dict[SSAValue, int] = {}
+    known = -1
+    while known != len(axes):
+        known = len(axes)
+        for op in kernel.walk():
+            for join in joins(op):
+                for source in filter(axes.__contains__, join.sources):
+                    axes.update(dict.fromkeys(join.targets, axes[source]))
+            for axis in range(len(shape_of(op.results[0]))) if op.results and op.results[0] not in axes else ():
+                cuts = zip(op.operands, _operand_axes(op, axis) or (), strict=False)
+                if (isinstance(op, tile.DotOp) and axis == 0) or any(axes.get(x, -1) == cut for x, cut in cuts):
+                    axes.update(dict.fromkeys(op.results, axis))
+    return axes
+
+
+class _Splitter(OnDemand[Axis]):
+    def __init__(self, kernel: tile.KernelOp, part: SSAValue, parts: int, min_rows: int):
+        super().__init__()
+        self.kernel, self.part, self.parts, self.min_rows = kernel, part, parts, min_rows
+        self.row_axes = _row_axes(kernel)
+        self.carried: dict[Join, Axis] = {}
+
+    def _cut(self, value: SSAValue, axis: Axis) -> Attribute:
+        if axis is None:
+            return value.type
+        shape = [size // self.parts if index == axis else size for index, size in enumerate(shape_of(value))]
+        return tensor(element_of(value), shape)
+
+    def _start(self, b: Builder, size: int) -> SSAValue:
+        return b.mul(self.part, size // self.parts)
+
+    def make(self, value: SSAValue, form: Axis) -> SSAValue:
+        if join := join_of(value):
+            if join not in self.carried:
+                self.carried[join] = form
+                self.demand_join(join, self._cut(value, form), form)
+            elif self.carried[join] != form:
+                raise DeclinedError(join.ports[0][0], "a carried tile is used both by rows and as a whole")
+            return value
+        assert isinstance(value, OpResult)
+        op = value.op
+        if isinstance(op, tile.DotOp) and form is not None and shape_of(value)[0] < self.parts * self.min_rows:
+            raise DeclinedError(op, f"{shape_of(value)[0]} rows are too few to split")
+        axes = [None] * len(op.operands) if form is None else _operand_axes(op, form)
+        if axes is None or isinstance(op, tile.AtomicOp) or (form is None and isinstance(op, tile.DotOp)):
+            mixer = next((use.operation for use in value.uses if isinstance(use.operation, tile.ReduceOp)), op)
+            raise DeclinedError(mixer, "all the rows of this tile are needed together")
+        copy = self.copy(value, [self._cut(result, form) for result in op.results], form, axes)
+        if form is not None and isinstance(copy, tile.LoadBoxOp):
+            self._cut_box(copy, form)
+        if form is not None and isinstance(copy, tile.RangeOp):
+            b = Builder.after(copy)
+            return b.add(copy.result, self._start(b, shape_of(value)[0]))
+        return copy.results[value.index]
+
+    def _cut_box(self, op: tile.LoadBoxOp | tile.StoreBoxOp, axis: int) -> None:
+        box, descriptor = list(shape_of(op.descriptor)), op.descriptor
+        dimensions = [len(box) - 1] if axis else [index for index, size in enumerate(box[:-1]) if size > 1]
+        if len(dimensions) > 1 or not isinstance(descriptor, BlockArgument) or join_of(descriptor):
+            raise DeclinedError(op, "the rows of this box do not lie along one dimension of one descriptor")
+        b, position = Builder.before(op), len(op.operands) - len(box) + dimensions[0]
+        op.operands[position] = b.add(op.operands[position], self._start(b, box[dimensions[0]]))
+        box[dimensions[0]] //= self.parts
+        type_ = DescriptorType(tensor(element_of(descriptor), box))
+        op.operands[0] = self.kernel.parameter(type_, self.kernel.source(descriptor), descriptor.name_hint)
+
+    def split_write(self, op: Write) -> None:
+        """Any write can be shared out by position. One that is too small for that is left to the first part."""
+        shape = shape_of(op.value)
+        axis = self.row_axes.get(op.value, next((i for i, n in enumerate(shape) if n >= self.parts * 8), None))
+        if axis is None:
+            if op.results and op.results[0].first_use is not None:
+                raise DeclinedError(op, "every row needs the result of this atomic")
+            b = Builder.before(op)
+            b.if_(b.map("eq", self.part, 0), lambda inner: _moved(inner, op), lambda _: ())
+        elif isinstance(op, tile.StoreBoxOp):
+            self._cut_box(op, axis)
+        elif op.results:
+            self.made[op.results[0], axis] = op.results[0]
+            retype(op.results[0], self._cut(op.results[0], axis))
+        self.demand(op, [axis] * len(op.operands))
+
+
+def _moved(b: Builder, op: Operation) -> Sequence[SSAValue]:
+    b.insert(op)
+    return ()
