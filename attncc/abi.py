@@ -1,7 +1,7 @@
 """How a launch's arguments become a compiled kernel's parameters. The compiler and the runtime share only this."""
 
 import functools
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 Source = tuple[Any, ...]
@@ -98,9 +98,6 @@ class Binary:
     @property
     def persistent(self) -> bool:
         return any(parameter.source == ("queue",) for parameter in self.parameters)
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:

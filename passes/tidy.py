@@ -11,7 +11,7 @@ from attncc.dialects.builder import Builder
 from attncc.dialects.control import Control, defined_in, erase, joins, replace
 from attncc.dialects.pipe import RoleOp
 from attncc.dialects.types import is_tile, layout_of, shape_of
-from attncc.passes.analysis.linear import compare, linear
+from attncc.passes.analysis.linear import compare
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.slices import has_effect, is_pure, needed_by
 from attncc.passes.fold import fold
@@ -43,10 +43,7 @@ def remove_dead_code(kernel: tile.KernelOp) -> bool:
     return changed
 
 
-def inline(block: Block, arguments: Sequence[SSAValue], op: Operation) -> None:
-    """Replace `op` by one run of its `block`."""
-    for argument, value in zip(block.args, arguments, strict=True):
-        argument.replace_all_uses_with(value)
+def _inline(block: Block, op: scf.IfOp) -> None:
     b = Builder.before(op)
     *body, last = block.ops
     for inner in body:
@@ -71,11 +68,9 @@ def _resolve_control(op: Control) -> bool:
     """Remove a loop or a branch whose course is known."""
     if isinstance(op, scf.IfOp) and (taken := number(op.cond)) is not None:
         region = op.true_region if taken else op.false_region
-        inline(region.block, (), op) if region.blocks else erase(op)
+        _inline(region.block, op) if region.blocks else erase(op)
     elif isinstance(op, scf.ForOp) and compare("ge", op.lb, op.ub):
         replace(op, tuple(op.iter_args))
-    elif isinstance(op, scf.ForOp) and number(op.step) == 1 and linear(op.ub) == linear(op.lb) + 1:
-        inline(op.body.block, (op.lb, *op.iter_args), op)
     else:
         return False
     return True

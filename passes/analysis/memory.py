@@ -50,10 +50,8 @@ def arguments_behind(address: SSAValue) -> frozenset[int]:
     return frozenset(found)
 
 
-def accessed(kernel: tile.KernelOp, cls: type[Operation] | object) -> frozenset[int]:
-    """The arguments that ops of some classes access."""
-    ops = (op for op in kernel.walk() if isinstance(op, cls))  # pyright: ignore[reportArgumentType]
-    return frozenset().union(*(arguments_behind(op.operands[0]) for op in ops))
+def written_arguments(kernel: tile.KernelOp) -> frozenset[int]:
+    return frozenset().union(*(arguments_behind(op.operands[0]) for op in kernel.walk() if isinstance(op, Write)))
 
 
 def may_overlap(first: Operation, second: Operation, overlapping: Collection[int]) -> bool:

@@ -1,12 +1,14 @@
 """Does anything that a kernel writes change if a softmax's maximum is off by some amount in each row?
 
-Suppose that the maximum is too high by d, in units where the weights halve when d grows by 1. Then every value that
-depends on it must be `Shifted` or `Scaled`, and only values in which d has cancelled may be written.
+Suppose that the maximum is off by d, in units where the weights halve when d grows by 1. Then every value that
+depends on it must be `Shifted` or `Scaled`, and only values in which d has cancelled may be written. A maximum that
+is taken from it later, as with a sink, is off by another amount, so each drift names the maximum that it is from.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import bf16, f32
@@ -23,17 +25,20 @@ from attncc.passes.base import DeclinedError
 
 @dataclass(frozen=True)
 class Shifted:
-    """The true value plus `rate * d`."""
+    """The true value plus, for each maximum, its d times a rate."""
 
-    rate: Factor
+    rates: Mapping[SSAValue, Factor]
+
+    def __mul__(self, factor: Factor | float) -> "Shifted":
+        return Shifted({origin: rate * factor for origin, rate in self.rates.items()})
 
 
 @dataclass(frozen=True)
 class Scaled:
-    """The true value times `2 ** (-power * d)`."""
+    """The true value times, for each maximum, `2 ** (-power * d)`."""
 
-    power: int
-    denominator: bool = False
+    powers: Mapping[SSAValue, int]
+    denominator: bool = field(default=False, compare=False)
     """It is 0 only in rows that have seen no score, where d is 0."""
 
 
@@ -42,14 +47,14 @@ Drift = Shifted | Scaled | None
 
 def _same(a: Drift, b: Drift) -> bool:
     if isinstance(a, Shifted) and isinstance(b, Shifted):
-        return a.rate.close_to(b.rate)
-    return a.power == b.power if isinstance(a, Scaled) and isinstance(b, Scaled) else a is b
+        return a.rates.keys() == b.rates.keys() and all(rate.close_to(b.rates[x]) for x, rate in a.rates.items())
+    return a == b
 
 
 def check_shift_invariance(softmax: OnlineSoftmax, others: Sequence[OnlineSoftmax]) -> None:
     """Raise `DeclinedError` at the first op that would notice. `others` are the kernel's recurrences."""
     tracer = _Tracer(others)
-    tracer.leave(softmax)
+    tracer.leave(softmax, softmax.raised)
     kernel = softmax.loop.get_toplevel_object()
     assert isinstance(kernel, Operation)
     known = -1
@@ -67,15 +72,24 @@ class _Tracer:
         self.drifts: dict[SSAValue, Shifted | Scaled] = {}
 
     @staticmethod
-    def _state(softmax: OnlineSoftmax) -> list[tuple[Join, Shifted | Scaled]]:
-        sums = [(total.join, Scaled(1, softmax.is_denominator(total))) for total in softmax.sums]
-        return [(softmax.maximum, Shifted(softmax.unit.inverse())), *sums]
+    def _state(softmax: OnlineSoftmax, origin: SSAValue) -> list[tuple[Join, Shifted | Scaled]]:
+        sums = [(total.join, Scaled({origin: 1}, softmax.is_denominator(total))) for total in softmax.sums]
+        return [(softmax.maximum, Shifted({origin: softmax.unit.inverse()})), *sums]
 
-    def leave(self, softmax: OnlineSoftmax) -> None:
-        self.drifts.update({join.targets[1]: drift for join, drift in self._state(softmax)})
+    def leave(self, softmax: OnlineSoftmax, origin: SSAValue) -> None:
+        self.drifts.update({join.targets[1]: drift for join, drift in self._state(softmax, origin)})
+
+    def _pass_through(self, softmax: OnlineSoftmax) -> None:
+        """A later recurrence may take over the state, if it takes all of it."""
+        incoming = self.drifts.get(softmax.maximum.sources[0])
+        origin = next(iter(incoming.rates)) if isinstance(incoming, Shifted) else softmax.raised
+        state = [(join.sources[0], drift) for join, drift in self._state(softmax, origin)]
+        if any(value in self.drifts for value, _ in state):
+            self._agree(softmax.loop, state)
+            self.leave(softmax, origin)
 
     def _plain_joins(self, op: Operation) -> list[Join]:
-        owned = [join for softmax in self.recurrences if softmax.loop is op for join, _ in self._state(softmax)]
+        owned = [join for softmax in self.recurrences for join, _ in self._state(softmax, softmax.raised)]
         return [join for join in joins(op) if join not in owned]
 
     def visit(self, op: Operation) -> None:
@@ -83,9 +97,8 @@ class _Tracer:
             if any(value in self.drifts for value in steering(op)):
                 raise DeclinedError(op, "control flow depends on the maximum")
             for softmax in self.recurrences:
-                if softmax.loop is op and any(join.sources[0] in self.drifts for join, _ in self._state(softmax)):
-                    self._agree(op, [(join.sources[0], drift) for join, drift in self._state(softmax)])
-                    self.leave(softmax)
+                if softmax.loop is op:
+                    self._pass_through(softmax)
             for join in self._plain_joins(op):
                 if drift := next(filter(None, map(self.drifts.get, join.sources)), None):
                     self.drifts.update(dict.fromkeys(join.targets, drift))
@@ -117,7 +130,10 @@ class _Tracer:
         if by_rows and (isinstance(op, tile.BroadcastOp) or (isinstance(op, tile.ExpandOp) and op.axis.value.data)):
             return first
         if isinstance(op, tile.ReduceOp) and op.axis.value.data and op.kind.data == "add" and isinstance(first, Scaled):
-            return Scaled(first.power)
+            return Scaled(first.powers)
+        if isinstance(op, tile.DotOp) and isinstance(first, Scaled) and not op.transpose_a and rest[0] is None:
+            if rest[1] == first or number(op.accumulator) == 0:
+                return Scaled(first.powers)
         raise DeclinedError(op, "the maximum, or a sum that is relative to it, is needed as it is")
 
     def _through_map(self, op: tile.MapOp, drifts: Sequence[Drift]) -> Drift:
@@ -128,23 +144,28 @@ class _Tracer:
             case "cast", Scaled() as a if element_of(op.result) in (f32, bf16):
                 return a
             case "add" | "sub", Shifted() | None as a, Shifted() | None as b:
-                b = Shifted(b.rate * -1.0) if b and kind == "sub" else b
-                if not (a and b):
-                    return a or b
-                if a.rate.close_to(b.rate * -1.0):
-                    return None
-            case "add" | "sub", Scaled() as a, Scaled() as b if a.power == b.power:
-                return Scaled(a.power)
+                ours, theirs = a.rates if a else {}, (b * (-1.0 if kind == "sub" else 1.0)).rates if b else {}
+                if all(ours[origin].close_to(theirs[origin] * -1.0) for origin in ours.keys() & theirs.keys()):
+                    rates = {origin: ours.get(origin) or theirs[origin] for origin in ours.keys() ^ theirs.keys()}
+                    return Shifted(rates) if rates else None
+            case ("max" | "max_nan", Shifted() as a, None) | ("max" | "max_nan", None, Shifted() as a) if len(a.rates) == 1:
+                return Shifted({op.result: rate for rate in a.rates.values()})
+            case "add" | "sub", Scaled() as a, Scaled() as b if a == b:
+                return Scaled(a.powers, a.denominator and kind == "add")
             case "mul", Shifted() as a, None if not is_tile(args[1]):
-                return Shifted(a.rate * Factor.of(args[1]))
+                return a * Factor.of(args[1])
             case "mul" | "div" | "div_rn", Scaled() | None as a, Scaled() | None as b:
-                power = (a.power if a else 0) + (b.power if b else 0) * (1 if kind == "mul" else -1)
-                if abs(power) <= 1:
-                    return Scaled(power) if power else None
+                powers = Counter(a.powers if a else {})
+                (powers.update if kind == "mul" else powers.subtract)(b.powers if b else {})
+                if all(abs(power) <= 1 for power in powers.values()):
+                    left = {origin: power for origin, power in powers.items() if power}
+                    return Scaled(left, bool(a and b and kind == "mul" and (a.denominator or b.denominator))) if left else None
             case "log" | "log2", Scaled() as a:
-                return Shifted(Factor(-a.power * (math.log(2) if kind == "log" else 1)))
-            case "exp2", Shifted() as a if a.rate.close_to(Factor(-1.0)) or a.rate.close_to(Factor(1.0)):
-                return Scaled(-round(a.rate.constant))
+                return Shifted({origin: Factor(-power) for origin, power in a.powers.items()}) * (math.log(2) if kind == "log" else 1)
+            case "exp2", Shifted() as a:
+                powers = {origin: -round(rate.constant) for origin, rate in a.rates.items()}
+                if all(abs(power) == 1 and a.rates[origin].close_to(Factor(-power)) for origin, power in powers.items()):
+                    return Scaled(powers)
             case "select", None, a, b:
                 test = self._emptiness(args[0])
                 if _same(a, b) or test is not None:
@@ -156,7 +177,8 @@ class _Tracer:
         if (test := tested_against(condition, -math.inf)) and isinstance(self.drifts.get(test[0]), Shifted):
             return test[1]
         test = tested_against(condition, 0)
-        return test[1] if test and self.drifts.get(test[0]) == Scaled(1, denominator=True) else None
+        drift = test and self.drifts.get(test[0])
+        return test[1] if test and isinstance(drift, Scaled) and drift.denominator else None
 
     def _is_emptiness_test(self, value: SSAValue) -> bool:
         return self._emptiness(value) is not None

@@ -1,0 +1,127 @@
+"""A kernel compiled for one specialisation of its arguments. Each stage is worked out when it is first needed."""
+
+import base64
+import functools
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+from xdsl.dialects.builtin import ModuleOp
+
+from attncc.abi import Binary
+from attncc.emitter.backend import assemble, disassemble
+from attncc.emitter.gluon import emit_gluon
+from attncc.errors import ResourceError
+from attncc.frontend.importer import import_kernel
+from attncc.frontend.trace import Trace
+from attncc.lowering import Lowered, Options, kernel_of, lower, paused_collector, run_pipeline
+from attncc.passes.analysis.memory import ANYWHERE, written_arguments
+from attncc.report import Report
+from attncc.runtime import cache
+from attncc.runtime.launcher import Launcher
+
+
+@dataclass(frozen=True)
+class _Built:
+    """What the disk cache keeps."""
+
+    gluon: str
+    ptx: str
+    cubin: bytes
+    binary: Binary
+    report: Report
+    reserve: int
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "cubin": base64.b64encode(self.cubin).decode()}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        binary, report = Binary.from_json(fields["binary"]), Report.from_json(fields["report"])
+        return cls(**{**fields, "cubin": base64.b64decode(fields["cubin"]), "binary": binary, "report": report})
+
+
+class CompiledKernel:
+    """The result of `kernel.compile`."""
+
+    def __init__(self, trace: Trace, options: Options, names: Sequence[str]):
+        self._trace, self._options, self._names = trace, options, names
+
+    @property
+    def gluon(self) -> str:
+        """A Python module that runs on Triton alone."""
+        return self._built.gluon
+
+    @property
+    def ptx(self) -> str:
+        return self._built.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        return self._built.cubin
+
+    @property
+    def sass(self) -> str:
+        return disassemble(self.cubin)
+
+    @property
+    def report(self) -> Report:
+        return self._built.report
+
+    @property
+    def ttir(self) -> str:
+        """What Triton's front end gave."""
+        return self._trace.ttir
+
+    @functools.cached_property
+    def ir(self) -> dict[str, str]:
+        """The IR as imported and after each pass, in order, by the name of the pass."""
+        stages: dict[str, str] = {}
+        run_pipeline(self._imported, self._lowered.options, lambda name, module: stages.update({name: f"{module}\n"}))
+        return stages
+
+    @functools.cached_property
+    def _imported(self) -> ModuleOp:
+        return import_kernel(self._trace)
+
+    @functools.cached_property
+    def _lowered(self) -> Lowered:
+        return lower(self._imported, self._options)
+
+    @functools.cached_property
+    def _written(self) -> frozenset[int]:
+        """The arguments that the kernel may write."""
+        written = written_arguments(kernel_of(self._imported))
+        return frozenset(range(len(self._names))) if ANYWHERE in written else written
+
+    @functools.cached_property
+    def _launcher(self) -> Launcher:
+        return Launcher(self._built.binary, self._built.cubin, self._names)
+
+    @functools.cached_property
+    def _built(self) -> _Built:
+        # The trace stands for the source, its helpers, closures and globals, and the argument types.
+        key = cache.key_for(self._trace, self._options)
+        if record := cache.load(key):
+            built = _Built.from_json(record)
+            self._options = replace(self._options, reserve=built.reserve)
+            return built
+        with paused_collector():
+            built = self._build()
+        cache.store(key, built.to_json())
+        return built
+
+    def _build(self) -> _Built:
+        """The passes can only estimate the scratch memory that Triton adds, so a kernel may need a second try."""
+        lowered, target = self._lowered, self._options.target
+        module = emit_gluon(lowered.kernel)
+        assembly = assemble(module, lowered.kernel, target)
+        report = Report.of(lowered, assembly)
+        if assembly.binary.shared_bytes <= target.shared_bytes:
+            return _Built(module.text, assembly.ptx, assembly.cubin, assembly.binary, report, self._options.reserve)
+        scratch = assembly.binary.shared_bytes - sum(channel.bytes for channel in report.channels)
+        if scratch <= self._options.reserve:
+            raise ResourceError(f"the kernel needs {assembly.binary.shared_bytes} bytes of shared memory")
+        self._options = replace(self._options, reserve=scratch)
+        del self._lowered
+        return self._build()

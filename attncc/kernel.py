@@ -1,0 +1,194 @@
+"""`attncc.jit`: specialise a launch's arguments, find or compile the kernel, and run it."""
+
+import functools
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, overload
+
+import torch
+from triton.backends.nvidia.compiler import CUDAOptions
+from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import JITCallable, JITFunction, MockTensor, create_function_from_signature
+
+from attncc.compiled import CompiledKernel
+from attncc.dialects.types import DescriptorType
+from attncc.errors import CompileError, LaunchError, ResourceError, StepDownWarning, UnsupportedError, diagnostic
+from attncc.frontend.captures import Captures
+from attncc.frontend.trace import backend_for, definition_line, flattened, specialise, trace
+from attncc.lowering import Options
+from attncc.runtime import checks, cuda
+from attncc.schedule import Schedule
+from attncc.simulator import settings
+from attncc.simulator.machine import parameter_values, simulate
+from attncc.stock import StockKernel
+from attncc.target import SM90, TARGETS, Target, target_named
+
+_HINTS = {field.name for field in fields(CUDAOptions)} - {"arch"}
+"""Triton's launch options. They matter only if the kernel steps down to stock Triton."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A launch's arguments, bound to the kernel's parameters."""
+
+    bound: dict[str, Any]
+    specialisation: list[Any]
+    hints: dict[str, Any]
+    schedule: Schedule
+    args: Sequence[Any]
+    """In order, with tuples flattened."""
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, value in self.bound.items() for _ in flattened([value])]
+
+
+def _target_for(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return SM90
+    gpu = cuda.device(device.index)
+    for target in TARGETS.values():
+        if target.capability == gpu.capability:
+            return target
+    message = f"{gpu.name} is an sm{gpu.capability} GPU, and attncc compiles for {', '.join(TARGETS)}"
+    raise LaunchError(message, way_out="pass CPU tensors to use the simulator, or use @triton.jit on this GPU")
+
+
+class Kernel(JITFunction):
+    """A Triton function that attncc compiles. It is a `JITFunction`, so it can be a helper or be autotuned."""
+
+    def __init__(self, fn: Callable[..., Any], strict: bool, schedule: Schedule, **triton_options: Any):
+        super().__init__(fn, **triton_options)
+        self.strict, self.schedule = strict, schedule
+        self._stock = JITFunction(fn, **triton_options)
+        self._variants: dict[Any, tuple[CompiledKernel, Captures]] = {}
+        self._compiling = threading.RLock()
+
+    @functools.cached_property
+    def _binder(self) -> Callable[..., Any]:
+        return create_function_from_signature(self.signature, self.params, backend_for(SM90))
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        try:
+            bound, specialisation, hints = self._binder(*args, **kwargs)
+        except (TypeError, KeyError, OverflowError, RuntimeError) as error:
+            reason = str(error).replace("dynamic_func", self.__name__)
+            way_out = "a kernel takes tensors, tensor descriptors, 64-bit numbers, None, tuples of those, and constexprs"
+            raise LaunchError(f"bad arguments for `{self.__name__}`: {reason}", way_out=way_out) from None
+        schedule = hints.pop("schedule", None) or self.schedule
+        if unknown := hints.keys() - _HINTS:
+            raise LaunchError(f"`{self.__name__}` has no parameter or option named {', '.join(sorted(unknown))}")
+        if not isinstance(schedule, Schedule):
+            raise LaunchError(f"`schedule` must be an attncc.Schedule, not {schedule!r}")
+        return Call(bound, specialisation, hints, schedule, list(flattened(bound.values())))
+
+    def compile(self, *args: Any, arch: str = "sm90", **kwargs: Any) -> CompiledKernel:
+        """Compile for the types of these arguments, without a GPU. A `torch.dtype` may stand for a tensor."""
+        call = self.bind([MockTensor.wrap_dtype(arg) for arg in args], kwargs)
+        return self.prepare(call, target_named(arch), checks.tensors_in(call.args), assemble=True)
+
+    def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> CompiledKernel:
+        if warmup:
+            return self.compile(*args, **kwargs)
+        for hook in self.pre_run_hooks:
+            hook(*args, **kwargs)
+        call = self.bind(args, kwargs)
+        tensors = checks.tensors_in(call.args)
+        device = checks.common_device(tensors, lambda: call.names)
+        grid = checks.normal_grid(grid(call.bound) if callable(grid) else grid)
+        compiled = self.prepare(call, _target_for(device), tensors, assemble=device.type == "cuda")
+        if 0 in grid:
+            return compiled
+        if device.type == "cpu":
+            _simulate(compiled, call, grid)
+        elif isinstance(compiled, StockKernel):
+            self._run_stock(call, grid, device)
+        else:
+            compiled._launcher(call.args, grid, device.index)
+        return compiled
+
+    def prepare(self, call: Call, target: Target, tensors: dict[int, torch.Tensor], assemble: bool) -> CompiledKernel:
+        """The kernel for this call. If it writes memory that another argument shares, one that allows for that."""
+        compiled = self._variant(call, (target, call.schedule, ()), assemble)
+        if overlapping := checks.overlapping(call.args, tensors, lambda: compiled._written):
+            return self._variant(call, (target, call.schedule, overlapping), assemble)
+        return compiled
+
+    def _variant(self, call: Call, options: tuple[Target, Schedule, tuple[int, ...]], assemble: bool) -> CompiledKernel:
+        # 1, 1.0 and True are equal, but as constants they compile differently.
+        key = (*call.specialisation, *map(type, call.args), options, assemble)
+        try:
+            entry = self._variants.get(key)
+        except TypeError:
+            raise LaunchError(f"the constexprs of `{self.__name__}` must be hashable", way_out="use a tuple") from None
+        if entry is None or entry[1].changed():
+            with self._compiling:
+                if self._variants.get(key) is entry:
+                    captures = Captures([self, *(arg for arg in call.args if isinstance(arg, JITCallable))])
+                    self._variants[key] = self._compile(call, Options(*options), assemble), captures
+                entry = self._variants[key]
+        return entry[0]
+
+    def _compile(self, call: Call, options: Options, assemble: bool) -> CompiledKernel:
+        source = specialise(self, options.target, call.bound, call.specialisation)
+        traced = trace(source, options.target)
+        compiled = CompiledKernel(traced, options, call.names)
+        try:
+            _ = compiled._built if assemble else compiled._lowered
+        except UnsupportedError as error:
+            error.where = error.where or definition_line(self)
+            if self.strict:
+                raise
+            message = f"`{self.__name__}` steps down to stock Triton: {error.message}"
+            warnings.warn(diagnostic("warning", message, error.where, error.way_out), StepDownWarning, stacklevel=6)
+            return StockKernel(traced, options, call.names, source, call.hints, error)
+        return compiled
+
+    def _run_stock(self, call: Call, grid: tuple[int, int, int], device: torch.device) -> None:
+        try:
+            with torch.cuda.device(device):
+                self._stock.run(grid=grid, warmup=False, **call.bound, **call.hints)
+        except OutOfResources as error:
+            message = f"stock Triton needs {error.required} of {error.name} too, and {error.limit} is the limit"
+            raise ResourceError(message, definition_line(self), "use smaller tiles or fewer stages") from None
+
+
+def _simulate(compiled: CompiledKernel, call: Call, grid: tuple[int, int, int]) -> None:
+    kernel = compiled._lowered.kernel
+    for parameter, value in zip(kernel.body.block.args, parameter_values(kernel, call.args, grid, None), strict=True):
+        if isinstance(parameter.type, DescriptorType):
+            checks.check_descriptor(call.names[kernel.source(parameter)[1]], *value[:3])
+    simulate(kernel, call.args, grid, settings.current.get())
+
+
+@overload
+def jit(fn: Callable[..., Any], *, strict: bool = False, schedule: Schedule | None = None, **options: Any) -> Kernel: ...
+
+
+@overload
+def jit(*, strict: bool = False, schedule: Schedule | None = None, **options: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
+
+
+def jit(
+    fn: Callable[..., Any] | None = None, *, strict: bool = False, schedule: Schedule | None = None, **options: Any
+) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
+    """Use in place of `triton.jit`, on a plain function or on one that is already decorated.
+
+    A kernel that attncc cannot specialise runs on stock Triton with a warning, or with `strict` is an error.
+    Other options, such as `do_not_specialize`, are Triton's.
+    """
+    if fn is None:
+        return functools.partial(jit, strict=strict, schedule=schedule, **options)
+    if isinstance(fn, JITFunction):
+        inherited = {name: getattr(fn, name) for name in ("do_not_specialize", "do_not_specialize_on_alignment")}
+        fn, schedule, options = fn.fn, schedule or getattr(fn, "schedule", None), inherited | options
+    if not inspect.isfunction(fn):
+        way_out = "put @triton.autotune and @triton.heuristics above @attncc.jit, not below it"
+        raise CompileError(f"attncc.jit needs a Python function, not {fn!r}", way_out=way_out)
+    try:
+        return Kernel(fn, strict, schedule or Schedule(), **options)
+    except ValueError:
+        raise CompileError(f"the source of `{fn.__name__}` cannot be read", way_out="define it in a file") from None

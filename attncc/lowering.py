@@ -1,0 +1,90 @@
+"""Run the pipeline, stepping down to a smaller schedule until the kernel fits."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from xdsl.dialects.builtin import ModuleOp
+
+from attncc.dialects import make_context
+from attncc.dialects.tile import KernelOp
+from attncc.errors import ResourceError
+from attncc.passes.base import Remark, collect_remarks
+from attncc.passes.pipeline import pipeline
+from attncc.schedule import Schedule
+from attncc.target import Target
+
+IMPORTED = "import"
+"""The name of the stage before the first pass."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that decides what the passes make of a kernel."""
+
+    target: Target
+    schedule: Schedule
+    overlapping: tuple[int, ...] = ()
+    reserve: int = 0
+    allow_spills: bool = False
+
+
+@dataclass(frozen=True)
+class Lowered:
+    kernel: KernelOp
+    options: Options
+    remarks: list[Remark]
+
+
+def kernel_of(module: ModuleOp) -> KernelOp:
+    kernel = module.body.block.first_op
+    assert isinstance(kernel, KernelOp)
+    return kernel
+
+
+@contextlib.contextmanager
+def paused_collector() -> Iterator[None]:
+    """IR is many small objects. With PyTorch loaded, Python's collector would take a third of a compilation."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def run_pipeline(imported: ModuleOp, options: Options, observe: Callable[[str, ModuleOp], None] | None = None) -> Lowered:
+    """Lower a copy of the module. `observe` sees it, verified, as imported and after each pass."""
+    module, context = imported.clone(), make_context()
+    passes = pipeline(options.schedule, options.target, options.overlapping, options.reserve, options.allow_spills)
+    with collect_remarks() as remarks, paused_collector():
+        for step in [None, *passes]:
+            if step:
+                step.apply(context, module)
+            if observe:
+                module.verify()
+                observe(step.name if step else IMPORTED, module)
+    return Lowered(kernel_of(module), options, remarks)
+
+
+def _smaller(options: Options) -> Options | None:
+    schedule = options.schedule
+    if schedule.softmax == "optimistic":
+        return replace(options, schedule=replace(schedule, softmax="lazy"))
+    if schedule.interleave:
+        return replace(options, schedule=replace(schedule, interleave=False))
+    return None if options.allow_spills else replace(options, allow_spills=True)
+
+
+def lower(imported: ModuleOp, options: Options) -> Lowered:
+    try:
+        return run_pipeline(imported, options)
+    except ResourceError as error:
+        if (smaller := _smaller(options)) is None:
+            raise
+        lowered = lower(imported, smaller)
+        note = f"{error.message}, so the schedule shrinks to: {smaller.schedule}"
+        lowered.remarks.insert(0, Remark("driver", error.where, False, note))
+        return lowered

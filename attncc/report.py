@@ -1,0 +1,88 @@
+"""What a compilation made of a kernel, in figures."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from attncc.dialects import hw, pipe
+from attncc.dialects.control import find, users
+from attncc.dialects.types import element_of, shape_of, size_in_bytes
+from attncc.emitter.backend import Assembly
+from attncc.errors import SourceLine
+from attncc.lowering import Lowered
+from attncc.passes.base import Remark
+
+
+@dataclass(frozen=True)
+class RoleReport:
+    name: str
+    warps: int
+    registers: int
+
+
+@dataclass(frozen=True)
+class ChannelReport:
+    name: str
+    tile: str
+    stages: int
+    bytes: int
+    roles: str
+    """Those that touch it."""
+
+
+@dataclass(frozen=True)
+class Report:
+    kernel: str
+    arch: str
+    schedule: str
+    roles: tuple[RoleReport, ...]
+    channels: tuple[ChannelReport, ...]
+    shared_bytes: int
+    spilled_bytes: int
+    serialised: bool
+    """Whether ptxas gave up on overlapping the matmuls."""
+    remarks: tuple[Remark, ...]
+
+    @property
+    def specialised(self) -> bool:
+        """False if the kernel stepped down to stock Triton."""
+        return bool(self.roles)
+
+    @classmethod
+    def of(cls, lowered: Lowered, assembly: Assembly) -> Self:
+        kernel, options = lowered.kernel, lowered.options
+        return cls(
+            kernel.kind.data,
+            options.target.name,
+            str(options.schedule),
+            tuple(RoleReport(r.kind.data, r.warps.value.data, r.registers.value.data) for r in pipe.roles_of(kernel) if r.registers),
+            tuple(map(_channel, find(kernel, hw.BufferOp))),
+            assembly.binary.shared_bytes,
+            assembly.spilled_bytes,
+            assembly.serialised,
+            tuple(lowered.remarks),
+        )
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        remarks = (Remark(**{**r, "where": r["where"] and SourceLine(*r["where"])}) for r in fields["remarks"])
+        roles, channels = (RoleReport(**r) for r in fields["roles"]), (ChannelReport(**c) for c in fields["channels"])
+        return cls(**{**fields, "roles": tuple(roles), "channels": tuple(channels), "remarks": tuple(remarks)})
+
+    def __str__(self) -> str:
+        if not self.specialised:
+            return f"{self.kernel} for {self.arch}: stepped down to stock Triton, because {self.remarks[0].text}"
+        lines = [f"{self.kernel} for {self.arch}, schedule: {self.schedule}", "", f"{'role':<14}warps  registers"]
+        lines += [f"{role.name:<14}{role.warps:>5}  {role.registers:>9}" for role in self.roles]
+        lines += ["", f"{'channel':<14}{'tile':<16}stages   bytes  roles"]
+        lines += [f"{c.name:<14}{c.tile:<16}{c.stages:>6}  {c.bytes:>6}  {c.roles}" for c in self.channels]
+        lines += ["", f"shared memory: {self.shared_bytes} bytes", f"spills: {self.spilled_bytes} bytes"]
+        lines += ["ptxas serialised the matmuls"] if self.serialised else []
+        return "\n".join(lines + [f"note: {remark.text}" for remark in self.remarks if remark.origin == "driver"])
+
+
+def _channel(buffer: hw.BufferOp) -> ChannelReport:
+    value, slots = buffer.result, buffer.slots.value.data
+    roles = sorted({role.kind.data for role in map(pipe.role_around, users(value)) if role})
+    tile = "x".join(map(str, (*shape_of(value), element_of(value))))
+    name = (value.name_hint or "tile").removesuffix("_ring")
+    return ChannelReport(name, tile, slots, slots * size_in_bytes(value), ", ".join(roles))

@@ -1,0 +1,1 @@
+"""Runs the IR on NumPy, at any stage of the pipeline, and reports races and deadlocks."""

@@ -1,0 +1,102 @@
+"""The ops that only compute."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from xdsl.ir import Block, Operation
+
+from attncc.dialects import attn, hw, tile
+from attncc.dialects.functions import Array, evaluate, widened
+from attncc.dialects.layout import ConvertOp
+from attncc.dialects.syntax import from_attribute
+from attncc.dialects.types import element_of, numpy_type, shape_of
+from attncc.simulator.libdevice import assembly_function, libdevice_function
+
+Arrays = Sequence[Array]
+
+
+def multiply(op: tile.MatmulOp, a: Array, b: Array, accumulator: Array) -> Array:
+    a, b = (widened(x).astype(np.result_type(widened(x), widened(accumulator))) for x in (a, b))
+    product = (a.T if op.transpose_a else a) @ (b.T if op.transpose_b else b)
+    return (product + widened(accumulator)).astype(accumulator.dtype)
+
+
+def _halve(arrays: Arrays, axis: int, combine: Callable[[Arrays, Arrays], Arrays]) -> Arrays:
+    """Reduce an axis, whose size is a power of 2, by combining neighbours."""
+    arrays = [np.moveaxis(array, axis, 0) for array in arrays]
+    while len(arrays[0]) > 1:
+        arrays = combine([array[0::2] for array in arrays], [array[1::2] for array in arrays])
+    return [array[0] for array in arrays]
+
+
+def _reduce(op: tile.ReduceOp | attn.FoldOp, source: Array, axis: int) -> Arrays:
+    return _halve([source], axis, lambda a, b: [evaluate(op.kind.data, [a[0], b[0]], element_of(op.result))])
+
+
+def _call(block: Block, left: Arrays, right: Arrays) -> Arrays:
+    """Run a combiner, written for scalars, on whole arrays."""
+    values = dict(zip(block.args, (*left, *right), strict=True))
+    *body, last = block.ops
+    for op in body:
+        values.update(zip(op.results, compute(op, [values[x] for x in op.operands]), strict=True))  # pyright: ignore
+    return [np.broadcast_to(values[x], np.shape(left[0])) for x in last.operands]  # pyright: ignore
+
+
+def _combine(op: tile.CombineOp, sources: Arrays) -> Arrays:
+    axis, combine = op.axis.value.data, functools.partial(_call, op.body.block)
+    if op.kind.data == "reduce":
+        return _halve(sources, axis, combine)
+    direction = 1 if op.kind.data == "scan" else -1
+    arrays, distance = [np.moveaxis(source, axis, 0)[::direction] for source in sources], 1
+    while distance < len(arrays[0]):
+        tails = combine([array[:-distance] for array in arrays], [array[distance:] for array in arrays])
+        arrays = [np.concatenate([array[:distance], tail]) for array, tail in zip(arrays, tails, strict=True)]
+        distance *= 2
+    return [np.moveaxis(array[::direction], 0, axis) for array in arrays]
+
+
+def _softmax(scores: Array, gain: Array, unit: Array, maximum: Array) -> Arrays:
+    scores = scores * gain
+    raised = np.fmax(maximum, np.fmax.reduce(scores, 1))
+    finite = np.where(raised == -np.inf, 0, raised)
+    return raised, np.exp2(unit * (scores - finite[:, None])), np.exp2(unit * (maximum - finite))
+
+
+def compute(op: Operation, args: Arrays) -> Arrays:
+    """The results of an op that touches no memory and waits for nothing."""
+    result = op.results[0]
+    match op:
+        case tile.MapOp():
+            return [evaluate(op.kind.data, args, element_of(result))]
+        case tile.ConstantOp():
+            return [numpy_type(result).type(op.number)]
+        case tile.LibdeviceOp() | tile.AssemblyOp():
+            function = (libdevice_function if isinstance(op, tile.LibdeviceOp) else assembly_function)(op.kind.data)
+            return [np.asarray(function(*map(widened, args))).astype(numpy_type(result))[()]]
+        case tile.RangeOp():
+            return [np.arange(shape_of(result)[0], dtype=np.int32)]
+        case tile.BroadcastOp():
+            return [np.broadcast_to(args[0], shape_of(result))]
+        case tile.ExpandOp() | tile.ReshapeOp():
+            return [np.reshape(args[0], shape_of(result))[()]]
+        case tile.PermuteOp():
+            return [np.transpose(args[0], from_attribute(op.order))]
+        case tile.PieceOp():
+            start = op.index.value.data * shape_of(result)[-1]
+            return [args[0][..., start : start + shape_of(result)[-1]]]
+        case tile.AssumeOp() | ConvertOp() | hw.PinOp():
+            return args
+        case tile.ReduceOp():
+            return _reduce(op, args[0], op.axis.value.data)
+        case tile.CombineOp():
+            return _combine(op, args)
+        case tile.DotOp():
+            return [multiply(op, *args)]
+        case attn.SoftmaxOp():
+            return _softmax(*args)
+        case attn.FoldOp():
+            return _reduce(op, args[0].reshape(len(args[0]), -1, attn.FOLDED_COLUMNS), 1)
+        case attn.AnyAboveOp():  # as if one warp held every row, which the op's users must also be right for
+            return [np.any(~(args[0] <= args[1]))]
+    raise AssertionError(f"{op.name} does more than compute")

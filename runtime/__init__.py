@@ -1,0 +1,1 @@
+"""Checks a launch, keeps compiled kernels, and launches them from PyTorch through cuda-bindings."""

@@ -1,0 +1,117 @@
+"""Launch a cubin on PyTorch's current stream."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
+
+from attncc import abi
+from attncc.errors import LaunchError
+from attncc.runtime import cuda
+from attncc.runtime.checks import check_descriptor
+
+_CELL = 8
+"""Every parameter but a tensor map gets this many bytes. The driver reads as many as its type has."""
+
+_SCRATCH_POINTERS = 2
+"""Triton appends these to every kernel. Ours use neither."""
+
+_KEPT_TENSOR_MAPS = 4096
+
+_queues: dict[tuple[int, int], torch.Tensor] = {}
+
+
+def _queue(device: int, stream: int) -> torch.Tensor:
+    """Kernels leave their counter at 0, so a stream can share one. A graph may replay on any stream, so it cannot."""
+    capturing = torch.cuda.is_current_stream_capturing()
+    queue = None if capturing else _queues.get((device, stream))
+    if queue is None:
+        queue = torch.zeros(1, dtype=torch.int32, device=torch.device("cuda", device))
+        if not capturing:
+            _queues[device, stream] = queue
+    return queue
+
+
+def _scalar_packer(kind: str) -> Callable[[Any], bytes]:
+    if kind == "pointer":
+        return lambda tensor: tensor.data_ptr().to_bytes(_CELL, "little")
+    if "float" not in kind:
+        return lambda number: (number % 2**64).to_bytes(_CELL, "little")
+    convert = ml_dtypes.bfloat16 if kind == "bfloat16" else np.dtype(kind).type
+    return lambda number: convert(number).tobytes().ljust(_CELL, b"\0")
+
+
+class _DescriptorPacker:
+    """Packs a tensor map, then its sizes and strides. Encoding takes longer than a launch, so maps are kept."""
+
+    def __init__(self, name: str, form: abi.TensorMapFormat):
+        self.name, self.form = name, form
+        self.known: dict[tuple[Any, ...], bytes] = {}
+
+    def __call__(self, descriptor: tuple[torch.Tensor, tuple[int, ...], tuple[int, ...], str]) -> bytes:
+        base, sizes, strides, padding = descriptor
+        key = (base.data_ptr(), sizes, strides, padding)
+        if (packed := self.known.get(key)) is None:
+            check_descriptor(self.name, base, sizes, strides)
+            if min(sizes) <= 0:  # a map cannot be empty, so describe one element that nothing else uses
+                self.spare = torch.zeros(16, dtype=base.dtype, device=base.device)
+                return self((self.spare, (1,) * len(sizes), (16,) * (len(sizes) - 1) + (1,), padding))
+            if len(self.known) == _KEPT_TENSOR_MAPS:
+                self.known.clear()
+            extents = struct.pack(f"<{2 * len(sizes)}q", *sizes, *strides)
+            packed = self.known[key] = cuda.encode_tensor_map(self.form, *key) + extents
+        return packed
+
+
+class Launcher:
+    def __init__(self, binary: abi.Binary, cubin: bytes, names: Sequence[str]):
+        """`names` are those of the launch's arguments, for errors."""
+        self.binary, self.cubin, self.persistent = binary, cubin, binary.persistent
+        self.evaluate = abi.evaluator(tuple((p.source, p.tensor_map is not None) for p in binary.parameters))
+        self.packers: list[Callable[[Any], bytes]] = []
+        sizes: list[int] = []
+        for parameter in binary.parameters:
+            if form := parameter.tensor_map:
+                self.packers.append(_DescriptorPacker(names[parameter.source[1]], form))
+                sizes += [cuda.TENSOR_MAP_BYTES, *[_CELL] * 2 * len(form.box)]
+            else:
+                self.packers.append(_scalar_packer(parameter.kind))
+                sizes.append(_CELL)
+        sizes += [_CELL] * _SCRATCH_POINTERS
+        self.buffer = ctypes.create_string_buffer(sum(sizes))
+        self.pointers = (ctypes.c_void_p * len(sizes))(*(ctypes.addressof(self.buffer) + np.cumsum([0, *sizes[:-1]])).tolist())
+        self.lock = threading.Lock()
+        self.functions: dict[int, Any] = {}
+
+    def __call__(self, args: Sequence[Any], grid: tuple[int, int, int], index: int) -> None:
+        device = cuda.device(index)
+        if int(cuda.checked(driver.cuCtxGetCurrent())) == int(device.context):
+            return self._launch(args, grid, index, device)
+        with torch.cuda.device(index):
+            cuda.checked(driver.cuCtxPushCurrent(device.context))
+            try:
+                self._launch(args, grid, index, device)
+            finally:
+                cuda.checked(driver.cuCtxPopCurrent())
+
+    def _launch(self, args: Sequence[Any], grid: tuple[int, int, int], index: int, device: cuda.Device) -> None:
+        stream, binary = torch._C._cuda_getCurrentRawStream(index), self.binary
+        if self.persistent:
+            queue, ctas = _queue(index, stream), (min(device.sms, grid[0] * grid[1] * grid[2]), 1, 1)
+        elif max(grid[1:]) < 2**16:
+            queue, ctas = None, grid
+        else:
+            raise LaunchError(f"axes 1 and 2 of the grid {grid} must be under 65536", way_out="use a persistent schedule")
+        packed = b"".join([pack(value) for pack, value in zip(self.packers, self.evaluate(args, grid, queue), strict=True)])
+        with self.lock:
+            if (function := self.functions.get(index)) is None:
+                function = self.functions[index] = cuda.load_function(self.cubin, binary.name, binary.shared_bytes)
+            self.buffer.raw = packed
+            parameters = ctypes.addressof(self.pointers)
+            cuda.checked(driver.cuLaunchKernel(function, *ctas, binary.threads, 1, 1, binary.shared_bytes, stream, parameters, 0))
