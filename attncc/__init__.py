@@ -1,6 +1,8 @@
-"""attncc compiles plain Triton attention into warp-specialised kernels. These names are its public surface."""
+"""attncc compiles plain Triton attention into warp-specialised kernels. `__all__` is its public surface."""
 
-from attncc.compiled import CompiledKernel
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from attncc.errors import (
     AttnccError,
     CompileError,
@@ -12,10 +14,14 @@ from attncc.errors import (
     StepDownWarning,
     UnsupportedError,
 )
-from attncc.kernel import Kernel, jit
-from attncc.report import Report
 from attncc.schedule import Schedule
 from attncc.simulator.settings import simulation
+
+if TYPE_CHECKING:
+    from attncc.compiled import CompiledKernel
+    from attncc.kernel import Kernel, jit
+    from attncc.report import Report
+    from attncc.tuning import autotune
 
 __all__ = [
     "AttnccError",
@@ -31,6 +37,16 @@ __all__ = [
     "SimulationError",
     "StepDownWarning",
     "UnsupportedError",
+    "autotune",
     "jit",
     "simulation",
 ]
+
+# These import PyTorch and Triton, which `attncc-opt` has no use for.
+_MODULES = {"CompiledKernel": "compiled", "Kernel": "kernel", "jit": "kernel", "Report": "report", "autotune": "tuning"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'attncc' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"attncc.{_MODULES[name]}"), name)

@@ -20,14 +20,14 @@ Source = tuple[Any, ...]
 _OPERATORS = {"add": "({} + {})", "sub": "({} - {})", "mul": "({} * {})", "div": "int({} / {})"}
 _OPERATORS |= {"min": "min({}, {})", "max": "max({}, {})"}
 
-HOST_HELPERS = '''
+HOST_HELPERS = """
 def granules(tensor):
     return (tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size() + 15) // 16
 
 
 def unpack(descriptor):
     return descriptor.base, tuple(descriptor.shape), tuple(descriptor.strides), descriptor.padding
-'''
+"""
 """The functions that `expression` calls."""
 
 

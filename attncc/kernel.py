@@ -76,7 +76,9 @@ class Kernel(JITFunction):
             bound, specialisation, hints = self._binder(*args, **kwargs)
         except (TypeError, KeyError, OverflowError, RuntimeError) as error:
             reason = str(error).replace("dynamic_func", self.__name__)
-            way_out = "a kernel takes tensors, tensor descriptors, 64-bit numbers, None, tuples of those, and constexprs"
+            way_out = (
+                "a kernel takes tensors, tensor descriptors, 64-bit numbers, None, tuples of those, and constexprs"
+            )
             raise LaunchError(f"bad arguments for `{self.__name__}`: {reason}", way_out=way_out) from None
         schedule = hints.pop("schedule", None) or self.schedule
         if unknown := hints.keys() - _HINTS:
@@ -165,11 +167,15 @@ def _simulate(compiled: CompiledKernel, call: Call, grid: tuple[int, int, int]) 
 
 
 @overload
-def jit(fn: Callable[..., Any], *, strict: bool = False, schedule: Schedule | None = None, **options: Any) -> Kernel: ...
+def jit(
+    fn: Callable[..., Any], *, strict: bool = False, schedule: Schedule | None = None, **options: Any
+) -> Kernel: ...
 
 
 @overload
-def jit(*, strict: bool = False, schedule: Schedule | None = None, **options: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
+def jit(
+    *, strict: bool = False, schedule: Schedule | None = None, **options: Any
+) -> Callable[[Callable[..., Any]], Kernel]: ...
 
 
 def jit(

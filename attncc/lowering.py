@@ -55,7 +55,9 @@ def paused_collector() -> Iterator[None]:
             gc.enable()
 
 
-def run_pipeline(imported: ModuleOp, options: Options, observe: Callable[[str, ModuleOp], None] | None = None) -> Lowered:
+def run_pipeline(
+    imported: ModuleOp, options: Options, observe: Callable[[str, ModuleOp], None] | None = None
+) -> Lowered:
     """Lower a copy of the module. `observe` sees it, verified, as imported and after each pass."""
     module, context = imported.clone(), make_context()
     passes = pipeline(options.schedule, options.target, options.overlapping, options.reserve, options.allow_spills)

@@ -54,7 +54,11 @@ class Report:
             kernel.kind.data,
             options.target.name,
             str(options.schedule),
-            tuple(RoleReport(r.kind.data, r.warps.value.data, r.registers.value.data) for r in pipe.roles_of(kernel) if r.registers),
+            tuple(
+                RoleReport(r.kind.data, r.warps.value.data, r.registers.value.data)
+                for r in pipe.roles_of(kernel)
+                if r.registers
+            ),
             tuple(map(_channel, find(kernel, hw.BufferOp))),
             assembly.binary.shared_bytes,
             assembly.spilled_bytes,

@@ -2,6 +2,7 @@
 o[h, i] = sum_j softmax_j(q[h, i] . k[h, j] / sqrt(D) + bias[h, i, j]) v[h, j], the bias being shared
 by the batch. Every argument is a plain pointer. The descriptors are made inside the kernel, and
 each step reads a tile of the bias, as large as the tile of scores, with a masked pointer load."""
+
 import torch
 import triton
 import triton.language as tl
@@ -13,8 +14,19 @@ TRITON_OPTIONS = dict(num_warps=8, num_stages=3)
 
 
 @attncc.jit(strict=True)
-def kernel(q_ptr, k_ptr, v_ptr, bias_ptr, o_ptr, scale, heads, length,
-           D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def kernel(
+    q_ptr,
+    k_ptr,
+    v_ptr,
+    bias_ptr,
+    o_ptr,
+    scale,
+    heads,
+    length,
+    D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
     start_m = tl.program_id(0) * BLOCK_M
     head = tl.program_id(1).to(tl.int64)
     base = head * length * D
@@ -32,8 +44,11 @@ def kernel(q_ptr, k_ptr, v_ptr, bias_ptr, o_ptr, scale, heads, length,
     for start_n in range(0, length, BLOCK_N):
         cols = start_n + tl.arange(0, BLOCK_N)
         k = k_desc.load([start_n, 0])
-        bias = tl.load(bias_ptr + rows[:, None] * length + cols[None, :],
-                       mask=(rows[:, None] < length) & (cols[None, :] < length), other=0.0)
+        bias = tl.load(
+            bias_ptr + rows[:, None] * length + cols[None, :],
+            mask=(rows[:, None] < length) & (cols[None, :] < length),
+            other=0.0,
+        )
         s = tl.dot(q, k.T) * scale + bias.to(tl.float32)
         s = tl.where(cols[None, :] < length, s, float("-inf"))
         m_new = tl.maximum(m, tl.max(s, 1))
@@ -63,17 +78,16 @@ def launch(inputs):
     block_m, block_n = 128, 64
     o = torch.full_like(q, float("nan"))
     if q.is_cuda:  # Descriptors made in a kernel need scratch space in global memory.
-        triton.set_allocator(
-            lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=q.device))
+        triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=q.device))
 
     grid = (triton.cdiv(length, block_m), batch * heads)
-    args = (q, k, v, inputs["bias"], o, d ** -0.5, heads, length)
+    args = (q, k, v, inputs["bias"], o, d**-0.5, heads, length)
     return grid, args, dict(D=d, BLOCK_M=block_m, BLOCK_N=block_n), (o,)
 
 
 def reference(inputs):
     q, k, v = (inputs[name].double() for name in "qkv")
-    s = q @ k.mT * HEAD_DIM ** -0.5 + inputs["bias"].double()
+    s = q @ k.mT * HEAD_DIM**-0.5 + inputs["bias"].double()
     return (s.softmax(-1) @ v,)
 
 

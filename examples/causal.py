@@ -2,6 +2,7 @@
 o[i] = sum_{j <= i} softmax_j(s[i, j]) v[j] and lse[i] = log sum_{j <= i} exp(s[i, j]). This is the
 textbook form: one loop that stops at the diagonal, the scale applied to the scores, the mask
 applied to every tile, natural exponentials, and a second output written through a pointer."""
+
 import torch
 import triton
 import triton.language as tl
@@ -14,8 +15,18 @@ TRITON_OPTIONS = dict(num_warps=8, num_stages=3)
 
 
 @attncc.jit(strict=True)
-def kernel(q_desc, k_desc, v_desc, o_desc, lse_ptr, scale, length,
-           D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def kernel(
+    q_desc,
+    k_desc,
+    v_desc,
+    o_desc,
+    lse_ptr,
+    scale,
+    length,
+    D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
     start_m = tl.program_id(0) * BLOCK_M
     head = tl.program_id(1)
     rows = start_m + tl.arange(0, BLOCK_M)
@@ -59,15 +70,14 @@ def launch(inputs):
         return TensorDescriptor.from_tensor(x.flatten(0, 1), [1, rows, d])
 
     grid = (triton.cdiv(length, block_m), batch * heads)
-    args = (desc(q, block_m), desc(k, block_n), desc(v, block_n), desc(o, block_m),
-            lse, d ** -0.5, length)
+    args = (desc(q, block_m), desc(k, block_n), desc(v, block_n), desc(o, block_m), lse, d**-0.5, length)
     return grid, args, dict(D=d, BLOCK_M=block_m, BLOCK_N=block_n), (o, lse)
 
 
 def reference(inputs):
     q, k, v = (inputs[name].double() for name in "qkv")
     i = torch.arange(q.shape[2], device=q.device)
-    s = (q @ k.mT * HEAD_DIM ** -0.5).masked_fill(i[:, None] < i, float("-inf"))
+    s = (q @ k.mT * HEAD_DIM**-0.5).masked_fill(i[:, None] < i, float("-inf"))
     return s.softmax(-1) @ v, s.logsumexp(-1)
 
 

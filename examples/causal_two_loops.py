@@ -3,6 +3,7 @@ o[h, i] = sum_{j <= i} softmax_j(q[h, i] . k[g, j] / sqrt(D)) v[g, j] with g = h
 group is 2 for an even number of heads and 1 otherwise. The keys are covered by two loops that come
 from one helper, first the tiles below the diagonal with no mask and then the diagonal with one.
 Exponentials are base 2, with log2(e) folded into the scale."""
+
 import torch
 import triton
 import triton.language as tl
@@ -15,8 +16,22 @@ TRITON_OPTIONS = dict(num_warps=8, num_stages=3)
 
 
 @triton.jit
-def attend(acc, l, m, q, k_desc, v_desc, kv_head, rows, lo, hi, scale_log2,
-           MASKED: tl.constexpr, D: tl.constexpr, BLOCK_N: tl.constexpr):
+def attend(
+    acc,
+    l,
+    m,
+    q,
+    k_desc,
+    v_desc,
+    kv_head,
+    rows,
+    lo,
+    hi,
+    scale_log2,
+    MASKED: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
     for start_n in range(lo, hi, BLOCK_N):
         k = k_desc.load([kv_head, start_n, 0]).reshape(BLOCK_N, D)
         s = tl.dot(q, k.T)
@@ -34,8 +49,17 @@ def attend(acc, l, m, q, k_desc, v_desc, kv_head, rows, lo, hi, scale_log2,
 
 
 @attncc.jit(strict=True)
-def kernel(q_desc, k_desc, v_desc, o_desc, scale,
-           GROUP: tl.constexpr, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def kernel(
+    q_desc,
+    k_desc,
+    v_desc,
+    o_desc,
+    scale,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
     start_m = tl.program_id(0) * BLOCK_M
     head = tl.program_id(1)
     kv_head = head // GROUP
@@ -46,10 +70,10 @@ def kernel(q_desc, k_desc, v_desc, o_desc, scale,
     m = tl.full([BLOCK_M], float("-inf"), tl.float32)
     l = tl.zeros([BLOCK_M], tl.float32)
     acc = tl.zeros([BLOCK_M, D], tl.float32)
-    acc, l, m = attend(acc, l, m, q, k_desc, v_desc, kv_head, rows,
-                       0, start_m, scale_log2, False, D, BLOCK_N)
-    acc, l, m = attend(acc, l, m, q, k_desc, v_desc, kv_head, rows,
-                       start_m, start_m + BLOCK_M, scale_log2, True, D, BLOCK_N)
+    acc, l, m = attend(acc, l, m, q, k_desc, v_desc, kv_head, rows, 0, start_m, scale_log2, False, D, BLOCK_N)
+    acc, l, m = attend(
+        acc, l, m, q, k_desc, v_desc, kv_head, rows, start_m, start_m + BLOCK_M, scale_log2, True, D, BLOCK_N
+    )
 
     o = acc / l[:, None]
     o_desc.store([head, start_m, 0], o.to(q.dtype).reshape(1, BLOCK_M, D))
@@ -75,7 +99,7 @@ def launch(inputs):
         return TensorDescriptor.from_tensor(x.flatten(0, 1), [1, rows, d])
 
     grid = (triton.cdiv(length, block_m), batch * heads)
-    args = (desc(q, block_m), desc(k, block_n), desc(v, block_n), desc(o, block_m), d ** -0.5)
+    args = (desc(q, block_m), desc(k, block_n), desc(v, block_n), desc(o, block_m), d**-0.5)
     return grid, args, dict(GROUP=heads // k.shape[1], D=d, BLOCK_M=block_m, BLOCK_N=block_n), (o,)
 
 
@@ -84,7 +108,7 @@ def reference(inputs):
     group = q.shape[1] // k.shape[1]
     k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     i = torch.arange(q.shape[2], device=q.device)
-    s = (q @ k.mT * HEAD_DIM ** -0.5).masked_fill(i[:, None] < i, float("-inf"))
+    s = (q @ k.mT * HEAD_DIM**-0.5).masked_fill(i[:, None] < i, float("-inf"))
     return (s.softmax(-1) @ v,)
 
 

@@ -2,6 +2,7 @@
 N = 128 * heads and K = length rounded up to a multiple of 8 (descriptor rows are 16-byte aligned).
 It is not attention at all: the loop holds a single dot, both of whose operands are loaded at every
 step, and nothing happens between one dot and the next."""
+
 import torch
 import triton
 import triton.language as tl
@@ -13,8 +14,7 @@ TRITON_OPTIONS = dict(num_warps=8, num_stages=3)
 
 
 @attncc.jit(strict=True)
-def kernel(a_desc, b_desc, c_desc, K,
-           BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr):
+def kernel(a_desc, b_desc, c_desc, K, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr):
     start_n = tl.program_id(0) * BLOCK_N
     start_m = tl.program_id(1) * BLOCK_M
 
@@ -30,8 +30,10 @@ def kernel(a_desc, b_desc, c_desc, K,
 def make_inputs(batch, heads, length, dtype, device, seed=0):
     gen = torch.Generator(device).manual_seed(seed)
     m, n, k = batch * length, 128 * heads, 8 * triton.cdiv(length, 8)
-    return dict(a=torch.randn(m, k, generator=gen, dtype=dtype, device=device),
-                b=torch.randn(k, n, generator=gen, dtype=dtype, device=device))
+    return dict(
+        a=torch.randn(m, k, generator=gen, dtype=dtype, device=device),
+        b=torch.randn(k, n, generator=gen, dtype=dtype, device=device),
+    )
 
 
 def launch(inputs):
@@ -41,9 +43,12 @@ def launch(inputs):
     c = a.new_full((m, n), float("nan"))
 
     grid = (triton.cdiv(n, block_n), triton.cdiv(m, block_m))
-    args = (TensorDescriptor.from_tensor(a, [block_m, block_k]),
-            TensorDescriptor.from_tensor(b, [block_k, block_n]),
-            TensorDescriptor.from_tensor(c, [block_m, block_n]), k)
+    args = (
+        TensorDescriptor.from_tensor(a, [block_m, block_k]),
+        TensorDescriptor.from_tensor(b, [block_k, block_n]),
+        TensorDescriptor.from_tensor(c, [block_m, block_n]),
+        k,
+    )
     return grid, args, dict(BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_K=block_k), (c,)
 
 

@@ -2,6 +2,7 @@
 o[i] = sum_{j <= i} sigmoid(q[i] . k[j] / sqrt(D) + b) v[j] with b = -log(length). Each weight
 depends on its own score alone, so there is no row maximum, no row sum and no rescaling: the
 accumulator is all that the loop carries. The mask is applied to the weights, not to the scores."""
+
 import math
 
 import torch
@@ -16,8 +17,7 @@ TRITON_OPTIONS = dict(num_warps=8, num_stages=3)
 
 
 @attncc.jit(strict=True)
-def kernel(q_desc, k_desc, v_desc, o_desc, scale, bias,
-           D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def kernel(q_desc, k_desc, v_desc, o_desc, scale, bias, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     start_m = tl.program_id(0) * BLOCK_M
     head = tl.program_id(1)
     rows = start_m + tl.arange(0, BLOCK_M)
@@ -52,14 +52,13 @@ def launch(inputs):
         return TensorDescriptor.from_tensor(x.flatten(0, 1), [1, rows, d])
 
     grid = (triton.cdiv(length, block_m), batch * heads)
-    args = (desc(q, block_m), desc(k, block_n), desc(v, block_n), desc(o, block_m),
-            d ** -0.5, inputs["bias"])
+    args = (desc(q, block_m), desc(k, block_n), desc(v, block_n), desc(o, block_m), d**-0.5, inputs["bias"])
     return grid, args, dict(D=d, BLOCK_M=block_m, BLOCK_N=block_n), (o,)
 
 
 def reference(inputs):
     q, k, v = (inputs[name].double() for name in "qkv")
-    return (torch.sigmoid(q @ k.mT * HEAD_DIM ** -0.5 + inputs["bias"]).tril() @ v,)
+    return (torch.sigmoid(q @ k.mT * HEAD_DIM**-0.5 + inputs["bias"]).tril() @ v,)
 
 
 def flops(inputs):

@@ -3,6 +3,7 @@ s[i, j] = cap * tanh(q[i] . k[j] / (sqrt(D) * cap)), it returns
 o[i] = sum_{0 <= i - j < window} softmax_j(s[i, j]) v[j]. The window is a run-time integer and
 appears only in the mask: the loop visits every key tile, and it is left to the compiler to find
 the ones that matter. Whole tiles are masked, so the running maximum is guarded while it is -inf."""
+
 import torch
 import triton
 import triton.language as tl
@@ -20,8 +21,19 @@ def tanh(x):
 
 
 @attncc.jit(strict=True)
-def kernel(q_desc, k_desc, v_desc, o_desc, scale, cap, window, length,
-           D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def kernel(
+    q_desc,
+    k_desc,
+    v_desc,
+    o_desc,
+    scale,
+    cap,
+    window,
+    length,
+    D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
     start_m = tl.program_id(0) * BLOCK_M
     head = tl.program_id(1)
     rows = start_m + tl.arange(0, BLOCK_M)
@@ -67,8 +79,16 @@ def launch(inputs):
         return TensorDescriptor.from_tensor(x.flatten(0, 1), [1, rows, d])
 
     grid = (triton.cdiv(length, block_m), batch * heads)
-    args = (desc(q, block_m), desc(k, block_n), desc(v, block_n), desc(o, block_m),
-            d ** -0.5, inputs["cap"], inputs["window"], length)
+    args = (
+        desc(q, block_m),
+        desc(k, block_n),
+        desc(v, block_n),
+        desc(o, block_m),
+        d**-0.5,
+        inputs["cap"],
+        inputs["window"],
+        length,
+    )
     return grid, args, dict(D=d, BLOCK_M=block_m, BLOCK_N=block_n), (o,)
 
 
@@ -76,7 +96,7 @@ def reference(inputs):
     q, k, v = (inputs[name].double() for name in "qkv")
     i = torch.arange(q.shape[2], device=q.device)
     distance = i[:, None] - i
-    s = inputs["cap"] * torch.tanh(q @ k.mT * HEAD_DIM ** -0.5 / inputs["cap"])
+    s = inputs["cap"] * torch.tanh(q @ k.mT * HEAD_DIM**-0.5 / inputs["cap"])
     s = s.masked_fill((distance < 0) | (distance >= inputs["window"]), float("-inf"))
     return (s.softmax(-1) @ v,)
 

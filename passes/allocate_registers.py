@@ -17,6 +17,7 @@ _SCALARS = 24
 """Registers for counters, addresses and temporaries, which is also the fewest that a role can have."""
 
 _MOST = 248
+_MOST_FOR_LOADING = 88
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,22 @@ class AllocateRegistersPass(KernelPass):
 
     def run(self, kernel: tile.KernelOp) -> None:
         *consumers, producer = pipe.roles_of(kernel)
-        loader = min(_round_up(_Pressure(producer).peak), 104)
+        pressures = [_Pressure(role) for role in consumers]
         groups = sum(role.warps.value.data // 4 for role in consumers)
         # A CTA starts with the same number for each warpgroup, so only a multiple of 8 of those can be shared out.
         pool = target_named(self.arch).registers // (groups + 1) // 8 * 8 * (groups + 1)
+        loader = min(_round_up(_Pressure(producer).peak), _MOST_FOR_LOADING)
+        if loader > _SCALARS:  # the back end hoists address arithmetic into whatever the consumers can spare
+            spare = pool - groups * _round_up(max(pressure.peak for pressure in pressures) + _SCALARS)
+            loader = max(loader, min(spare, _MOST_FOR_LOADING))
         share = min((pool - loader) // groups // 8 * 8, _MOST)
-        for role in consumers:
-            pressure = _Pressure(role)
+        for role, pressure in zip(consumers, pressures, strict=True):
             message = f"a consumer has about {pressure.peak} registers live here, and is given {share}"
             if pressure.peak > share and not self.allow_spills:
                 raise ResourceError(message, source_line(pressure.at), "use smaller tiles")
             self.remark(pressure.at, message, applied=pressure.peak <= share)
             role.properties["registers"] = to_attribute(share)
-        producer.properties["registers"] = to_attribute(max(loader, min(pool - groups * share, 104) // 8 * 8))
+        producer.properties["registers"] = to_attribute(min(pool - groups * share, _MOST_FOR_LOADING))
 
 
 def _round_up(registers: int) -> int:

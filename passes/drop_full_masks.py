@@ -32,7 +32,9 @@ class DropFullMasksPass(KernelPass):
             keep, x, _ = op.args
             if not (in_loop(op) and is_float(x) and x.type == op.result.type):
                 continue
-            whole = simplified(Builder.before(op), lambda b, keep=keep: Intervals(b, lambda _: True, {}).of_mask(keep)[0])
+            whole = simplified(
+                Builder.before(op), lambda b, keep=keep: Intervals(b, lambda _: True, {}).of_mask(keep)[0]
+            )
             if number(whole) == 0:
                 self.remark(op, "the mask is not index arithmetic alone, so it is applied to every tile", applied=False)
                 continue

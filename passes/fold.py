@@ -14,7 +14,7 @@ from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Operand
 from attncc.dialects.functions import COMPARISONS, LOG2_E, REDUCTIONS, evaluate
 from attncc.dialects.syntax import from_attribute
-from attncc.dialects.types import element_of, is_float, is_tile, layout_of, numpy_type, shape_of, shaped
+from attncc.dialects.types import element_of, is_float, is_tile, layout_of, numpy_type, shape_of
 from attncc.passes.analysis.linear import compare, is_index, linear
 from attncc.passes.analysis.match import either_order, kind_of, number, operands, unbroadcast
 
@@ -85,7 +85,7 @@ def _selects(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | 
     """Every way to write a mask becomes `select(keep, x, constant)`."""
     if kind == "select":
         keep, x, fill = args
-        if number(keep) is not None or x is fill:
+        if number(keep) is not None or x is fill or (is_index(x) and linear(x) == linear(fill)):
             return x if number(keep) else fill
         if number(x) is not None and number(fill) is None and is_tile(fill):
             return b.select(b.negate(keep), fill, x)
@@ -211,7 +211,7 @@ def fold(op: Operation) -> SSAValue | None:
     for rule in _MAP_RULES:
         if (value := rule(b, op.kind.data, args, op.result)) is not None:
             value = b.broadcast(value, shape_of(op.result))
-            assert value.type == shaped(element_of(op.result), shape_of(op.result))
+            assert value.type == op.result.type, f"{rule.__name__} changed the type of {op}"
             return value
     return None
 

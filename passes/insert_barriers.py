@@ -2,7 +2,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import i32
-from xdsl.ir import BlockArgument, Block, Operation, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder, named
@@ -74,7 +74,9 @@ class _Ring:
 
     def position(self, b: Builder, count: SSAValue) -> tuple[SSAValue, SSAValue]:
         """The slot of the `count`-th tile, and the parity of its lap."""
-        return named(b.map("remu", count, self.slots), f"{self.name}_index"), b.map("and", b.map("divu", count, self.slots), 1)
+        return named(b.map("remu", count, self.slots), f"{self.name}_index"), b.map(
+            "and", b.map("divu", count, self.slots), 1
+        )
 
     def slot(self, b: Builder, index: SSAValue) -> SSAValue:
         return named(b.value(hw.SlotOp, SlotType(self.tile), self.buffer, index), self.name)
@@ -105,12 +107,21 @@ def _lower_role(role: pipe.RoleOp, rings: dict[SSAValue, _Ring]) -> None:
     for channel, ring in rings.items():
         for cls, noun in ((pipe.AnyPutOp, "puts"), (pipe.GetOp, "gets")):
             zero = Builder.at_start(block).constant(0)
-            counts |= _count(block, zero, lambda op, cls=cls, channel=channel: isinstance(op, cls) and op.channel is channel, f"{ring.name}_{noun}")
+            counts |= _count(
+                block,
+                zero,
+                lambda op, cls=cls, channel=channel: isinstance(op, cls) and op.channel is channel,
+                f"{ring.name}_{noun}",
+            )
 
     # A slot becomes its index, which is what loops then carry, and is looked up again at each use.
-    slots = [value for op in role.walk() for value in (*op.results, *(j.targets[0] for j in joins(op))) if is_slot(value)]
+    slots = [
+        value for op in role.walk() for value in (*op.results, *(j.targets[0] for j in joins(op))) if is_slot(value)
+    ]
     held = {slot: rings[channel_of(slot)] for slot in slots if join_of(slot) or isinstance(slot.owner, pipe.GetOp)}
-    readers = {ring: {type(user) for slot in held if held[slot] is ring for user in users(slot)} for ring in held.values()}
+    readers = {
+        ring: {type(user) for slot in held if held[slot] is ring for user in users(slot)} for ring in held.values()
+    }
     for slot, ring in held.items():
         for use in list(slot.uses):
             if isinstance(use.operation, hw.MmaOp | pipe.ReadOp):

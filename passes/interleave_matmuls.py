@@ -76,7 +76,9 @@ class InterleaveMatmulsPass(KernelPass):
         late = _late_ops(loop, graph, dots)
         channels = {op.channel for op in late if isinstance(op, pipe.GetOp)}
         turns = "" if turn is None else ", and the consumers take turns"
-        self.remark(next(dot for dot in dots if dot in late), f"this matmul runs under the next step's vector work{turns}")
+        self.remark(
+            next(dot for dot in dots if dot in late), f"this matmul runs under the next step's vector work{turns}"
+        )
         _overlap(rotate(loop, late), turn)
         return channels
 
@@ -106,7 +108,11 @@ def _late_ops(loop: scf.ForOp, graph: Dependencies, dots: Sequence[tile.DotOp]) 
     computed = graph.after(first)
     for op in reversed(graph.ops):
         readers = [other for other in graph.ops if op in graph.direct[other] and not isinstance(other, pipe.ReleaseOp)]
-        wanted_early = not readers or not late.issuperset(readers) or terminator(loop.body.block) in [u for r in op.results for u in users(r)]
+        wanted_early = (
+            not readers
+            or not late.issuperset(readers)
+            or terminator(loop.body.block) in [u for r in op.results for u in users(r)]
+        )
         fetches = isinstance(op, pipe.GetOp | pipe.AnyPutOp) or (op not in computed and _reads_slot(graph, op))
         if fetches and not wanted_early:
             late.add(op)
@@ -162,7 +168,9 @@ def _overlap(rotated: Rotated, turn: int | None) -> None:
     if early:
         wait(b, first, pending=len(late))
     place(releases(placed - blocked))
-    shadow = [op for op in graph.ops if op not in blocked | placed and (has_effect(op) or any(map(is_tile, op.results)))]
+    shadow = [
+        op for op in graph.ops if op not in blocked | placed and (has_effect(op) or any(map(is_tile, op.results)))
+    ]
     place(shadow)
     wait(b, second, pending=0)
     place(releases(placed))

@@ -51,12 +51,16 @@ def _alike(first: Operation, second: Operation) -> bool:
         and properties[0] == properties[1]
         and not first.regions
         and (first.operand_types, first.result_types) == (second.operand_types, second.result_types)
-        and all(a is b for a, b in zip(first.operands, second.operands, strict=True) if isinstance(a.type, DescriptorType))
+        and all(
+            a is b for a, b in zip(first.operands, second.operands, strict=True) if isinstance(a.type, DescriptorType)
+        )
     )
 
 
 def _check(first: scf.ForOp, second: scf.ForOp) -> None:
-    handed_over = all(users(result) == [second] for result in first.results) and set(second.iter_args) == set(first.results)
+    handed_over = all(users(result) == [second] for result in first.results) and set(second.iter_args) == set(
+        first.results
+    )
     if not handed_over or not counts_from_zero(first) or not counts_from_zero(second):
         raise DeclinedError(second, "this loop does not simply continue from the results of the one before it")
     op = first.next_op
@@ -76,7 +80,12 @@ def _join(first: scf.ForOp, second: scf.ForOp) -> None:
 
     def body(b: Builder, step: SSAValue, carried: Values) -> Values:
         merger = _Merger(b, (first, second), named(b.map("lt", named(step, "step"), split), "in_first"))
-        merger.bind(first.body.block.args, second.body.block.args, [step, *carried], [b.sub(step, split), *(carried[i] for i in order)])
+        merger.bind(
+            first.body.block.args,
+            second.body.block.args,
+            [step, *carried],
+            [b.sub(step, split), *(carried[i] for i in order)],
+        )
         for one, other in zip(_anchors(first), _anchors(second), strict=True):
             merged = b.like(one, [merger.merge(*pair) for pair in zip(one.operands, other.operands, strict=True)])
             if not isinstance(other.properties.get("stale"), UnitAttr):
@@ -108,7 +117,10 @@ class _Merger:
 
     def merge(self, one: SSAValue, other: SSAValue) -> SSAValue:
         shared = self._share(one, other)
-        return shared or self.b.if_(self.in_first, lambda b: [self._copy(b, 0, one)], lambda b: [self._copy(b, 1, other)])[0]
+        return (
+            shared
+            or self.b.if_(self.in_first, lambda b: [self._copy(b, 0, one)], lambda b: [self._copy(b, 1, other)])[0]
+        )
 
     def _share(self, one: SSAValue, other: SSAValue) -> SSAValue | None:
         if (one, other) not in self.merged:
@@ -117,9 +129,13 @@ class _Merger:
 
     def _share_anew(self, one: SSAValue, other: SSAValue) -> SSAValue | None:
         b, pair = self.b, (one, other)
+        if one is other:
+            return one
         if not is_tile(one):
             return b.select(self.in_first, self._copy(b, 0, one), self._copy(b, 1, other))
-        computed = [defined_in(x, loop) and x not in known for x, loop, known in zip(pair, self.loops, self.known, strict=True)]
+        computed = [
+            defined_in(x, loop) and x not in known for x, loop, known in zip(pair, self.loops, self.known, strict=True)
+        ]
         if not any(computed):
             ours, theirs = (known.get(x, x) for x, known in zip(pair, self.known, strict=True))
             return ours if ours is theirs else None

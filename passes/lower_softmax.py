@@ -74,7 +74,9 @@ def _safest_mode(op: attn.SoftmaxOp) -> tuple[Rescale, str]:
     if op.stale is None or shape_of(op.scores)[1] < attn.FOLDED_COLUMNS:
         return "eager", "the true maximum is needed"
     for value in _narrowings(op):
-        if element_of(value) != bf16 and not (element_of(value) == f16 and _is_at_most(operands(value, "cast")[0], op.weights)):
+        if element_of(value) != bf16 and not (
+            element_of(value) == f16 and _is_at_most(operands(value, "cast")[0], op.weights)
+        ):
             return "eager", f"a larger weight could overflow {element_of(value)}"
     if not all(isinstance(user, attn.FoldOp) or kind_of(user.results[0]) == "cast" for user in users(op.weights)):
         return "lazy", "redoing a tile would keep the weights in registers beside the scores"
@@ -131,7 +133,9 @@ class _Lowering:
 
         def look_first(b: Builder) -> Values:
             rising = b.map("ge", self.gain, 0.0)
-            (peaks,) = b.if_(rising, *(lambda b, kind=kind: [self._fold(b, kind, self.base)] for kind in ("max", "min")))
+            (peaks,) = b.if_(
+                rising, *(lambda b, kind=kind: [self._fold(b, kind, self.base)] for kind in ("max", "min"))
+            )
             grew = self._any_above(b, b.sub(b.mul(peaks, scale), b.expand(offset, 1)), self.headroom - _LAZY_MARGIN)
             return b.if_(b.map("or", unsettled, grew), fresh, lambda _: stale)
 

@@ -64,7 +64,9 @@ def plan_memory(kernel: tile.KernelOp, stages: int, capacity: int) -> MemoryPlan
     """Start from the least that works, and add what helps most for as long as it fits."""
     plan = MemoryPlan({channel: channel.held.value.data for channel in find(kernel, pipe.ChannelOp)})
     for store in find(kernel, tile.StoreBoxOp):
-        plan.pieces[staging_of(store)] = max(shape_of(store.value)[1] * element_bytes(store.value) // _SWIZZLE_BYTES, 1)
+        most = shape_of(store.value)[1] * element_bytes(store.value) // _SWIZZLE_BYTES
+        pieces = max(most, 1) if store.descriptor.owner is kernel.body.block else 1  # each piece needs its own box
+        plan.pieces[staging_of(store)] = min(pieces, plan.pieces.get(staging_of(store), pieces))
     scratch = _OVERHEAD + sum(max(map(_scratch_bytes, role.walk())) for role in pipe.roles_of(kernel))
     if plan.total() + scratch > capacity:
         largest = max(plan.slots, key=lambda channel: size_in_bytes(channel.result))
@@ -89,7 +91,9 @@ def _wishes(plan: MemoryPlan, stages: int) -> Iterator[tuple[dict, object, int]]
                 per_program.append(channel)
 
     def deepen(channels: list[pipe.ChannelOp]) -> Iterator[tuple[dict, object, int]]:
-        yield from ((plan.slots, channel, plan.slots[channel] + 1) for channel in channels if plan.slots[channel] < stages)
+        yield from (
+            (plan.slots, channel, plan.slots[channel] + 1) for channel in channels if plan.slots[channel] < stages
+        )
 
     yield from deepen(streamed)
     for _ in range(3):

@@ -52,4 +52,6 @@ def _is_order_free(loop: scf.ForOp, join: Join) -> bool:
     total = as_sum(join)
     if total is None or not history.isdisjoint(total.inputs):
         return False
-    return relative.isdisjoint(total.inputs) if total.factor is None else total.factor in [op.rescale for op in softmaxes]
+    return (
+        relative.isdisjoint(total.inputs) if total.factor is None else total.factor in [op.rescale for op in softmaxes]
+    )

@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import pipe, tile
 from attncc.dialects.builder import Builder, Values, named
-from attncc.dialects.control import defined_in, inputs_of, replace, terminator
+from attncc.dialects.control import defined_in, inputs_of, replace
 from attncc.passes.analysis.slices import dependents, is_pure
 
 Mapping = dict[SSAValue, SSAValue]

@@ -85,10 +85,14 @@ class Router:
             return
         if number(load.other) != 0 and number(load.mask) != 1:
             uses = set(load.result.uses)
-            load.result.replace_uses_with_if(Builder.after(load).select(load.mask, load.result, load.other), uses.__contains__)
+            load.result.replace_uses_with_if(
+                Builder.after(load).select(load.mask, load.result, load.other), uses.__contains__
+            )
         self._send(load, pipe.PutGatherOp, load.operands[:2], by_producer=True, axis=run[0], run=run[1])
 
-    def _send(self, load: Load, put: type[pipe.AnyPutOp], args: Sequence[SSAValue], by_producer: bool, **run: int) -> None:
+    def _send(
+        self, load: Load, put: type[pipe.AnyPutOp], args: Sequence[SSAValue], by_producer: bool, **run: int
+    ) -> None:
         private = not by_producer or load.result in self.by_part
         origin = (put, arguments_behind(load.operands[0]), by_producer)
         route = self._route_for(load, load.result, origin, private, column_major=run.get("axis") == 0)
@@ -126,7 +130,9 @@ class Router:
         read = self._receive(route, vector, [use for use in vector.uses if use.operation is not put], put)
         self.relayed[read] = vector
 
-    def _route_for(self, site: Operation, value: SSAValue, origin: Hashable, private: bool, column_major: bool = False) -> Route:
+    def _route_for(
+        self, site: Operation, value: SSAValue, origin: Hashable, private: bool, column_major: bool = False
+    ) -> Route:
         """Reuse the channel of an earlier site whose tiles are all released by now, or else make one."""
         type_ = ChannelType(tensor(element_of(value), shape_of(value)))
         candidates = self.routes.setdefault((type_, origin, private, column_major), [])
@@ -138,7 +144,9 @@ class Router:
             b.anchor = b.anchor.next_op
         b.location = site.location
         readers, count = (1, self.parts) if private else (self.parts, 1)
-        made = (b.value(pipe.ChannelOp, type_, readers=readers, held=1, column_major=column_major) for _ in range(count))
+        made = (
+            b.value(pipe.ChannelOp, type_, readers=readers, held=1, column_major=column_major) for _ in range(count)
+        )
         candidates.append(Route([named(channel, f"{value.name_hint or 'tile'}_channel") for channel in made]))
         return candidates[-1]
 
@@ -149,11 +157,15 @@ class Router:
         order = {op: index for index, op in enumerate(block.ops)}
 
         def in_block(some: Sequence[Use]) -> list[Operation]:
-            return sorted(filter(None, (block.find_ancestor_op_in_block(use.operation) for use in some)), key=lambda op: order[op])
+            return sorted(
+                filter(None, (block.find_ancestor_op_in_block(use.operation) for use in some)), key=lambda op: order[op]
+            )
 
         b = Builder.before(in_block(uses)[0])
         b.location = site.location
-        slot = named(b.value(pipe.GetOp, SlotType(tensor(element_of(value), shape_of(value))), channel), value.name_hint)
+        slot = named(
+            b.value(pipe.GetOp, SlotType(tensor(element_of(value), shape_of(value))), channel), value.name_hint
+        )
         direct = [use for use in uses if _is_matmul_operand(use)]
         read = named(b.value(pipe.ReadOp, value.type, slot), value.name_hint)
         last = in_block(direct)[-1] if direct else read.owner

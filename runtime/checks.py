@@ -46,7 +46,9 @@ def _extent(arg: Any, tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + length * tensor.element_size()
 
 
-def overlapping(args: Sequence[Any], tensors: dict[int, torch.Tensor], written: Callable[[], Collection[int]]) -> tuple[int, ...]:
+def overlapping(
+    args: Sequence[Any], tensors: dict[int, torch.Tensor], written: Callable[[], Collection[int]]
+) -> tuple[int, ...]:
     """The arguments that are written and share memory with another, and those others."""
     storages = {index: tensor.untyped_storage().data_ptr() for index, tensor in tensors.items()}
     found: set[int] = set()
@@ -68,7 +70,9 @@ def check_descriptor(name: str, base: torch.Tensor, sizes: Sequence[int], stride
         raise LaunchError(f"the last stride of `{name}` is {strides[-1]}, and must be 1", way_out=way_out)
     for stride in strides[:-1]:
         if (stride_bytes := stride * base.element_size()) % 16 or not 0 <= stride_bytes < 2**40:
-            raise LaunchError(f"`{name}` has a stride of {stride_bytes} bytes, not a multiple of 16 below 2^40", way_out=way_out)
+            raise LaunchError(
+                f"`{name}` has a stride of {stride_bytes} bytes, not a multiple of 16 below 2^40", way_out=way_out
+            )
     if max(sizes) >= 2**31:
         way_out = "make the descriptor on the host, or pass a tensor whose storage is under 32 GiB"
         raise LaunchError(f"the descriptor of `{name}` needs a size of {max(sizes)}, past 2^31", way_out=way_out)

@@ -45,7 +45,9 @@ def load_function(cubin: bytes, name: str, shared_bytes: int) -> Any:
     return function
 
 
-def encode_tensor_map(form: TensorMapFormat, address: int, sizes: Sequence[int], strides: Sequence[int], padding: str) -> bytes:
+def encode_tensor_map(
+    form: TensorMapFormat, address: int, sizes: Sequence[int], strides: Sequence[int], padding: str
+) -> bytes:
     """The driver lists dimensions from the innermost, and leaves out its stride."""
     byte_strides = [stride * form.element_bytes for stride in strides[-2::-1]] or [0]
     encoded = driver.cuTensorMapEncodeTiled(

@@ -85,7 +85,9 @@ class Launcher:
                 sizes.append(_CELL)
         sizes += [_CELL] * _SCRATCH_POINTERS
         self.buffer = ctypes.create_string_buffer(sum(sizes))
-        self.pointers = (ctypes.c_void_p * len(sizes))(*(ctypes.addressof(self.buffer) + np.cumsum([0, *sizes[:-1]])).tolist())
+        self.pointers = (ctypes.c_void_p * len(sizes))(
+            *(ctypes.addressof(self.buffer) + np.cumsum([0, *sizes[:-1]])).tolist()
+        )
         self.lock = threading.Lock()
         self.functions: dict[int, Any] = {}
 
@@ -107,11 +109,17 @@ class Launcher:
         elif max(grid[1:]) < 2**16:
             queue, ctas = None, grid
         else:
-            raise LaunchError(f"axes 1 and 2 of the grid {grid} must be under 65536", way_out="use a persistent schedule")
-        packed = b"".join([pack(value) for pack, value in zip(self.packers, self.evaluate(args, grid, queue), strict=True)])
+            raise LaunchError(
+                f"axes 1 and 2 of the grid {grid} must be under 65536", way_out="use a persistent schedule"
+            )
+        packed = b"".join(
+            [pack(value) for pack, value in zip(self.packers, self.evaluate(args, grid, queue), strict=True)]
+        )
         with self.lock:
             if (function := self.functions.get(index)) is None:
                 function = self.functions[index] = cuda.load_function(self.cubin, binary.name, binary.shared_bytes)
             self.buffer.raw = packed
             parameters = ctypes.addressof(self.pointers)
-            cuda.checked(driver.cuLaunchKernel(function, *ctas, binary.threads, 1, 1, binary.shared_bytes, stream, parameters, 0))
+            cuda.checked(
+                driver.cuLaunchKernel(function, *ctas, binary.threads, 1, 1, binary.shared_bytes, stream, parameters, 0)
+            )

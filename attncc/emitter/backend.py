@@ -101,7 +101,9 @@ def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
             cause = cause.__cause__
         reason = str(getattr(cause, "error_message", None) or cause).strip().splitlines()[0]
         way_out = "check any inline assembly; otherwise this is a limit of attncc, and @triton.jit will compile it"
-        raise UnsupportedError(f"Triton's back end refused the scheduled kernel: {reason}", source_line(kernel), way_out) from error
+        raise UnsupportedError(
+            f"Triton's back end refused the scheduled kernel: {reason}", source_line(kernel), way_out
+        ) from error
     parameters = _parameters(kernel, metadata["tensordesc_meta"])
     binary = Binary(metadata["name"], capability, 32 * metadata["num_warps"], metadata["shared"], parameters)
     return Assembly(ptx, cubin, log, binary)

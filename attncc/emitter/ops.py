@@ -101,7 +101,9 @@ def _libdevice(f: Function, op: tile.LibdeviceOp) -> str:
     parameters = ", ".join(f"x{index}" for index in range(len(op.args)))
     table = f"{{({''.join(f'{dtype(arg)}, ' for arg in op.args)}): ({op.kind.data!r}, {dtype(op.result)})}}"
     call = f'tl.core.extern_elementwise("", "", [{parameters}], {table}, True, _semantic=_semantic)'
-    name = f.module.function("libdevice", f"@tl.core.extern\ndef @name({parameters}, _semantic=None):\n    return {call}")
+    name = f.module.function(
+        "libdevice", f"@tl.core.extern\ndef @name({parameters}, _semantic=None):\n    return {call}"
+    )
     return f"{name}({', '.join(f[arg] for arg in op.args)})"
 
 
@@ -156,7 +158,11 @@ def _tile(f: Function, op: Operation) -> str | None:
         case tile.CombineOp():
             sources = f[op.sources[0]] if len(op.sources) == 1 else f"({f.listed(op.sources)})"
             args = f"{sources}, {op.axis.value.data}, {_region(f, op.body.block)}"
-            return f"gl.reduce({args})" if op.kind.data == "reduce" else f"gl.associative_scan({args}, {op.kind.data != 'scan'})"
+            return (
+                f"gl.reduce({args})"
+                if op.kind.data == "reduce"
+                else f"gl.associative_scan({args}, {op.kind.data != 'scan'})"
+            )
         case attn.FoldOp():
             groups = [shape[0], shape_of(op.source)[1] // shape[1], shape[1]]
             return laid_out(f"gl.reduce({f[op.source]}.reshape({groups}), 1, {_combiner(f, op.kind.data, op.source)})")
@@ -237,7 +243,10 @@ def _hardware(f: Function, op: Operation) -> str | None:
         case hw.FenceOp():
             return "hopper.fence_async_shared()"
         case hw.MmaOp():
-            a, b = (f[x] + (".permute((1, 0))" if flag else "") for x, flag in ((op.a, op.transpose_a), (op.b, op.transpose_b)))
+            a, b = (
+                f[x] + (".permute((1, 0))" if flag else "")
+                for x, flag in ((op.a, op.transpose_a), (op.b, op.transpose_b))
+            )
             fresh = ", use_acc=False" if number(op.accumulator) == 0 else ""
             return f"hopper.warpgroup_mma({a}, {b}, {f[op.accumulator]}{fresh}, is_async=True)"
         case hw.MmaWaitOp():

@@ -13,11 +13,11 @@ DECLARE_VOTE = 'ptx(".reg .pred above;")'
 """Gluon cannot reduce within a warp alone, so `any_above` gathers its answer in a PTX register."""
 
 HELPERS = {
-    "ptx": '''
+    "ptx": """
 @gluon.jit
 def ptx(text: gl.constexpr):
     return gl.inline_asm_elementwise(text, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
-''',
+""",
     "any_above": '''
 @gluon.jit
 def any_above(x, limit):
@@ -26,13 +26,13 @@ def any_above(x, limit):
     gl.inline_asm_elementwise("setp.gtu.or.f32 above, $1, $2, above;", "=r,f,f", [x, limit], gl.int32, False, 1)
     return ptx("{ .reg .pred any; vote.sync.any.pred any, above, -1; selp.u32 $0, 1, 0, any; }") != 0
 ''',
-    "claim": '''
+    "claim": """
 @gluon.jit
 def claim(counter, total):
     ticket = gl.atomic_add(counter, 1, sem="relaxed")
     gl.store(counter, 0, mask=ticket == total - 1)
     return ticket
-''',
+""",
     "reduce_add": '''
 @gl._core.builtin
 def reduce_add(descriptor, coordinates, source, _semantic=None):
@@ -41,9 +41,9 @@ def reduce_add(descriptor, coordinates, source, _semantic=None):
     kind = tl.core.ir.DESCRIPTOR_REDUCE_KIND.ADD
     _semantic.builder.create_async_tma_reduce(kind, descriptor.handle, coordinates, source.handle)
 ''',
-    "halves": '''
+    "halves": """
 @gluon.jit
 def halves(x, SHAPE: gl.constexpr, ORDER: gl.constexpr):
     return gl.split(x.reshape(SHAPE).permute(ORDER))
-''',
+""",
 }

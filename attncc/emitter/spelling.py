@@ -47,7 +47,11 @@ TAKE_LITERALS = {*_OPERATORS, "min", "max", "select"}
 
 def dtype(thing: Typed) -> str:
     element = element_of(thing)
-    return f"gl.pointer_type({dtype(element.pointee)})" if isinstance(element, PointerType) else f"gl.{triton_name(element)}"
+    return (
+        f"gl.pointer_type({dtype(element.pointee)})"
+        if isinstance(element, PointerType)
+        else f"gl.{triton_name(element)}"
+    )
 
 
 def signature_type(thing: Typed) -> str:
@@ -79,7 +83,10 @@ def call(kind: str, args: Sequence[str], types: Sequence[Typed], result: Typed) 
         return f"{args[0]}.to({dtype(result)}, bitcast=True)"
     unsigned = FUNCTIONS[kind].unsigned
     if unsigned:
-        args = [_unsigned(arg, type_) if is_integer(type_) else _unsigned(arg, result) for arg, type_ in zip(args, types, strict=True)]
+        args = [
+            _unsigned(arg, type_) if is_integer(type_) else _unsigned(arg, result)
+            for arg, type_ in zip(args, types, strict=True)
+        ]
     if kind in ("cast", "castu"):
         return f"{args[0]}.to({dtype(result)})"
     template = "{} // {}" if kind == "div" and is_integer(result) else _TEMPLATES.get(kind)
@@ -93,7 +100,10 @@ def register_layout(layout: Attribute, parent: str) -> tuple[str, str]:
     match layout:
         case MmaLayout():
             columns = layout.columns.value.data
-            return f"MMA{columns}", f"gl.NVMMADistributedLayout([3, 0], [{layout.warps.value.data}, 1], [16, {columns}, 16])"
+            return (
+                f"MMA{columns}",
+                f"gl.NVMMADistributedLayout([3, 0], [{layout.warps.value.data}, 1], [16, {columns}, 16])",
+            )
         case OperandLayout():
             return f"{parent}_LEFT", f"gl.DotOperandLayout(0, {parent}.value, 2)"
         case SliceLayout():

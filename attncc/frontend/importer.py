@@ -16,7 +16,7 @@ from attncc.dialects.builder import Builder, Values
 from attncc.dialects.control import terminator
 from attncc.dialects.functions import REDUCTIONS
 from attncc.dialects.syntax import from_attribute, source_line
-from attncc.dialects.types import element_of, is_integer, numpy_type, shape_of, shaped, tensor
+from attncc.dialects.types import DescriptorType, element_of, is_integer, numpy_type, shape_of, shaped, tensor
 from attncc.errors import UnsupportedError
 from attncc.frontend.parse import parse_ttir
 from attncc.frontend.trace import SENTINEL, Trace
@@ -155,6 +155,8 @@ class _Importer:
 
     def translate(self, b: Builder, op: Operation) -> Values:
         name, args = _name(op), self.operands(op)
+        if name == "arith.select" and isinstance(args[1].type, DescriptorType):
+            return b.if_(args[0], lambda _: args[1:2], lambda _: args[2:])
         if name in _ELEMENTWISE:
             if _property(op, "rounding", _ROUND_TO_NEAREST) != _ROUND_TO_NEAREST:
                 raise _unsupported(op, "rounding toward zero")

@@ -33,7 +33,9 @@ class _Task:
     waiting: Waiting | None = None
 
 
-def parameter_values(kernel: tile.KernelOp, args: Sequence[Any], grid: Grid, queue: torch.Tensor | None) -> Sequence[Any]:
+def parameter_values(
+    kernel: tile.KernelOp, args: Sequence[Any], grid: Grid, queue: torch.Tensor | None
+) -> Sequence[Any]:
     sources = tuple((kernel.source(p), isinstance(p.type, DescriptorType)) for p in kernel.body.block.args)
     return abi.evaluator(sources)(args, grid, queue)
 
@@ -44,10 +46,14 @@ def _converted(parameter: SSAValue, value: Any) -> Any:
         return Descriptor(base.data_ptr(), sizes, strides, math.nan if padding == "nan" else 0)
     if isinstance(parameter.type, PointerType):
         return np.int64(value.data_ptr())
-    return np.asarray(value, np.uint64 if is_integer(parameter) and value > 0 else None).astype(numpy_type(parameter))[()]
+    return np.asarray(value, np.uint64 if is_integer(parameter) and value > 0 else None).astype(numpy_type(parameter))[
+        ()
+    ]
 
 
-def simulate(kernel: tile.KernelOp, args: Sequence[Any], grid: Grid, settings: Settings, trace: Trace | None = None) -> None:
+def simulate(
+    kernel: tile.KernelOp, args: Sequence[Any], grid: Grid, settings: Settings, trace: Trace | None = None
+) -> None:
     """Run a kernel on CPU tensors, in place. `args` are the launch's, flattened."""
     queue = torch.zeros(1, dtype=torch.int32)
     tensors = [tensor for arg in args if isinstance(tensor := getattr(arg, "base", arg), torch.Tensor)]
@@ -57,7 +63,9 @@ def simulate(kernel: tile.KernelOp, args: Sequence[Any], grid: Grid, settings: S
         given = zip(kernel.body.block.args, parameter_values(kernel, args, grid, queue), strict=True)
         values = {parameter: _converted(parameter, value) for parameter, value in given}
         indices = itertools.product(*map(range, reversed(ctas)))
-        waiting = (_start(kernel, Cta((x, y, z), ctas, memory), values, None if x + y + z else trace) for z, y, x in indices)
+        waiting = (
+            _start(kernel, Cta((x, y, z), ctas, memory), values, None if x + y + z else trace) for z, y, x in indices
+        )
         _run(waiting, settings)
     if queue.item():
         raise SimulationError("the kernel leaves its queue's counter at a value other than 0")
@@ -91,7 +99,9 @@ def _run(waiting: Iterator[tuple[Cta, list[_Task]]], settings: Settings) -> None
         elif ready:
             _advance(order.choice(ready), tasks, steps=order.randint(1, 8))
         elif tasks:
-            lines = [f"\n  {t.role.name} waits for {t.waiting.what} at {source_line(t.role.op)}" for t in tasks if t.waiting]
+            lines = [
+                f"\n  {t.role.name} waits for {t.waiting.what} at {source_line(t.role.op)}" for t in tasks if t.waiting
+            ]
             raise DeadlockError(f"deadlock in CTA {cta.index}:{''.join(lines)}", source_line(tasks[0].role.op))
         elif cta.turns_given != cta.turns_taken:
             raise RaceError("the CTA ends with a turn that was given and never taken")

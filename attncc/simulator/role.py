@@ -145,10 +145,14 @@ class Role:
         addresses, inside = source.box(coordinates, shape_of(descriptor), element_bytes(descriptor))
         return self.cta.memory.load(addresses, inside, numpy_type(descriptor).type(source.padding))
 
-    def _store_box(self, op: tile.StoreBoxOp | hw.CopyOutOp, target: Descriptor, data: Array, start: Sequence[Array]) -> None:
+    def _store_box(
+        self, op: tile.StoreBoxOp | hw.CopyOutOp, target: Descriptor, data: Array, start: Sequence[Array]
+    ) -> None:
         addresses, inside = target.box(start, shape_of(op.descriptor), element_bytes(op.descriptor))
         if op.kind is not None:
-            data = evaluate(op.kind.data, [self.cta.memory.load(addresses, inside, data), data], element_of(op.descriptor))
+            data = evaluate(
+                op.kind.data, [self.cta.memory.load(addresses, inside, data), data], element_of(op.descriptor)
+            )
         self.cta.memory.store(addresses, data, inside)
 
     def _gather(self, op: pipe.PutGatherOp | hw.GatherInOp) -> Array:
@@ -168,7 +172,11 @@ class Role:
         while left.any():
             now = np.flatnonzero(left)[np.unique(addresses[left], return_index=True)[1]]
             before[now] = memory.load(addresses[now], left[now], values[now])
-            new = values[now] if op.kind.data == "exchange" else evaluate(op.kind.data, [before[now], values[now]], element_of(op.value))
+            new = (
+                values[now]
+                if op.kind.data == "exchange"
+                else evaluate(op.kind.data, [before[now], values[now]], element_of(op.value))
+            )
             memory.store(addresses[now], new, True)
             left[now] = False
         return before.reshape(shape)[()]
@@ -177,7 +185,11 @@ class Role:
         memory = self.cta.memory
         match op:
             case tile.GridOp():
-                return [np.int32((self.cta.index if isinstance(op, tile.ProgramIdOp) else self.cta.grid)[op.axis.value.data])]
+                return [
+                    np.int32(
+                        (self.cta.index if isinstance(op, tile.ProgramIdOp) else self.cta.grid)[op.axis.value.data]
+                    )
+                ]
             case tile.ClaimOp():
                 ticket = memory.load(args[0], True, np.int32(0))
                 memory.store(args[0], (ticket + 1) % args[1], True)
@@ -230,7 +242,9 @@ class Role:
         if isinstance(op, pipe.PutBoxOp):
             channel.tiles.append(Message(self._load_box(op.descriptor, args[2:])))
         else:
-            channel.tiles.append(Message(self._gather(op) if isinstance(op, pipe.PutGatherOp) else self._contents(args[1])))
+            channel.tiles.append(
+                Message(self._gather(op) if isinstance(op, pipe.PutGatherOp) else self._contents(args[1]))
+            )
         return ()
 
     # Rings, barriers and the engines
@@ -271,7 +285,10 @@ class Role:
             future.value = multiply(future.op, *(self._finish_read(future.op, x) for x in future.operands))
             future.operands = ()
         done = [arg.value if isinstance(arg, Future) and arg.value is not None else arg for arg in args]
-        return [arg if isinstance(result.type, FutureType) else self._contents(arg) for arg, result in zip(done, op.results, strict=True)]
+        return [
+            arg if isinstance(result.type, FutureType) else self._contents(arg)
+            for arg, result in zip(done, op.results, strict=True)
+        ]
 
     def _turn(self, op: hw.TurnOp) -> Steps:
         given, taken, consumer = self.cta.turns_given, self.cta.turns_taken, op.consumer.value.data

@@ -99,7 +99,9 @@ class Intervals:
                 within = b.map("eq", *(b.map("div", end, y[0]) for end in x))
                 largest = b.sub(b.map("abs", y[0]), 1)
                 lowest = b.select(b.map("lt", x[0], 0), b.sub(0, largest), 0)
-                return b.select(within, b.map(kind, x[0], y[0]), lowest), b.select(within, b.map(kind, x[1], y[0]), largest)
+                return b.select(within, b.map(kind, x[0], y[0]), lowest), b.select(
+                    within, b.map(kind, x[1], y[0]), largest
+                )
             case "lt" | "le":
                 return b.map(kind, x[1], y[0]), b.map(kind, x[0], y[1])
             case "gt" | "ge":
@@ -123,4 +125,8 @@ def _cannot_wrap(product: Operation) -> bool:
 
 def masks_in(loop: Operation) -> list[tile.MapOp]:
     """The selects in a loop that choose by a tile of conditions, or that fill a whole tile."""
-    return [op for op in loop.walk() if isinstance(op, tile.MapOp) and op.kind.data == "select" and len(shape_of(op.result)) == 2]
+    return [
+        op
+        for op in loop.walk()
+        if isinstance(op, tile.MapOp) and op.kind.data == "select" and len(shape_of(op.result)) == 2
+    ]

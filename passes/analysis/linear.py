@@ -25,7 +25,9 @@ class Linear:
     def __add__(self, other: "Linear | int") -> "Linear":
         if isinstance(other, int):
             return Linear(self.terms, self.constant + other)
-        sums = {atom: self.terms.get(atom, 0) + other.terms.get(atom, Fraction(0)) for atom in {**self.terms, **other.terms}}
+        sums = {
+            atom: self.terms.get(atom, 0) + other.terms.get(atom, Fraction(0)) for atom in {**self.terms, **other.terms}
+        }
         return Linear({atom: factor for atom, factor in sums.items() if factor}, self.constant + other.constant)
 
     def __mul__(self, factor: Fraction | int) -> "Linear":

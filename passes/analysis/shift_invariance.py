@@ -148,7 +148,9 @@ class _Tracer:
                 if all(ours[origin].close_to(theirs[origin] * -1.0) for origin in ours.keys() & theirs.keys()):
                     rates = {origin: ours.get(origin) or theirs[origin] for origin in ours.keys() ^ theirs.keys()}
                     return Shifted(rates) if rates else None
-            case ("max" | "max_nan", Shifted() as a, None) | ("max" | "max_nan", None, Shifted() as a) if len(a.rates) == 1:
+            case ("max" | "max_nan", Shifted() as a, None) | ("max" | "max_nan", None, Shifted() as a) if (
+                len(a.rates) == 1
+            ):
                 return Shifted({op.result: rate for rate in a.rates.values()})
             case "add" | "sub", Scaled() as a, Scaled() as b if a == b:
                 return Scaled(a.powers, a.denominator and kind == "add")
@@ -159,12 +161,20 @@ class _Tracer:
                 (powers.update if kind == "mul" else powers.subtract)(b.powers if b else {})
                 if all(abs(power) <= 1 for power in powers.values()):
                     left = {origin: power for origin, power in powers.items() if power}
-                    return Scaled(left, bool(a and b and kind == "mul" and (a.denominator or b.denominator))) if left else None
+                    return (
+                        Scaled(left, bool(a and b and kind == "mul" and (a.denominator or b.denominator)))
+                        if left
+                        else None
+                    )
             case "log" | "log2", Scaled() as a:
-                return Shifted({origin: Factor(-power) for origin, power in a.powers.items()}) * (math.log(2) if kind == "log" else 1)
+                return Shifted({origin: Factor(-power) for origin, power in a.powers.items()}) * (
+                    math.log(2) if kind == "log" else 1
+                )
             case "exp2", Shifted() as a:
                 powers = {origin: -round(rate.constant) for origin, rate in a.rates.items()}
-                if all(abs(power) == 1 and a.rates[origin].close_to(Factor(-power)) for origin, power in powers.items()):
+                if all(
+                    abs(power) == 1 and a.rates[origin].close_to(Factor(-power)) for origin, power in powers.items()
+                ):
                     return Scaled(powers)
             case "select", None, a, b:
                 test = self._emptiness(args[0])

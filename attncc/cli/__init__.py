@@ -1,0 +1,1 @@
+"""The `attncc` and `attncc-opt` commands."""
