@@ -139,6 +139,8 @@ def _scales(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | N
         total = operands(args[1], "add")  # as in a sigmoid: at least 1, so never subnormal
         if total and kind_of(total[0]) == "exp2" and (number(total[1]) or 0) >= 1:
             return b.mul(b.map("rcp", args[1]), args[0])
+    if kind == "div" and is_tile(args[1]) and shape_of(args[1]) != shape_of(result):
+        return b.mul(args[0], b.map("div", 1.0, args[1]))
     if len(args) != 2 or is_tile(args[1]):
         return None
     x, scalar = args

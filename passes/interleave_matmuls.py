@@ -2,13 +2,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import f32
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import Loop, find, joins, terminator, users
+from attncc.dialects.control import Loop, defining_op, find, joins, terminator, users
 from attncc.dialects.syntax import to_attribute
-from attncc.dialects.types import FutureType, element_bytes, is_float, is_tile, shape_of
+from attncc.dialects.types import FutureType, element_bytes, is_float, is_tile, shape_of, tensor
+from attncc.passes.analysis.match import kind_of, operands
 from attncc.passes.analysis.memory import Write, may_overlap
 from attncc.passes.analysis.recurrence import counts_from_zero
 from attncc.passes.analysis.slices import dependents, has_effect
@@ -172,11 +174,37 @@ def _overlap(rotated: Rotated, turn: int | None) -> None:
         op for op in graph.ops if op not in blocked | placed and (has_effect(op) or any(map(is_tile, op.results)))
     ]
     place(shadow)
+    _start_exponentials(shadow)
     wait(b, second, pending=0)
     place(releases(placed))
     for op in shadow:
         _pin_if_packed(b, op, shadow)
     place(graph.ops)
+
+
+def _start_exponentials(shadow: Sequence[Operation]) -> None:
+    """ptxas hoists a wait to the top of its block, where the warp would idle until the late matmul has finished.
+
+    So a quarter of the exponentials go in a block before it, and LLVM shares them with the whole tile's. On an
+    H100 that is worth 2 to 4%. All of them would need more registers, and are slower.
+    """
+    results = [op.results[0] for op in shadow if op.results]
+    value = next((x for x in results if kind_of(x) == "exp2" and len(shape_of(x)) == 2 and shape_of(x)[1] >= 32), None)
+    if value is None:
+        return
+    b, shape, chain = Builder.before(defining_op(value)), shape_of(value), []
+    while (args := operands(value, "exp2", "add", "sub", "mul")) and (not chain or value.has_one_use()):
+        if value not in results or [shape_of(arg)[1:] in ((), (1,)) for arg in args] != [False, True][: len(args)]:
+            break
+        chain.insert(0, defining_op(value))
+        value = args[0]
+    piece = b.value(tile.PieceOp, tensor(f32, (shape[0], shape[1] // 4)), value, index=0)
+    for op in chain:
+        piece = b.like(op, [piece, *op.operands[1:]], [piece.type]).results[0]
+    b.value(hw.PinOp, piece.type, piece)
+    b.create(hw.SplitBlockOp)
+    for op in chain:
+        b.insert(op)
 
 
 def _pin_if_packed(b: Builder, op: Operation, shadow: Collection[Operation]) -> None:

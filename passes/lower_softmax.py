@@ -1,15 +1,14 @@
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import bf16, f16, f32, i1
-from xdsl.ir import Operation, SSAValue
+from xdsl.dialects.builtin import bf16, f16, f32, i1, i32
+from xdsl.ir import SSAValue
 
 from attncc.dialects import attn, tile
 from attncc.dialects.builder import Builder, Values, named
-from attncc.dialects.control import add_variable, defining_op, find, joins, replace, users
+from attncc.dialects.control import Join, add_variable, defining_op, find, joins, replace, users
 from attncc.dialects.types import element_bytes, element_of, is_float, is_tile, shape_of, tensor
 from attncc.passes.analysis.match import kind_of, number, operands
 from attncc.passes.analysis.recurrence import as_sum
@@ -19,11 +18,21 @@ from attncc.schedule import Rescale
 
 _MODES = get_args(Rescale)
 
-_HEADROOM = {f16: 14, bf16: 40}
+_LIMITS = {f16: 14, bf16: 40}
 """How large a weight of each type may grow, as a power of 2. For bf16 the limit is the float32 sums."""
 
 _LAZY_MARGIN = 6
 """The lazy test looks at single scores, and the optimistic one at sums of up to 2^5 weights."""
+
+_LARGE, _HEADROOM = 24, 48
+"""Maxima past the first power of 2 mean that scores vary widely. bf16 has range to spare below 1 too, so such a
+maximum is overstated by the second, and later scores seldom reach the limit."""
+
+_STRIKES = 3
+"""Redone tiles after which a warp stops hoping."""
+
+_TOO_WIDE = 3
+"""Nor does it hope while a maximum is this many times the range in which weights may move."""
 
 _FUSABLE = 2.0**14
 """Past this magnitude, `fma(score, scale, -maximum)` loses too much to the rounding of the scaled maximum."""
@@ -37,12 +46,11 @@ class LowerSoftmaxPass(KernelPass):
     """Expand `attn.softmax`, bringing the maximum up to date as seldom as `mode` and the kernel allow.
 
     eager       every step: take the row maxima, exponentiate, and rescale the sums.
-    lazy        compare the scores with the maximum that we have, and be eager only if one is far above it.
-    optimistic  just exponentiate. If the weights came out too large, redo the tile eagerly, and stay lazy for the
-                rest of the loop.
+    lazy        compare the scores with the maximum that we have, and move it only if one is far above it.
+    optimistic  just exponentiate. If the weights came out too large, redo the tile from its true maxima.
 
-    All three are one piece of code under two flags. `unsettled` makes a step eager, and holds while a row's maximum
-    is -inf or huge. `burnt` makes it lazy. Constant flags fold away what a mode does not use.
+    An optimistic warp backs off to lazy once it has redone a few tiles, and while a row's maximum is very large or -inf.
+    The three modes are one piece of code, in which constant flags fold away what a mode does not use.
 
     With a stale maximum the largest weight is no longer exactly 1, so its rounding to 16 bits shows in the output.
     """
@@ -71,7 +79,7 @@ def _is_at_most(value: SSAValue, weights: SSAValue) -> bool:
 
 
 def _safest_mode(op: attn.SoftmaxOp) -> tuple[Rescale, str]:
-    if op.stale is None or shape_of(op.scores)[1] < attn.FOLDED_COLUMNS:
+    if op.stale is None:
         return "eager", "the true maximum is needed"
     for value in _narrowings(op):
         if element_of(value) != bf16 and not (
@@ -104,79 +112,86 @@ class _Lowering:
         self.op, self.loop, self.mode, self.b = op, loop, mode, Builder.before(op)
         self.base, gain = _unscaled(self.b, op.scores)
         self.gain = named(self.b.mul(gain, op.gain), "gain")
-        self.headroom = min((_HEADROOM.get(element_of(x), 0) for x in _narrowings(op)), default=_HEADROOM[bf16])
+        self.limit = min((_LIMITS.get(element_of(x), 0) for x in _narrowings(op)), default=_LIMITS[bf16])
+        self.headroom = _HEADROOM if mode != "eager" and self.limit == _LIMITS[bf16] else 0
 
     def _finite(self, b: Builder, maximum: SSAValue) -> SSAValue:
         return b.select(b.map("ne", maximum, -math.inf), maximum, 0.0)
 
-    def _exact(self, b: Builder, base: SSAValue) -> tuple[SSAValue, SSAValue]:
-        """The scores less their true maximum, and that maximum. No multiply-add, so the largest comes out as 0."""
-        scores = b.map("mul_rn", base, self.gain)
-        raised = named(b.map("max", self.op.maximum, b.reduce("max", scores, 1)), "raised")
-        return b.sub(scores, b.expand(self._finite(b, raised), 1)), raised
+    def _shifted(self, b: Builder, maximum: SSAValue) -> SSAValue:
+        """The scores less a maximum, with no multiply-add, so that the largest comes out as exactly 0."""
+        return b.sub(b.map("mul_rn", self.base, self.gain), b.expand(self._finite(b, maximum), 1))
 
     def _fold(self, b: Builder, kind: str, source: SSAValue) -> SSAValue:
         return b.value(attn.FoldOp, tensor(f32, (shape_of(source)[0], attn.FOLDED_COLUMNS)), source, kind=kind)
 
     def _any_above(self, b: Builder, source: SSAValue, limit: float) -> SSAValue:
-        return b.value(attn.AnyAboveOp, i1, source, b.constant(limit, f32))
+        """`source` is in the kernel's units, and `limit` is a power of 2."""
+        return b.value(attn.AnyAboveOp, i1, b.mul(source, self.op.unit), b.constant(limit, f32))
 
-    def _exponents(self, b: Builder, unsettled: SSAValue, wary: SSAValue) -> Values:
-        """x, scale and offset, such that the weights are exp2(x * scale - offset); the maximum; and if it moved."""
-        op, no = self.op, b.constant(False, i1)
-        scale, offset = named(b.mul(self.gain, op.unit), "scale"), named(b.mul(op.maximum, op.unit), "offset")
-        stale = [self.base, scale, offset, op.maximum, no]
+    def _raised(self, b: Builder, scores: SSAValue) -> SSAValue:
+        peak = b.reduce("max", scores, 1)
+        if self.headroom:
+            large = self._any_above(b, b.map("abs", self._finite(b, peak)), _LARGE)
+            peak = b.add(peak, b.select(large, b.map("div", float(self.headroom), self.op.unit), 0.0))
+        return b.map("max", self.op.maximum, peak)
 
-        def fresh(b: Builder) -> Values:
-            shifted, raised = self._exact(b, self.base)
-            return [shifted, op.unit, b.constant(0.0, offset.type), raised, b.constant(True, i1)]
+    def _look(self, b: Builder, first: SSAValue) -> Values:
+        """The maximum to use, the same if finite and else 0, whether it has moved, and whether it is huge."""
+        old, rising = self.op.maximum, b.map("ge", self.gain, 0.0)
+        (peaks,) = b.if_(rising, lambda b: [self._fold(b, "max", self.base)], lambda b: [self._fold(b, "min", self.base)])
+        peaks = named(b.mul(peaks, self.gain), "peaks")
+        grew = b.map("or", first, self._any_above(b, b.sub(peaks, b.expand(old, 1)), self.limit - _LAZY_MARGIN))
+        grew = b.constant(True, i1) if self.mode == "eager" else named(grew, "grew")
+        (raised,) = b.if_(grew, lambda b: [self._raised(b, peaks)], lambda _: [old])
+        finite = self._finite(b, named(raised, "raised"))
+        return [raised, finite, grew, self._any_above(b, b.map("abs", finite), _FUSABLE)]
 
-        def look_first(b: Builder) -> Values:
-            rising = b.map("ge", self.gain, 0.0)
-            (peaks,) = b.if_(
-                rising, *(lambda b, kind=kind: [self._fold(b, kind, self.base)] for kind in ("max", "min"))
-            )
-            grew = self._any_above(b, b.sub(b.mul(peaks, scale), b.expand(offset, 1)), self.headroom - _LAZY_MARGIN)
-            return b.if_(b.map("or", unsettled, grew), fresh, lambda _: stale)
-
-        return fresh(b) if self.mode == "eager" else b.if_(wary, look_first, lambda _: stale)
+    def _flag(self, name: str, initially: int) -> Join:
+        type_ = i1 if isinstance(initially, bool) else i32
+        return add_variable(self.loop, Builder.before(self.loop).constant(initially, type_), name)
 
     def lower(self) -> None:
-        op, b, loop = self.op, self.b, self.loop
-        sums = [total.join.targets[0] for total in map(as_sum, joins(loop)) if total and total.factor is op.rescale]
-        rescaled = [users(total)[0] for total in sums]
-        outside = Builder.before(loop)
-        flags = [add_variable(loop, outside.constant(True, i1), "unsettled")]
-        flags.append(add_variable(loop, outside.constant(self.mode != "optimistic", i1), "burnt"))
-        unsettled, burnt = (flag.targets[0] for flag in flags)
-        wary = named(b.map("or", unsettled, burnt), "wary")
+        op, b, hopeful = self.op, self.b, self.mode == "optimistic"
+        totals = map(as_sum, joins(self.loop))
+        sums = [total.join.targets[0] for total in totals if total and total.factor is op.rescale]
+        rescaled, readers = [users(total)[0] for total in sums], users(op.weights) if hopeful else []
+        flags = [self._flag("first", True), self._flag("wary", True), self._flag("strikes", 0)]
+        (first, wary, strikes), no = (flag.targets[0] for flag in flags), b.constant(False, i1)
 
-        x, scale, offset, raised, moved = self._exponents(b, unsettled, wary)
+        trusted = [op.maximum, op.maximum, no, no]
+        raised, finite, grew, huge = b.if_(b.map("or", wary, not hopeful), lambda b: self._look(b, first), lambda _: trusted)
+        # A huge maximum needs the exact form. A step that can be redone leaves that to the redo.
+        redoable = b.map("and", b.negate(first), hopeful)
+        fused = [self.base, b.mul(self.gain, op.unit), b.mul(finite, op.unit)]
+        x, scale, offset = b.if_(
+            b.map("and", named(huge, "huge"), b.negate(redoable)),
+            lambda b: [self._shifted(b, raised), op.unit, b.constant(0.0, finite.type)],
+            lambda _: fused,
+        )
         weights = named(b.map("exp2", b.sub(b.mul(x, scale), b.expand(offset, 1))), op.weights.name_hint)
-        readers: Sequence[Operation] = users(op.weights) if self.mode == "optimistic" else []
-        overflow = b.constant(False, i1)
-        if self.mode == "optimistic":
-            too_large = self._any_above(b, self._fold(b, "add", weights), 2.0**self.headroom)
-            overflow = named(b.map("and", too_large, b.negate(wary)), "overflow")
+        too_large = b.value(attn.AnyAboveOp, i1, self._fold(b, "add", weights), b.constant(2.0**self.limit, f32))
+        failed = named(b.map("and", b.map("or", too_large, huge), redoable), "failed")
 
         def read(b: Builder, weights: SSAValue) -> list[SSAValue]:
             return [b.like(reader, [weights]).results[0] for reader in readers]
 
         def redo(b: Builder) -> Values:
-            shifted, raised = self._exact(b, x)
-            return [raised, *read(b, b.map("exp2", b.mul(shifted, op.unit)))]
+            maximum = self._raised(b, b.map("mul_rn", self.base, self.gain))
+            return [maximum, *read(b, b.map("exp2", b.mul(self._shifted(b, maximum), op.unit)))]
 
         def catch_up(b: Builder) -> Values:
-            maximum, *outputs = b.if_(overflow, redo, lambda _: [raised, *hoped])
+            maximum, *outputs = b.if_(failed, redo, lambda _: [raised, *hoped])
             rescale = named(b.map("exp2", b.mul(b.sub(op.maximum, self._finite(b, maximum)), op.unit)), "rescale")
             scaled = [b.mul(total, b.expand(rescale, 1) if len(shape_of(total)) == 2 else rescale) for total in sums]
-            huge = self._any_above(b, b.map("abs", b.mul(maximum, op.unit)), _FUSABLE)
-            return [maximum, huge, b.map("or", burnt, overflow), *outputs, *scaled]
+            struck = b.add(strikes, b.map("castu", failed, to=i32))
+            unsettled = self._any_above(b, b.map("abs", maximum), _TOO_WIDE * (self.limit + self.headroom))
+            return [maximum, b.map("or", unsettled, b.map("ge", struck, _STRIKES)), struck, *outputs, *scaled]
 
         hoped = read(b, weights)
-        unchanged = [op.maximum, unsettled, burnt, *hoped, *sums]
-        maximum, *results = b.if_(b.map("or", moved, overflow), catch_up, lambda _: unchanged)
-        for flag, value in zip(flags, results[:2], strict=True):
+        unchanged = [op.maximum, wary, strikes, *hoped, *sums]
+        maximum, *results = b.if_(b.map("or", grew, failed), catch_up, lambda _: unchanged)
+        for flag, value in zip(flags, [no, *results[:2]], strict=True):
             flag.set_sources([flag.sources[0], value])
         for old, new in zip([*readers, *rescaled], results[2:], strict=True):
             replace(old, [named(new, old.results[0].name_hint)])

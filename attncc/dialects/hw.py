@@ -197,6 +197,13 @@ class PinOp(Op):
         verify_same_tile(self.source, self.result)
 
 
+@irdl_op_definition
+class SplitBlockOp(Op):
+    """Does nothing, but ptxas schedules the instructions on either side of it apart."""
+
+    name = "hw.split_block"
+
+
 class TurnOp(Op):
     """Two consumers take turns, each on its own named barrier."""
 
@@ -224,7 +231,7 @@ Hw = Dialect(
     "hw",
     [
         *(BufferOp, BarriersOp, SlotOp, WaitOp, ArriveOp, CopyInOp, GatherInOp, WriteOp, CopyOutOp, CopyOutWaitOp),
-        *(FenceOp, MmaOp, MmaWaitOp, PinOp, AwaitTurnOp, GiveTurnOp),
+        *(FenceOp, MmaOp, MmaWaitOp, PinOp, SplitBlockOp, AwaitTurnOp, GiveTurnOp),
     ],
     [BufferType, BarriersType, FutureType],
 )

@@ -252,7 +252,10 @@ def _hardware(f: Function, op: Operation) -> str | None:
         case hw.MmaWaitOp():
             return f"hopper.warpgroup_mma_wait({op.pending.value.data}, deps=[{f.listed(op.inputs)}])"
         case hw.PinOp():
-            return f'gl.inline_asm_elementwise("", "=r,0", [{f[op.source]}], {dtype(op.result)}, False, 2)'
+            pack = 4 // element_bytes(op.result)
+            return f'gl.inline_asm_elementwise("", "=r,0", [{f[op.source]}], {dtype(op.result)}, False, {pack})'
+        case hw.SplitBlockOp():
+            return "split_block()"
         case hw.TurnOp():
             instruction = "bar.sync" if isinstance(op, hw.AwaitTurnOp) else "bar.arrive"
             return f'ptx("{instruction} {_FIRST_TURN_BARRIER + op.consumer.value.data}, 256;")'

@@ -26,6 +26,12 @@ def any_above(x, limit):
     gl.inline_asm_elementwise("setp.gtu.or.f32 above, $1, $2, above;", "=r,f,f", [x, limit], gl.int32, False, 1)
     return ptx("{ .reg .pred any; vote.sync.any.pred any, above, -1; selp.u32 $0, 1, 0, any; }") != 0
 ''',
+    "split_block": '''
+@gluon.jit
+def split_block():
+    """A branch that is never taken, though ptxas cannot tell."""
+    ptx("{ .reg .pred p; mov.u32 $0, %dynamic_smem_size; setp.eq.u32 p, $0, 0; L: @p pmevent 0; @p bra L; }")
+''',
     "claim": """
 @gluon.jit
 def claim(counter, total):

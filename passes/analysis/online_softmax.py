@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import f32
 from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import tile
+from attncc.dialects.attn import FOLDED_COLUMNS
 from attncc.dialects.control import Join, defined_in, inputs_of, joins
 from attncc.dialects.types import element_of, is_float, is_tile, shape_of
 from attncc.passes.analysis.match import either_order, kind_of, number, operands, per_row
@@ -69,7 +70,7 @@ def _row_maximum(value: SSAValue) -> tuple[SSAValue, Factor] | None:
     (atom, gain), *others = terms_of(value, lambda same: same)
     op = atom and atom.owner
     if not others and isinstance(op, tile.ReduceOp) and op.kind.data in ("max", "max_nan"):
-        if op.axis.value.data == 1 and len(shape_of(op.source)) == 2:
+        if op.axis.value.data == 1 and len(shape := shape_of(op.source)) == 2 and shape[1] >= FOLDED_COLUMNS:
             return op.source, gain
     return None
 
