@@ -1,0 +1,346 @@
+// RUN: attncc-opt %s --split-input-file --verify-diagnostics | filecheck %s
+
+// A case for each message of a verifier, in the order tile, attn, pipe, layout, hw.
+
+// CHECK: expected an entry for each of 2 parameters
+tile.kernel bad_kernel() <divisors = [1]> {
+^bb0(%a: i32, %b: i32):
+}
+
+// -----
+
+// CHECK: 1.0 is no constant of type tensor<4xf32>
+tile.kernel bad_constant() {
+  %c = "tile.constant"() <{value = 1.0 : f64}> : () -> tensor<4xf32>
+}
+
+// -----
+
+// CHECK: 0.5 is no constant of type i32
+tile.kernel bad_constant() {
+  %c = "tile.constant"() <{value = 0.5 : f64}> : () -> i32
+}
+
+// -----
+
+// CHECK: a grid has axes 0 to 2, not 3
+tile.kernel bad_program_id() {
+  %id = tile.program_id() <axis = 3> : i32
+}
+
+// -----
+
+// CHECK: a range is a vector, not tensor<4x8xi32>
+tile.kernel bad_range() {
+  %r = tile.range() : tensor<4x8xi32>
+}
+
+// -----
+
+// CHECK: shapes [(4,), (8,)] do not give tensor<8xf32>
+tile.kernel bad_map() {
+^bb0(%a: tensor<4xf32>, %b: tensor<8xf32>):
+  %c = tile.map add(%a, %b) : tensor<8xf32>
+}
+
+// -----
+
+// CHECK: unknown function tan
+tile.kernel bad_map() {
+^bb0(%a: f32):
+  %c = tile.map tan(%a) : f32
+}
+
+// -----
+
+// CHECK: add takes 2 operands
+tile.kernel bad_map() {
+^bb0(%a: f32):
+  %c = tile.map add(%a) : f32
+}
+
+// -----
+
+// CHECK: add of f32, i32 does not give f32
+tile.kernel bad_map() {
+^bb0(%a: f32, %b: i32):
+  %c = tile.map add(%a, %b) : f32
+}
+
+// -----
+
+// CHECK: lt of f32, f32 does not give f32
+tile.kernel bad_map() {
+^bb0(%a: f32):
+  %c = tile.map lt(%a, %a) : f32
+}
+
+// -----
+
+// CHECK: select of f32, f32, f32 does not give f32
+tile.kernel bad_map() {
+^bb0(%a: f32):
+  %c = tile.map select(%a, %a, %a) : f32
+}
+
+// -----
+
+// CHECK: offset of !tile.ptr<f32>, f32 does not give !tile.ptr<f32>
+tile.kernel bad_map() {
+^bb0(%p: !tile.ptr<f32>, %a: f32):
+  %c = tile.map offset(%p, %a) : !tile.ptr<f32>
+}
+
+// -----
+
+// CHECK: tile.broadcast of tensor<4xf32> does not give tensor<8xf32>
+tile.kernel bad_broadcast() {
+^bb0(%a: tensor<4xf32>):
+  %c = tile.broadcast(%a) : tensor<8xf32>
+}
+
+// -----
+
+// CHECK: tile.expand of tensor<4xf32> does not give tensor<4x1xf32>
+tile.kernel bad_expand() {
+^bb0(%a: tensor<4xf32>):
+  %c = tile.expand(%a) <axis = 0> : tensor<4x1xf32>
+}
+
+// -----
+
+// CHECK: tile.reshape of tensor<4xf32> does not give tensor<2x2xi32>
+tile.kernel bad_reshape() {
+^bb0(%a: tensor<4xf32>):
+  %c = tile.reshape(%a) : tensor<2x2xi32>
+}
+
+// -----
+
+// CHECK: tile.permute of tensor<4x8xf32> does not give tensor<4x8xf32>
+tile.kernel bad_permute() {
+^bb0(%a: tensor<4x8xf32>):
+  %c = tile.permute(%a) <order = [1, 0]> : tensor<4x8xf32>
+}
+
+// -----
+
+// CHECK: tile.piece of tensor<4x8xf32> does not give tensor<4x4xf32>
+tile.kernel bad_piece() {
+^bb0(%a: tensor<4x8xf32>):
+  %c = tile.piece(%a) <index = 2> : tensor<4x4xf32>
+}
+
+// -----
+
+// CHECK: cannot reduce with sub
+tile.kernel bad_reduce() {
+^bb0(%a: tensor<4xf32>):
+  %c = tile.reduce sub(%a) <axis = 0> : f32
+}
+
+// -----
+
+// CHECK: reducing axis 0 of tensor<4x8xf32> does not give tensor<4xf32>
+tile.kernel bad_reduce() {
+^bb0(%a: tensor<4x8xf32>):
+  %c = tile.reduce add(%a) <axis = 0> : tensor<4xf32>
+}
+
+// -----
+
+// CHECK: unknown way to combine: sort
+tile.kernel bad_combine() {
+^bb0(%a: tensor<4xf32>):
+  %c = tile.combine sort(%a) <axis = 0> : tensor<4xf32> {
+  ^bb0(%x: f32, %y: f32):
+    tile.combined(%x)
+  }
+}
+
+// -----
+
+// CHECK: the region takes two scalars for each tile
+tile.kernel bad_combine() {
+^bb0(%a: tensor<4xf32>):
+  %c = tile.combine scan(%a) <axis = 0> : tensor<4xf32> {
+  ^bb0(%x: f32):
+    tile.combined(%x)
+  }
+}
+
+// -----
+
+// CHECK: cannot multiply (4, 8) by (4, 8) into (4, 8)
+tile.kernel bad_dot() {
+^bb0(%a: tensor<4x8xf32>):
+  %c = tile.dot(%a, %a, %a) : tensor<4x8xf32>
+}
+
+// -----
+
+// CHECK: tensor<4x!tile.ptr<f32>> does not address tensor<4xi32>
+tile.kernel bad_store() {
+^bb0(%p: tensor<4x!tile.ptr<f32>>, %a: tensor<4xi32>):
+  tile.store(%p, %a)
+}
+
+// -----
+
+// CHECK: tensor<8xi1> cannot mask tensor<4xf32>
+tile.kernel bad_load() {
+^bb0(%p: tensor<4x!tile.ptr<f32>>, %a: tensor<4xf32>, %mask: tensor<8xi1>):
+  %c = tile.load(%p, %mask, %a) : tensor<4xf32>
+}
+
+// -----
+
+// CHECK: expected 2 sizes and 2 strides
+tile.kernel bad_describe() {
+^bb0(%p: !tile.ptr<f32>, %n: i32):
+  %d = tile.describe(%p, %n, %n) : !tile.descriptor<tensor<4x8xf32>>
+}
+
+// -----
+
+// CHECK: expected 2 coordinates, got 1
+tile.kernel bad_load_box() {
+^bb0(%d: !tile.descriptor<tensor<4x8xf32>>, %i: i32):
+  %c = tile.load_box(%d, %i) : tensor<4x8xf32>
+}
+
+// -----
+
+// CHECK: tensor<4xf32> does not hold a box of !tile.descriptor<tensor<4x8xf32>>
+tile.kernel bad_store_box() {
+^bb0(%d: !tile.descriptor<tensor<4x8xf32>>, %a: tensor<4xf32>, %i: i32):
+  tile.store_box(%d, %a, %i, %i)
+}
+
+// -----
+
+// CHECK: expected a matrix and one maximum per row, got tensor<4x8xf32> and tensor<8xf32>
+tile.kernel bad_softmax() {
+^bb0(%s: tensor<4x8xf32>, %k: f32, %m: tensor<8xf32>):
+  %raised, %p, %alpha = attn.softmax(%s, %k, %k, %m) : tensor<4xf32>, tensor<4x8xf32>, tensor<4xf32>
+}
+
+// -----
+
+// CHECK: folding tensor<4x8xf32> does not give tensor<4x4xf32>
+tile.kernel bad_fold() {
+^bb0(%a: tensor<4x8xf32>):
+  %c = attn.fold add(%a) : tensor<4x4xf32>
+}
+
+// -----
+
+// CHECK: !pipe.slot<tensor<4x8xf32>> and tensor<4xf32> hold different tiles
+tile.kernel bad_read() {
+^bb0(%slot: !pipe.slot<tensor<4x8xf32>>):
+  %c = pipe.read(%slot) : tensor<4xf32>
+}
+
+// -----
+
+// CHECK: tensor<4x!tile.ptr<f32>> cannot fill !pipe.channel<tensor<4x8xf32>>
+tile.kernel bad_put_gather() {
+^bb0(%c: !pipe.channel<tensor<4x8xf32>>, %p: tensor<4x!tile.ptr<f32>>, %mask: tensor<4xi1>):
+  pipe.put_gather(%c, %p, %mask) <axis = 0, run = 4>
+}
+
+// -----
+
+// CHECK: a role has 1, 4 or 8 warps, not 2
+tile.kernel bad_role() {
+  pipe.role producer() <warps = 2> {
+    tile.sync()
+  }
+}
+
+// -----
+
+// CHECK: only other roles may follow a role
+tile.kernel bad_role() {
+  pipe.role producer() <warps = 1> {
+    tile.sync()
+  }
+  tile.sync()
+}
+
+// -----
+
+// CHECK: a role has 24 to 256 registers in steps of 8, not 100
+tile.kernel bad_role() {
+  pipe.role producer() <registers = 100, warps = 1> {
+    tile.sync()
+  }
+}
+
+// -----
+
+// CHECK: the channel has 2 readers, but 1 roles get from it
+tile.kernel bad_channel() {
+^bb0(%a: tensor<4x8xf32>):
+  %c = pipe.channel() <held = 1, readers = 2> : !pipe.channel<tensor<4x8xf32>>
+  pipe.role consumer0() <warps = 4> {
+    pipe.put(%c, %a)
+    %slot = pipe.get(%c) : !pipe.slot<tensor<4x8xf32>>
+  }
+}
+
+// -----
+
+// CHECK: one role must put into a channel, but 0 do
+tile.kernel bad_channel() {
+  %c = pipe.channel() <held = 1, readers = 1> : !pipe.channel<tensor<4x8xf32>>
+  pipe.role consumer0() <warps = 4> {
+    %slot = pipe.get(%c) : !pipe.slot<tensor<4x8xf32>>
+  }
+}
+
+// -----
+
+// CHECK: tensor<4x8xf32> and tensor<4x8xf16> hold different tiles
+tile.kernel bad_convert() {
+^bb0(%a: tensor<4x8xf32>):
+  %c = layout.convert(%a) : tensor<4x8xf16>
+}
+
+// -----
+
+// CHECK: a barrier needs at least one arrival
+tile.kernel bad_barriers() {
+  %full = hw.barriers() <arrivals = 0, slots = 2> : !hw.barriers
+}
+
+// -----
+
+// CHECK: the right operand must be in shared memory, not tensor<8x8xf32>
+tile.kernel bad_mma() {
+^bb0(%a: tensor<4x8xf32>, %b: tensor<8x8xf32>):
+  %c = hw.mma(%a, %b, %a) : !hw.future<tensor<4x8xf32>>
+}
+
+// -----
+
+// CHECK: the result must be a future, not tensor<4x8xf32>
+tile.kernel bad_mma() {
+^bb0(%a: tensor<4x8xf32>, %b: !pipe.slot<tensor<8x8xf32>>):
+  %c = hw.mma(%a, %b, %a) : tensor<4x8xf32>
+}
+
+// -----
+
+// CHECK: expected operands, and one result for each
+tile.kernel bad_mma_wait() {
+^bb0(%a: !hw.future<tensor<4x8xf32>>):
+  hw.mma_wait(%a) <pending = 0>
+}
+
+// -----
+
+// CHECK: turns are for consumers 0 and 1, not 2
+tile.kernel bad_give_turn() {
+  hw.give_turn() <consumer = 2>
+}
