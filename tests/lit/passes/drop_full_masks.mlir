@@ -1,0 +1,92 @@
+// RUN: attncc-opt %s -p attn-drop-full-masks --split-input-file --remarks > %t
+// RUN: filecheck %s < %t && filecheck %s --check-prefix=REMARK < %t
+
+// The mask is whole if the first row, 0, passes it. Otherwise it is computed, inside the branch.
+// CHECK-LABEL: tile.kernel causal
+// CHECK:      scf.for %j
+// CHECK:        %whole = tile.map ge(%zero, %j) : i1
+// CHECK-NEXT:   %[[MASKED:.*]] = scf.if %whole
+// CHECK-NEXT:     scf.yield %x
+// CHECK-NEXT:   } else {
+// CHECK-NEXT:     tile.range()
+// CHECK:          %[[CUT:.*]] = tile.map select(%{{.*}}, %x, %fill)
+// CHECK-NEXT:     scf.yield %[[CUT]]
+// CHECK:        tile.map add(%acc, %[[MASKED]])
+// REMARK: attn-drop-full-masks: the mask is applied only to tiles that it may cut
+!tile = tensor<4x8xf32>
+tile.kernel causal() {
+^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %fill = tile.constant 0.0 : f32
+  %range = tile.range() : tensor<4xi32>
+  %rows = tile.expand(%range) <axis = 1> : tensor<4x1xi32>
+  %total = scf.for %j = %zero to %n step %one iter_args(%acc = %init) -> (!tile) : i32 {
+    %x = tile.load_box(%d, %j, %zero) : !tile
+    %keep = tile.map ge(%rows, %j) : tensor<4x1xi1>
+    %masked = tile.map select(%keep, %x, %fill) : !tile
+    %next = tile.map add(%acc, %masked) : !tile
+    scf.yield %next : !tile
+  }
+  tile.store_box(%d, %total, %zero, %zero)
+}
+
+// -----
+
+// Where the bounds of the loop prove the mask whole, neither it nor a branch remains.
+// CHECK-LABEL: tile.kernel always_whole
+// CHECK:      %[[X:.*]] = tile.load_box
+// CHECK-NEXT: %next = tile.map add(%acc, %[[X]])
+!tile = tensor<4x8xf32>
+tile.kernel always_whole() {
+^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %fill = tile.constant 0.0 : f32
+  %range = tile.range() : tensor<4xi32>
+  %rows = tile.expand(%range) <axis = 1> : tensor<4x1xi32>
+  %total = scf.for %j = %zero to %n step %one iter_args(%acc = %init) -> (!tile) : i32 {
+    %x = tile.load_box(%d, %j, %zero) : !tile
+    %reach = tile.map add(%rows, %n) : tensor<4x1xi32>
+    %keep = tile.map gt(%reach, %j) : tensor<4x1xi1>
+    %masked = tile.map select(%keep, %x, %fill) : !tile
+    %next = tile.map add(%acc, %masked) : !tile
+    scf.yield %next : !tile
+  }
+  tile.store_box(%d, %total, %zero, %zero)
+}
+
+// -----
+
+// A mask that comes from data has no bounds.
+// CHECK-LABEL: tile.kernel data_mask
+// CHECK-NOT:  scf.if
+// CHECK:      %masked = tile.map select(%keep, %x, %fill)
+// REMARK-NEXT: declined: the mask is not index arithmetic alone, so it is applied to every tile
+!tile = tensor<4x8xf32>
+tile.kernel data_mask() {
+^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %fill = tile.constant 0.0 : f32
+  %total = scf.for %j = %zero to %n step %one iter_args(%acc = %init) -> (!tile) : i32 {
+    %x = tile.load_box(%d, %j, %zero) : !tile
+    %keep = tile.map gt(%x, %init) : tensor<4x8xi1>
+    %masked = tile.map select(%keep, %x, %fill) : !tile
+    %next = tile.map add(%acc, %masked) : !tile
+    scf.yield %next : !tile
+  }
+  tile.store_box(%d, %total, %zero, %zero)
+}
+
+// -----
+
+// A mask that is applied once is not worth a branch.
+// CHECK-LABEL: tile.kernel no_loop
+// CHECK-NOT:  scf.if
+// CHECK:      %masked = tile.map select(%keep, %x, %fill)
+tile.kernel no_loop() {
+^bb0(%x: tensor<4x8xf32>, %keep: i1, %fill: f32, %out: tensor<4x8x!tile.ptr<f32>>):
+  %masked = tile.map select(%keep, %x, %fill) : tensor<4x8xf32>
+  tile.store(%out, %masked)
+}

@@ -1,0 +1,75 @@
+// RUN: attncc-opt %s -p attn-hoist-descriptors --split-input-file --remarks > %t
+// RUN: filecheck %s < %t && filecheck %s --check-prefix=REMARK < %t
+
+// A descriptor of the arguments becomes a parameter, whose source tells the host how to make it.
+// CHECK-LABEL: tile.kernel from_arguments
+// CHECK-SAME: ["describe", 0, {{.}}["arg", 1], ["constant", 64]], {{.}}["constant", 64], ["constant", 1]], "nan"]
+// CHECK-NEXT: %d: !tile.descriptor<tensor<8x64xf16>>
+// CHECK-NEXT: %x = tile.load_box(%d, %i, %i)
+// CHECK-NEXT: tile.store_box(%d, %x, %n, %i)
+// REMARK: attn-hoist-descriptors: the descriptor is made on the host
+tile.kernel from_arguments() {
+^bb0(%p: !tile.ptr<f16>, %n: i32, %i: i32):
+  %one = tile.constant 1 : i64
+  %width = tile.constant 64 : i32
+  %pitch = tile.constant 64 : i64
+  %d = tile.describe(%p, %n, %width, %pitch, %one) <pad_nan> : !tile.descriptor<tensor<8x64xf16>>
+  %x = tile.load_box(%d, %i, %i) : tensor<8x64xf16>
+  tile.store_box(%d, %x, %n, %i)
+}
+
+// -----
+
+// A base that varies by program becomes a leading coordinate, which counts 16 bytes, or 2^3 elements.
+// CHECK-LABEL: tile.kernel moving_base
+// CHECK-SAME: ["granules", 0]
+// CHECK-NEXT: %d: !tile.descriptor<tensor<1x8x64xf16>>
+// CHECK:      %[[THREE:.*]] = tile.constant 3 : i64
+// CHECK:      %[[WIDE:.*]] = tile.map shr(%{{.*}}, %[[THREE]])
+// CHECK-NEXT: %[[GRANULE:.*]] = tile.map cast(%[[WIDE]]) : i32
+// CHECK-NEXT: tile.store_box(%d, %x, %[[GRANULE]], %n, %n)
+tile.kernel moving_base() {
+^bb0(%p: !tile.ptr<f16>, %n: i32, %pitch: i64, %x: tensor<8x64xf16>):
+  %one = tile.constant 1 : i64
+  %head = tile.program_id() <axis = 0> : i32
+  %start = tile.map mul(%head, %n) : i32
+  %base = tile.map offset(%p, %start) : !tile.ptr<f16>
+  %d = tile.describe(%base, %n, %n, %pitch, %one) : !tile.descriptor<tensor<8x64xf16>>
+  tile.store_box(%d, %x, %n, %n)
+}
+
+// -----
+
+// A size that varies by program is kept by masking pointers, and a combining store becomes an atomic.
+// CHECK-LABEL: tile.kernel ragged
+// CHECK-NOT:  tile.describe
+// CHECK:      tile.map lt(%{{.*}}, %rows)
+// CHECK:      %[[X:.*]] = tile.load(%[[POINTERS:.*]], %[[MASK:.*]], %{{.*}}) : tensor<8x64xf16>
+// CHECK-NEXT: tile.store(%[[POINTERS]], %[[X]], %[[MASK]])
+// CHECK-NEXT: tile.atomic add(%[[POINTERS]], %[[X]], %[[MASK]])
+// REMARK-NEXT: declined: the host cannot work out the sizes and strides, so pointers are used
+tile.kernel ragged() {
+^bb0(%p: !tile.ptr<f16>, %n: i32, %pitch: i64, %i: i32):
+  %one = tile.constant 1 : i64
+  %rows = tile.program_id() <axis = 0> : i32
+  %d = tile.describe(%p, %rows, %n, %pitch, %one) : !tile.descriptor<tensor<8x64xf16>>
+  %x = tile.load_box(%d, %i, %i) : tensor<8x64xf16>
+  tile.store_box(%d, %x, %i, %i)
+  tile.store_box add(%d, %x, %i, %i)
+}
+
+// -----
+
+// The host cannot know which of two tensors a program will choose.
+// CHECK-LABEL: tile.kernel chosen_base
+// CHECK-NOT:  tile.describe
+// CHECK:      tile.assume(%base) <divisor = 16>
+// CHECK:      tile.store(%{{.*}}, %x, %{{.*}})
+// REMARK-NEXT: declined: the base is no offset from one argument, so pointers are used
+tile.kernel chosen_base() {
+^bb0(%p: !tile.ptr<f16>, %q: !tile.ptr<f16>, %which: i1, %n: i32, %pitch: i64, %i: i32, %x: tensor<8x64xf16>):
+  %one = tile.constant 1 : i64
+  %base = tile.map select(%which, %p, %q) : !tile.ptr<f16>
+  %d = tile.describe(%base, %n, %n, %pitch, %one) : !tile.descriptor<tensor<8x64xf16>>
+  tile.store_box(%d, %x, %i, %i)
+}

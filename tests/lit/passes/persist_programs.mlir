@@ -1,0 +1,61 @@
+// RUN: attncc-opt %s -p attn-persist-programs --split-input-file --remarks > %t
+// RUN: filecheck %s < %t && filecheck %s --check-prefix=REMARK < %t
+
+// The body moves into a loop over tickets, and the grid that the user asked for becomes parameters.
+// CHECK-LABEL: tile.kernel queue
+// CHECK:      %cta = tile.program_id() <axis = 0>
+// CHECK-NEXT: %ctas = tile.num_programs() <axis = 0>
+// CHECK:      scf.while (%[[TICKET:.*]] = %cta)
+// CHECK-NEXT:   tile.map lt(%[[TICKET]], %programs)
+// CHECK:      } do {
+// CHECK-NOT:    tile.program_id
+// CHECK:        tile.store(%out, %program0)
+// CHECK-NEXT:   tile.store(%out, %grid1)
+// CHECK-NEXT:   %[[CLAIMED:.*]] = tile.claim(%queue, %programs)
+// CHECK-NEXT:   %[[NEXT:.*]] = tile.map add(%[[CLAIMED]], %ctas)
+// CHECK-NEXT:   scf.yield %[[NEXT]]
+// REMARK: attn-persist-programs: one CTA per SM; sweeps go down grid axis 0
+tile.kernel queue() {
+^bb0(%out: !tile.ptr<i32>):
+  %id = tile.program_id() <axis = 0> : i32
+  %count = tile.num_programs() <axis = 1> : i32
+  tile.store(%out, %id)
+  tile.store(%out, %count)
+}
+
+// -----
+
+// Programs along axis 1 stream the same tiles, so it is the sweep. The last of them is the longest, and goes first.
+// CHECK-LABEL: tile.kernel causal
+// CHECK:      scf.for %j = %zero to %program1
+// CHECK-NEXT:   tile.load_box(%k, %program0, %j)
+// REMARK-NEXT: sweeps go down grid axis 1
+tile.kernel causal() {
+^bb0(%k: !tile.descriptor<tensor<8x8xf16>>, %out: tensor<8x8x!tile.ptr<f16>>):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %head = tile.program_id() <axis = 0> : i32
+  %block = tile.program_id() <axis = 1> : i32
+  scf.for %j = %zero to %block step %one : i32 {
+    %x = tile.load_box(%k, %head, %j) : tensor<8x8xf16>
+    tile.store(%out, %x)
+  }
+}
+
+// -----
+
+// Where the program gives the start of the loop, as in a backward pass, the first is the longest.
+// CHECK-LABEL: tile.kernel backward
+// CHECK:      scf.for %j = %program0 to %n
+// CHECK-NEXT:   tile.load_box(%q, %program1, %j)
+// REMARK-NEXT: sweeps go up grid axis 0
+tile.kernel backward() {
+^bb0(%q: !tile.descriptor<tensor<8x8xf16>>, %n: i32, %out: tensor<8x8x!tile.ptr<f16>>):
+  %one = tile.constant 1 : i32
+  %block = tile.program_id() <axis = 0> : i32
+  %head = tile.program_id() <axis = 1> : i32
+  scf.for %j = %block to %n step %one : i32 {
+    %x = tile.load_box(%q, %head, %j) : tensor<8x8xf16>
+    tile.store(%out, %x)
+  }
+}
