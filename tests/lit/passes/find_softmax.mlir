@@ -77,6 +77,45 @@ tile.kernel scaled_and_guarded() {
 
 // -----
 
+// A sink raises the maximum after the loop, and both maxima cancel.
+// CHECK-LABEL: tile.kernel sink
+// CHECK:      attn.softmax({{.*}}, %m) <stale>
+// REMARK-NEXT: an online softmax, whose maximum may go stale
+!tile = tensor<4x8xf32>
+!rows = tensor<4xf32>
+tile.kernel sink() {
+^bb0(%d: !tile.descriptor<!tile>, %lo: i32, %hi: i32, %by: i32, %out: tensor<4x!tile.ptr<f32>>, %sink: !rows):
+  %zero = tile.constant 0.0 : f32
+  %zeros = tile.broadcast(%zero) : !rows
+  %floor = tile.constant -inf : f32
+  %floors = tile.broadcast(%floor) : !rows
+  %max, %total = scf.for %j = %lo to %hi step %by iter_args(%m = %floors, %l = %zeros) -> (!rows, !rows) : i32 {
+    %s = tile.load_box(%d, %j, %j) : !tile
+    %peak = tile.reduce max(%s) <axis = 1> : !rows
+    %new = tile.map max(%m, %peak) : !rows
+    %column = tile.expand(%new) <axis = 1> : tensor<4x1xf32>
+    %shifted = tile.map sub(%s, %column) : !tile
+    %p = tile.map exp2(%shifted) : !tile
+    %drop = tile.map sub(%m, %new) : !rows
+    %alpha = tile.map exp2(%drop) : !rows
+    %sum = tile.reduce add(%p) <axis = 1> : !rows
+    %kept = tile.map mul(%l, %alpha) : !rows
+    %next = tile.map add(%kept, %sum) : !rows
+    scf.yield %new, %next : !rows, !rows
+  }
+  %top = tile.map max(%max, %sink) : !rows
+  %fall = tile.map sub(%max, %top) : !rows
+  %beta = tile.map exp2(%fall) : !rows
+  %mass = tile.map mul(%total, %beta) : !rows
+  %below = tile.map sub(%sink, %top) : !rows
+  %weight = tile.map exp2(%below) : !rows
+  %all = tile.map add(%mass, %weight) : !rows
+  %share = tile.map div(%mass, %all) : !rows
+  tile.store(%out, %share)
+} loc("sink":1:0)
+
+// -----
+
 // A maximum that is written must be the true one.
 // CHECK-LABEL: tile.kernel stored_maximum
 // CHECK:      attn.softmax({{.*}}, %m) : tensor
