@@ -34,7 +34,7 @@ class AttnccError(Exception):
     """Base class of attncc's errors."""
 
     def __init__(self, message: str, where: SourceLine | None = None, way_out: str | None = None):
-        super().__init__(message, where, way_out)
+        Exception.__init__(self, message, where, way_out)
         self.message, self.where, self.way_out = message, where, way_out
 
     def __str__(self) -> str:

@@ -30,6 +30,10 @@ _HINTS = {field.name for field in fields(CUDAOptions)} - {"arch"}
 """Triton's launch options. They matter only if the kernel steps down to stock Triton."""
 
 
+class _TooBigError(ResourceError, OutOfResources):
+    """`triton.autotune` skips a configuration that raises Triton's own error."""
+
+
 @dataclass(frozen=True)
 class Call:
     """A launch's arguments, bound to the kernel's parameters."""
@@ -46,7 +50,7 @@ class Call:
         return [name for name, value in self.bound.items() for _ in flattened([value])]
 
 
-def _target_for(device: torch.device) -> Target:
+def target_for(device: torch.device) -> Target:
     if device.type == "cpu":
         return SM90
     gpu = cuda.device(device.index)
@@ -100,8 +104,8 @@ class Kernel(JITFunction):
         call = self.bind(args, kwargs)
         tensors = checks.tensors_in(call.args)
         device = checks.common_device(tensors, lambda: call.names)
-        grid = checks.normal_grid(grid(call.bound) if callable(grid) else grid)
-        compiled = self.prepare(call, _target_for(device), tensors, assemble=device.type == "cuda")
+        grid = checks.normal_grid(grid, call.bound)
+        compiled = self.prepare(call, target_for(device), tensors, assemble=device.type == "cuda")
         if 0 in grid:
             return compiled
         if device.type == "cpu":
@@ -142,6 +146,8 @@ class Kernel(JITFunction):
             _ = compiled._built if assemble else compiled._lowered
         except UnsupportedError as error:
             error.where = error.where or definition_line(self)
+            if self.strict and isinstance(error, ResourceError):
+                raise _TooBigError(error.message, error.where, error.way_out) from None
             if self.strict:
                 raise
             message = f"`{self.__name__}` steps down to stock Triton: {error.message}"
@@ -155,7 +161,7 @@ class Kernel(JITFunction):
                 self._stock.run(grid=grid, warmup=False, **call.bound, **call.hints)
         except OutOfResources as error:
             message = f"stock Triton needs {error.required} of {error.name} too, and {error.limit} is the limit"
-            raise ResourceError(message, definition_line(self), "use smaller tiles or fewer stages") from None
+            raise _TooBigError(message, definition_line(self), "use smaller tiles or fewer stages") from None
 
 
 def _simulate(compiled: CompiledKernel, call: Call, grid: tuple[int, int, int]) -> None:

@@ -71,6 +71,8 @@ def _identities(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue
         return args[0]
     if len(args) != 2:
         return None
+    if args[0] is args[1] and kind == "sub" and is_index(result):
+        return b.constant(0, result.type)
     if (last is not None and last == neutral(kind, result)) or (args[0] is args[1] and kind in ("and", "or")):
         return args[0]
     if (last == 0 and kind in ("mul", "and")) or (last == 1 and kind == "or" and element_of(result) == i1):
@@ -93,11 +95,13 @@ def _selects(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | 
             return b.select(b.map("and", keep, inner[0]), inner[1], fill)
         if (pair := operands(keep, "gt", "ge", "lt", "le")) and is_float(x) and set(pair) == {x, fill}:
             return b.map("max" if (pair[0] is x) == (kind_of(keep) in ("gt", "ge")) else "min", x, fill)
-    for x, other in either_order(result, "add") if is_float(result) else ():
+    if kind not in ("add", "mul") or not is_float(result):
+        return None
+    for x, other in either_order(result, "add"):
         choice = operands(other, "select")
         if choice and {number(choice[1]), number(choice[2])} == {0, -math.inf}:
             return b.select(b.negate(choice[0]) if number(choice[1]) else choice[0], x, -math.inf)
-    for x, other in either_order(result, "mul") if is_float(result) else ():
+    for x, other in either_order(result, "mul"):
         if (flag := operands(other, "castu")) and element_of(flag[0]) == i1:
             return b.select(flag[0], x, 0.0)
 
@@ -111,14 +115,14 @@ def _indices(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | 
         for first, second in either_order(result, kind):
             if compare("le" if kind == "min" else "ge", first, second):
                 return first
-    if kind in ("add", "sub"):
+    if kind in ("add", "sub") and any(operands(arg, "add", "sub", "mul") for arg in args):
         form = linear(result)
         if not form.terms or (not form.constant and list(form.terms.values()) == [1]):
             return form.build(b, result)
     if kind == "shr" and (bits := number(args[1])) is not None and 0 <= bits < 31:
         form, size = linear(args[0]), 1 << int(bits)
         if all(factor % size == 0 for factor in form.terms.values()):
-            return type(form)({a: f / size for a, f in form.terms.items()}, form.constant // size).build(b, result)
+            return type(form)({a: f // size for a, f in form.terms.items()}, form.constant // size).build(b, result)
 
 
 def _by_scalar(value: SSAValue, kind: str) -> Args:

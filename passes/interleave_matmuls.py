@@ -37,6 +37,7 @@ class InterleaveMatmulsPass(KernelPass):
     name = "attn-interleave-matmuls"
     rotate: bool = True
     ping_pong: bool = True
+    overlapping: tuple[int, ...] = ()
 
     def run(self, kernel: tile.KernelOp) -> None:
         *consumers, producer = pipe.roles_of(kernel)
@@ -75,6 +76,7 @@ class InterleaveMatmulsPass(KernelPass):
             self.remark(dots[0], "each step's matmuls run while the next step's are issued")
             _stream(loop, dots)
             return set()
+        _check_steps_independent(loop, self.overlapping)
         late = _late_ops(loop, graph, dots)
         channels = {op.channel for op in late if isinstance(op, pipe.GetOp)}
         turns = "" if turn is None else ", and the consumers take turns"
@@ -83,6 +85,13 @@ class InterleaveMatmulsPass(KernelPass):
         )
         _overlap(rotate(loop, late), turn)
         return channels
+
+
+def _check_steps_independent(loop: scf.ForOp, overlapping: Collection[int]) -> None:
+    writes = [op for op in loop.walk() if isinstance(op, Write | tile.SyncOp)]
+    for load in find(loop, tile.LoadOp):
+        if any(isinstance(write, tile.SyncOp) or may_overlap(load, write, overlapping) for write in writes):
+            raise DeclinedError(load, "the loop writes what it reads, so its steps do not overlap")
 
 
 def _feeds(graph: Dependencies, dot: tile.DotOp, others: Collection[Operation]) -> bool:
@@ -102,10 +111,6 @@ def _late_ops(loop: scf.ForOp, graph: Dependencies, dots: Sequence[tile.DotOp]) 
     waiting = dependents(recurring, within=loop)
     if not any(dot.result not in waiting and graph.before([dot]).isdisjoint(set(dots) - {dot}) for dot in first):
         raise DeclinedError(dots[0], "no matmul of a step can start before those of the previous step have finished")
-    writes = [op for op in loop.walk() if isinstance(op, Write | tile.SyncOp)]
-    for load in find(loop, tile.LoadOp):
-        if any(isinstance(write, tile.SyncOp) or may_overlap(load, write, ()) for write in writes):
-            raise DeclinedError(load, "the loop writes what it reads, so its steps do not overlap")
 
     computed = graph.after(first)
     for op in reversed(graph.ops):

@@ -139,7 +139,9 @@ class _Lowering:
     def _look(self, b: Builder, first: SSAValue) -> Values:
         """The maximum to use, the same if finite and else 0, whether it has moved, and whether it is huge."""
         old, rising = self.op.maximum, b.map("ge", self.gain, 0.0)
-        (peaks,) = b.if_(rising, lambda b: [self._fold(b, "max", self.base)], lambda b: [self._fold(b, "min", self.base)])
+        (peaks,) = b.if_(
+            rising, lambda b: [self._fold(b, "max", self.base)], lambda b: [self._fold(b, "min", self.base)]
+        )
         peaks = named(b.mul(peaks, self.gain), "peaks")
         grew = b.map("or", first, self._any_above(b, b.sub(peaks, b.expand(old, 1)), self.limit - _LAZY_MARGIN))
         grew = b.constant(True, i1) if self.mode == "eager" else named(grew, "grew")
@@ -160,7 +162,9 @@ class _Lowering:
         (first, wary, strikes), no = (flag.targets[0] for flag in flags), b.constant(False, i1)
 
         trusted = [op.maximum, op.maximum, no, no]
-        raised, finite, grew, huge = b.if_(b.map("or", wary, not hopeful), lambda b: self._look(b, first), lambda _: trusted)
+        raised, finite, grew, huge = b.if_(
+            b.map("or", wary, not hopeful), lambda b: self._look(b, first), lambda _: trusted
+        )
         # A huge maximum needs the exact form. A step that can be redone leaves that to the redo.
         redoable = b.map("and", b.negate(first), hopeful)
         fused = [self.base, b.mul(self.gain, op.unit), b.mul(finite, op.unit)]

@@ -39,7 +39,7 @@ def pipeline(
         LowerSoftmaxPass(schedule.softmax),
         schedule.mask_ranges and DropFullMasksPass(),
         AssignRolesPass(schedule.consumers, tuple(overlapping), target.name),
-        InterleaveMatmulsPass(schedule.interleave, schedule.ping_pong),
+        InterleaveMatmulsPass(schedule.interleave, schedule.ping_pong, tuple(overlapping)),
         AssignLayoutsPass(),
         InsertBarriersPass(schedule.stages, reserve, target.name),
         AllocateRegistersPass(allow_spills, target.name),

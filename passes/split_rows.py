@@ -135,7 +135,7 @@ class _Splitter(OnDemand[Axis]):
         if axis is None:
             if op.results and op.results[0].first_use is not None:
                 raise DeclinedError(op, "every row needs the result of this atomic")
-            b = Builder.before(op)
+            b = Builder.after(op)
             b.if_(b.map("eq", self.part, 0), lambda inner: _moved(inner, op), lambda _: ())
         elif isinstance(op, tile.StoreBoxOp):
             self._cut_box(op, axis)

@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import Control, defined_in, erase, joins, replace
-from attncc.dialects.pipe import RoleOp
+from attncc.dialects.pipe import RoleOp, roles_of
 from attncc.dialects.types import is_tile, layout_of, shape_of
 from attncc.passes.analysis.linear import compare
 from attncc.passes.analysis.match import number
@@ -21,26 +21,23 @@ Known = ChainMap[Hashable, Operation]
 
 def tidy(kernel: tile.KernelOp) -> None:
     remove_dead_code(kernel)
-    while _simplify(kernel.body.block, ChainMap()) | remove_dead_code(kernel):
-        pass
+    for root in roles_of(kernel) or [kernel]:
+        while _simplify(root.body.block, ChainMap()):
+            remove_dead_code(root)
     kernel.drop_unused_parameters()
 
 
-def remove_dead_code(kernel: tile.KernelOp) -> bool:
+def remove_dead_code(root: tile.KernelOp | RoleOp) -> None:
     """Keep what the effects need. This also removes variables that a loop carries only for their own sake."""
-    everything = list(kernel.walk())
-    ops, values = needed_by([kernel, *filter(has_effect, everything)])
-    changed = False
+    everything = list(root.walk())
+    ops, values = needed_by([root, *filter(has_effect, everything)])
     for op in reversed(everything):
         if op in ops:
             for join in reversed(joins(op)):
                 if values.isdisjoint(join.targets):
                     join.remove()
-                    changed = True
         elif not isinstance(op, scf.YieldOp | scf.ConditionOp):
             erase(op)
-            changed = True
-    return changed
 
 
 def _inline(block: Block, op: scf.IfOp) -> None:
@@ -158,7 +155,7 @@ def _simplify_regions(op: Operation, known: Known) -> bool:
     changed = False
     for region in op.regions:
         for block in region.blocks:
-            isolated = isinstance(op, RoleOp | tile.CombineOp)
+            isolated = isinstance(op, tile.CombineOp)
             changed |= _simplify(block, ChainMap() if isolated else known.new_child())
     if isinstance(op, scf.ForOp):
         changed |= _hoist(op)

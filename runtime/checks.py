@@ -12,7 +12,8 @@ _MAX_PROGRAMS = 2**31 - 2**16
 """Tickets are 32-bit, and run past the last program by the number of CTAs."""
 
 
-def normal_grid(grid: Any) -> tuple[int, int, int]:
+def normal_grid(grid: Any, bound: dict[str, Any]) -> tuple[int, int, int]:
+    grid = grid(bound) if callable(grid) else grid
     try:
         x, y, z = (*map(operator.index, grid), *(1,) * (3 - len(grid)))
     except (TypeError, ValueError):

@@ -6,7 +6,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import attn, hw, pipe, tile
-from attncc.dialects.control import joins, terminator
+from attncc.dialects.control import inputs_of, joins, terminator
 from attncc.dialects.layout import ConvertOp
 from attncc.dialects.syntax import from_attribute, source_line
 from attncc.dialects.types import FutureType, element_bytes, element_of, is_tile, shape_of
@@ -50,12 +50,29 @@ def _move(f: Function, names: Sequence[str], values: Sequence[SSAValue]) -> None
         f.line(" = ".join(", ".join(side) for side in zip(*pairs, strict=True)))
 
 
+def _loop_body(f: Function, block: Block, name: str) -> Sequence[SSAValue]:
+    """Emit a loop's body and return what it yields. Triton traces a body twice at each level, but a function once."""
+    yielded = terminator(block).operands
+    if not any(isinstance(op, hw.MmaOp) for op in block.walk()):
+        emit_block(f, block)
+        return yielded
+    inner = Function(f.module)
+    used = [value for op in block.ops for value in inputs_of(op) if not isinstance(value.owner, tile.ConstantOp)]
+    captured = [value for value in dict.fromkeys(used) if value.owner is block or not block.is_ancestor(value.owner)]
+    returned = [value for value in dict.fromkeys(yielded) if value in used and value not in captured]
+    parameters = [inner.declare(value) for value in captured]
+    emit_block(inner, block)
+    inner.line(f"return {', '.join(inner[value] for value in returned)}")
+    function = f.module.function(name, inner.source("@name", parameters))
+    f.assign(returned, f"{function}({', '.join(f[value] for value in captured)})")
+    return yielded
+
+
 def _for(f: Function, op: scf.ForOp) -> None:
     block, names = op.body.block, [f.declare(*join.targets) for join in joins(op)]
     _move(f, names, op.iter_args)
     with f.block(f"for {f.declare(block.args[0])} in range({f.listed(op.operands[:3])}):"):
-        emit_block(f, block)
-        _move(f, names, terminator(block).operands)
+        _move(f, names, _loop_body(f, block, "step"))
 
 
 def _if(f: Function, op: scf.IfOp) -> None:
@@ -79,8 +96,7 @@ def _while(f: Function, op: scf.WhileOp) -> None:
 
     run_test(op.operands)
     with f.block(f"while {names[0]}:"):
-        emit_block(f, body)
-        run_test(terminator(body).operands)
+        run_test(_loop_body(f, body, "body"))
 
 
 def _combiner(f: Function, kind: str, value: SSAValue) -> str:

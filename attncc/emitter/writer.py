@@ -89,8 +89,8 @@ class Function:
         self.depth -= 1
 
     def declare(self, *values: SSAValue) -> str:
-        """One new variable for all these values."""
-        name = self.names.fresh(values[0].name_hint and values[0].name_hint.lower())
+        """One new variable for all these values. Its name cannot hide a constant or a shared function."""
+        name = self.names.fresh(re.sub(r"^[^a-z]+", "", (values[0].name_hint or "").lower()))
         self.variables.update(dict.fromkeys(values, name))
         return name
 

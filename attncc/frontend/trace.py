@@ -10,7 +10,7 @@ import triton
 from triton._C.libtriton import ir  # pyright: ignore[reportMissingImports]
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
-from triton.compiler.errors import CompilationError
+from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime.jit import JITFunction, get_jit_fn_file_line
 
 from attncc.errors import CompileError, SourceLine
@@ -18,6 +18,10 @@ from attncc.target import Target
 
 TRITON_HOME = str(Path(triton.__file__).parent)
 SENTINEL = "attncc.sentinel"
+
+
+class _StaticAssertionError(CompileError, CompileTimeAssertionFailure):
+    """`triton.autotune` skips a configuration that raises Triton's own error."""
 
 
 @functools.cache
@@ -93,4 +97,6 @@ def _located(error: CompilationError, function: JITFunction) -> CompileError:
                 scope = [value for value in owner.get_capture_scope().values() if isinstance(value, JITFunction)]
         cause = cause.__cause__
     way_out = "this line is not valid Triton: correct it as you would under @triton.jit"
-    return CompileError(message or "static assertion failed", where, way_out)
+    if isinstance(error, CompileTimeAssertionFailure):
+        return _StaticAssertionError(f"static assertion failed: {message}", where, "change the constants")
+    return CompileError(message, where, way_out)

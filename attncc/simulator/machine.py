@@ -23,7 +23,7 @@ from attncc.simulator.settings import Settings
 
 Grid = tuple[int, int, int]
 Trace = dict[str, list[Event]]
-"""What each role of the first CTA did."""
+"""What each role did, CTA after CTA. It makes sense on a single SM."""
 
 
 @dataclass(eq=False)
@@ -63,9 +63,7 @@ def simulate(
         given = zip(kernel.body.block.args, parameter_values(kernel, args, grid, queue), strict=True)
         values = {parameter: _converted(parameter, value) for parameter, value in given}
         indices = itertools.product(*map(range, reversed(ctas)))
-        waiting = (
-            _start(kernel, Cta((x, y, z), ctas, memory), values, None if x + y + z else trace) for z, y, x in indices
-        )
+        waiting = (_start(kernel, Cta((x, y, z), ctas, memory), values, trace) for z, y, x in indices)
         _run(waiting, settings)
     if queue.item():
         raise SimulationError("the kernel leaves its queue's counter at a value other than 0")

@@ -37,7 +37,7 @@ class Event(NamedTuple):
     signal: Hashable = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Cta:
     index: tuple[int, int, int]
     grid: tuple[int, int, int]
@@ -293,13 +293,13 @@ class Role:
     def _turn(self, op: hw.TurnOp) -> Steps:
         given, taken, consumer = self.cta.turns_given, self.cta.turns_taken, op.consumer.value.data
         if isinstance(op, hw.AwaitTurnOp):
-            self._note(("turn", consumer, taken[consumer]))
+            self._note((self.cta, consumer, taken[consumer]))
             yield Waiting(lambda: given[consumer] > taken[consumer], "its turn")
             taken[consumer] += 1
         elif given[consumer] > taken[consumer]:
             raise RaceError(f"consumer {consumer} is given the turn again before it has taken it")
         else:
-            self._note(("turn", consumer, given[consumer]))
+            self._note((self.cta, consumer, given[consumer]))
             given[consumer] += 1
         return ()
 

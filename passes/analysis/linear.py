@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32, i64
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
@@ -17,20 +17,21 @@ _LARGEST_STRIDE = 1 << 20
 """A larger factor is more likely a hash, which is meant to wrap."""
 
 
+Ratio = int | Fraction
+
+
 @dataclass(frozen=True)
 class Linear:
-    terms: Mapping[SSAValue, Fraction]
-    constant: Fraction = Fraction(0)
+    terms: Mapping[SSAValue, Ratio]
+    constant: Ratio = 0
 
     def __add__(self, other: "Linear | int") -> "Linear":
         if isinstance(other, int):
             return Linear(self.terms, self.constant + other)
-        sums = {
-            atom: self.terms.get(atom, 0) + other.terms.get(atom, Fraction(0)) for atom in {**self.terms, **other.terms}
-        }
+        sums = {**self.terms, **{atom: self.terms.get(atom, 0) + factor for atom, factor in other.terms.items()}}
         return Linear({atom: factor for atom, factor in sums.items() if factor}, self.constant + other.constant)
 
-    def __mul__(self, factor: Fraction | int) -> "Linear":
+    def __mul__(self, factor: Ratio) -> "Linear":
         return Linear({atom: f * factor for atom, f in self.terms.items() if factor}, self.constant * factor)
 
     def __sub__(self, other: "Linear | int") -> "Linear":
@@ -49,12 +50,12 @@ def is_index(value: SSAValue) -> bool:
 
 
 def _atom(value: SSAValue) -> Linear:
-    return Linear({value: Fraction(1)})
+    return Linear({value: 1})
 
 
 def linear(value: SSAValue, depth: int = 12) -> Linear:
     if (constant := number(value)) is not None:
-        return Linear({}, Fraction(constant))
+        return Linear({}, int(constant))
     if isinstance(value.owner, tile.AssumeOp):
         return linear(value.owner.source, depth)
     args = operands(value, "add", "sub", "mul", "cast")
@@ -79,7 +80,7 @@ def _bounds(atom: SSAValue, lower: bool) -> Iterator[list[Linear]]:
     if isinstance(op, scf.ForOp) and atom is op.body.block.args[0]:
         yield [linear(op.lb) if lower else linear(op.ub) - 1]
     elif isinstance(op, tile.GridOp) and lower:
-        yield [Linear({}, Fraction(isinstance(op, tile.NumProgramsOp)))]
+        yield [Linear({}, int(isinstance(op, tile.NumProgramsOp)))]
     elif kind in ("min", "max"):
         forms = [linear(arg) for arg in op.operands]
         yield from ([form] for form in forms) if lower == (kind == "max") else [forms]
@@ -90,13 +91,12 @@ def _bounds(atom: SSAValue, lower: bool) -> Iterator[list[Linear]]:
         yield [(linear(op.operands[0]) - (size - 1 if lower else 0)) * Fraction(1, size)]
 
 
-def _height(value: SSAValue, memo: dict[SSAValue, int]) -> int:
-    """Greater than the height of anything that bounds `value`."""
-    if value not in memo:
-        op = defining_op(value)
-        below = op.operands[:3] if isinstance(op, scf.ForOp) or isinstance(value.owner, Operation) else ()
-        memo[value] = 1 + max((_height(arg, memo) for arg in below if is_index(arg)), default=0)
-    return memo[value]
+def _height(atom: SSAValue, memo: dict[SSAValue, int]) -> int:
+    """Greater than the height of any atom that bounds this one."""
+    if atom not in memo:
+        forms = (form for lower in (True, False) for way in _bounds(atom, lower) for form in way)
+        memo[atom] = 1 + max((_height(below, memo) for form in forms for below in form.terms), default=0)
+    return memo[atom]
 
 
 def never_negative(form: Linear) -> bool:
@@ -109,7 +109,7 @@ def never_negative(form: Linear) -> bool:
             return form.constant > -1  # the form that we began with is a whole number
         if next(budget, None) is None:
             return False
-        atom = max(form.terms, key=lambda value: _height(value, heights))
+        atom = max(form.terms, key=lambda value: len(form.terms) > 1 and _height(value, heights))
         factor = form.terms[atom]
         rest = form - _atom(atom) * factor
         return any(all(prove(rest + bound * factor) for bound in way) for way in _bounds(atom, lower=factor > 0))

@@ -1,0 +1,167 @@
+"""What each subcommand of `attncc` does."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from attncc.cli import bench, problem
+from attncc.cli.compare import max_error, tolerance
+from attncc.cli.problem import Problem, Size, UsageError
+from attncc.compiled import CompiledKernel
+from attncc.kernel import target_for
+from attncc.lowering import kernel_of
+from attncc.modelling import model
+from attncc.runtime.checks import normal_grid
+from attncc.schedule import Schedule
+from attncc.simulator.machine import simulate
+from attncc.simulator.settings import Settings, simulation
+from attncc.target import TARGETS, target_named
+
+_SUFFIXES = {"ttir": "ttir", "gluon": "gluon.py", "ptx": "ptx", "cubin": "cubin", "sass": "sass"}
+
+
+def _schedule(base: Schedule, flags: Sequence[str]) -> Schedule:
+    changes = {name: problem.constant(text) for name, text in problem.pairs("--schedule", flags).items()}
+    names = [field.name for field in fields(Schedule)]
+    if unknown := changes.keys() - set(names):
+        raise UsageError(f"a schedule has no {', '.join(sorted(unknown))}", way_out=f"choose from {', '.join(names)}")
+    try:
+        return replace(base, **changes)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+class _Input:
+    """The FILE or FILE:NAME of a command line."""
+
+    def __init__(self, options: Namespace):
+        path, _, name = (options.file, "", "") if Path(options.file).exists() else options.file.rpartition(":")
+        self.options, self.path, self.name = options, Path(path or options.file), name if path else "kernel"
+        self.module: ModuleType = problem.load_module(self.path)
+        self.bare = bool(options.arg or options.const)
+        self.size = Size(options.batch, options.heads, options.length)
+
+    def problem(self, device: str, to_run: bool = True) -> Problem:
+        options = self.options
+        if not self.bare:
+            made = problem.from_inputs(
+                self.module, problem.make_inputs(self.module, self.size, options.dtype, device), self.name
+            )
+        elif to_run and options.grid is None:
+            raise UsageError("a bare kernel needs a grid to run on", way_out="add one, as in --grid 4,2")
+        else:
+            flags = problem.pairs("--arg", options.arg), problem.pairs("--const", options.const)
+            made = problem.from_flags(
+                problem.member(self.module, self.name), *flags, options.grid if to_run else None, device
+            )
+        made.kernel.strict |= options.strict
+        made.kernel.schedule = _schedule(made.kernel.schedule, options.schedule)
+        return made
+
+    def compile(self, made: Problem) -> CompiledKernel:
+        return made.kernel.compile(*made.args, arch=self.options.arch, **made.constants)
+
+
+def _stage(compiled: CompiledKernel, stage: str) -> tuple[str, bytes]:
+    if stage in _SUFFIXES:
+        content = getattr(compiled, stage)
+        return _SUFFIXES[stage], content if isinstance(content, bytes) else content.encode()
+    name = next((name for name in compiled.ir if stage in (name, name.removeprefix("attn-"))), None)
+    if name is None:
+        stages = ", ".join(["ttir", *compiled.ir, *list(_SUFFIXES)[1:]])
+        raise UsageError(f"this compilation has no stage {stage!r}", way_out=f"choose from {stages}")
+    return f"{name}.mlir", compiled.ir[name].encode()
+
+
+def compile_(options: Namespace) -> int:
+    source = _Input(options)
+    compiled = source.compile(source.problem("cpu", to_run=False))
+    stages = [_stage(compiled, stage) for stage in options.emit or ("ptx", "cubin")]
+    if options.output == "-":
+        sys.stdout.buffer.write(b"".join(content for _, content in stages))
+        return 0
+    print(compiled.report)
+    Path(options.output).mkdir(parents=True, exist_ok=True)
+    for suffix, content in stages:
+        (path := Path(options.output, f"{source.path.stem}.{suffix}")).write_bytes(content)
+        print(f"wrote {path}")
+    return 0
+
+
+def _device(options: Namespace) -> str:
+    capabilities = {target.capability: name for name, target in TARGETS.items()}
+    major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+    suits = capabilities.get(10 * major + minor) == target_named(options.arch).name
+    if options.device == "cuda" and not suits:
+        raise UsageError(f"there is no {options.arch} GPU here", way_out="leave out --device to use the simulator")
+    return options.device or ("cuda" if suits else "cpu")
+
+
+def _unscheduled(source: _Input, device: str) -> Sequence[torch.Tensor]:
+    """A bare kernel's reference is the kernel itself, before any pass."""
+    twin = source.problem(device)
+    if device == "cuda":
+        twin.on_stock_triton({})()
+    else:
+        call = twin.kernel.bind(twin.args, twin.constants)
+        imported = twin.kernel.prepare(call, target_for(torch.device(device)), {}, assemble=False)._imported
+        simulate(kernel_of(imported), call.args, normal_grid(twin.grid, call.bound), Settings())
+    return twin.outputs
+
+
+def run(options: Namespace) -> int:
+    source, device = _Input(options), _device(options)
+    made = source.problem(device)
+    with simulation(options.sms, options.seed):
+        made.launch()
+    place = f"on {torch.cuda.get_device_name()}" if device == "cuda" else f"in the simulator, on {options.sms} SMs"
+    print(f"{source.path.name} ran {place}" + ("" if source.bare else f": {options.dtype}, {source.size}"))
+    expected = _unscheduled(source, device) if source.bare else problem.member(source.module, "reference")(made.inputs)
+    wrong = False
+    for index, (actual, reference) in enumerate(zip(made.outputs, expected, strict=True)):
+        error, limit = max_error(actual, reference), tolerance(actual, reference, [made.outputs[0].dtype])
+        print(f"output {index}: max error {error:.3g}, limit {limit:.3g}: {'ok' if error <= limit else 'WRONG'}")
+        wrong |= error > limit
+    return int(wrong)
+
+
+def explain(options: Namespace) -> int:
+    from attncc.cli import explain  # Matplotlib takes half a second to import
+
+    source = _Input(options)
+    runnable = not source.bare or options.grid is not None
+    made = source.problem("cpu", to_run=runnable)
+    compiled = source.compile(made)
+    print(f"{compiled.report}\n\n{explain.by_line(compiled.report.remarks)}\n")
+    if not runnable or not compiled.report.specialised:
+        print("no timeline: " + ("the kernel has no roles" if runnable else "that needs --grid and shapes"))
+        return 0
+    call = made.kernel.bind(made.args, made.constants)
+    timeline = model(compiled, call, normal_grid(made.grid, call.bound))
+    Path(options.output).mkdir(parents=True, exist_ok=True)
+    explain.draw(timeline, source.path.name, path := Path(options.output, f"{source.path.stem}.timeline.png"))
+    print(f"{explain.summary(timeline)}\nwrote {path}")
+    return 0
+
+
+def bench_(options: Namespace) -> int:
+    modules = [problem.load_module(Path(file)) for file in options.files]
+    if not torch.cuda.is_available():
+        raise UsageError("benchmarks need a GPU, and there is none", way_out="`attncc explain` gives modelled cycles")
+    schedule, path = _schedule(Schedule(), options.schedule), Path(options.output)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    record = {**bench.environment(), "cases": []}
+    for file, module in zip(options.files, modules, strict=True):
+        for size in (Size(*shape) for shape in options.shape or [(2, 32, 8192)]):
+            case = bench.measure(module, size, options.dtype, options.q_scale, schedule, options.rounds)
+            print(f"{file}: {options.dtype}, {size}\n{bench.table(case)}\n", flush=True)
+            record["cases"].append({"kernel": Path(file).stem, **case})
+            path.write_text(json.dumps(record, indent=1) + "\n")
+    print(f"wrote {path}")
+    return 0
