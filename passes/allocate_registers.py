@@ -36,7 +36,7 @@ class AllocateRegistersPass(KernelPass):
     arch: str = "sm90"
 
     def run(self, kernel: tile.KernelOp) -> None:
-        *consumers, producer = pipe.roles_of(kernel)
+        *consumers, producer = self.roles(kernel)
         pressures = [_Pressure(role) for role in consumers]
         groups = sum(role.warps.value.data // 4 for role in consumers)
         # A CTA starts with the same number for each warpgroup, so only a multiple of 8 of those can be shared out.
@@ -68,7 +68,8 @@ class _Pressure:
     def __init__(self, role: pipe.RoleOp):
         self.peak, self.at = _SCALARS, role
         sources = (op for op in role.walk() if isinstance(op, hw.MmaOp | pipe.ReadOp | tile.LoadOp))
-        self.data = dependents(result for op in sources for result in op.results if layout_of(result))
+        sources = (op for op in sources if layout_of(op.results[0]))
+        self.data = dependents((result for op in sources for result in op.results), only=layout_of)
         self._scan(role.body.block, set())
 
     def _weight(self, value: SSAValue) -> int:

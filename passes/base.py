@@ -10,9 +10,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
+from attncc.dialects.pipe import RoleOp, roles_of
 from attncc.dialects.syntax import source_line
 from attncc.dialects.tile import KernelOp
-from attncc.errors import SourceLine
+from attncc.errors import CompileError, SourceLine
 from attncc.passes.tidy import tidy
 
 
@@ -60,6 +61,12 @@ class KernelPass(ModulePass):
             if isinstance(kernel, KernelOp):
                 self.run(kernel)
                 tidy(kernel)
+
+    def roles(self, kernel: KernelOp) -> list[RoleOp]:
+        """The consumers, then the producer, for a pass that cannot run before there are any."""
+        if len(roles := roles_of(kernel)) < 2:
+            raise CompileError(f"{self.name} needs a kernel with roles", way_out="run attn-assign-roles first")
+        return roles
 
     def remark(self, op: Operation, text: str, applied: bool = True) -> None:
         remarks, remark = _remarks.get(), Remark(self.name, source_line(op), applied, text)

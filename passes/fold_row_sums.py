@@ -27,7 +27,8 @@ class FoldRowSumsPass(KernelPass):
         for loop in find(kernel, scf.ForOp):
             for total in map(as_sum, joins(loop)):
                 if total and total.terms and not total.products and element_of(total.terms[0]) == f32:
-                    reductions = [term.owner for term in total.terms if isinstance(term.owner, tile.ReduceOp)]
+                    whole = [term.owner for term in total.terms if term.type == total.join.targets[0].type]
+                    reductions = [op for op in whole if isinstance(op, tile.ReduceOp)]
                     if len(reductions) == len(total.terms) and all(map(_is_row_sum, reductions)):
                         _fold(loop, total, reductions)
                         self.remark(reductions[0], "each thread keeps its own part of this sum until the loop ends")

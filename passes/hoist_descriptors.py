@@ -104,7 +104,7 @@ def _through_pointers(op: tile.DescribeOp, access: Operation) -> None:
             index = b.add(b.value(tile.RangeOp, tensor(i32, [box[axis]])), index)
             for position, other in enumerate(kept):
                 index = index if other == axis else b.expand(index, position)
-        pointers = b.map("offset", pointers, b.mul(b.cast(index, i64), stride))
+        pointers = b.map("offset", pointers, b.mul(b.cast(index, i64), b.cast(stride, i64)))
         mask = b.map("and", mask, b.map("and", b.map("ge", index, 0), b.map("lt", index, size)))
 
     shape, matrix = shape_of(pointers), tile.box_as_matrix(op.result)

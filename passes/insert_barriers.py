@@ -18,6 +18,7 @@ from attncc.dialects.types import (
     size_in_bytes,
     tensor,
 )
+from attncc.passes.analysis.slices import is_pure
 from attncc.passes.base import KernelPass
 from attncc.passes.issue import channel_of, is_slot
 from attncc.passes.plan_memory import MemoryPlan, plan_memory, staging_of
@@ -43,14 +44,15 @@ class InsertBarriersPass(KernelPass):
     arch: str = "sm90"
 
     def run(self, kernel: tile.KernelOp) -> None:
+        roles = self.roles(kernel)
         plan = plan_memory(kernel, self.stages, target_named(self.arch).shared_bytes - self.reserve)
-        roles = pipe.roles_of(kernel)
         _stage_stores(kernel, plan, Builder.before(roles[0]))
         rings = {channel.result: _Ring(channel, slots) for channel, slots in plan.slots.items()}
         for channel, slots in plan.slots.items():
             self.remark(channel, f"a ring of {slots} slot(s) of {size_in_bytes(channel.result)} bytes")
         for role in roles:
             _lower_role(role, rings)
+            _merge_fences(role)
         for channel in plan.slots:
             erase(channel)
 
@@ -145,6 +147,16 @@ def _lower_role(role: pipe.RoleOp, rings: dict[SSAValue, _Ring]) -> None:
                 b.create(hw.FenceOp)
             b.create(hw.ArriveOp, ring.empty, op.slot)
             erase(op)
+
+
+def _merge_fences(role: pipe.RoleOp) -> None:
+    """One fence serves for several waits in a row."""
+    for fence in find(role, hw.FenceOp):
+        op = fence.next_op
+        while op is not None and (is_pure(op) or isinstance(op, hw.WaitOp)):
+            op = op.next_op
+        if isinstance(op, hw.FenceOp):
+            erase(fence)
 
 
 def _lower_put(op: pipe.AnyPutOp, ring: _Ring, count: SSAValue) -> None:

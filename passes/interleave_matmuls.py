@@ -40,7 +40,7 @@ class InterleaveMatmulsPass(KernelPass):
     overlapping: tuple[int, ...] = ()
 
     def run(self, kernel: tile.KernelOp) -> None:
-        *consumers, producer = pipe.roles_of(kernel)
+        *consumers, producer = self.roles(kernel)
         delayed: dict[Attribute, set[SSAValue]] = {}
         for index, role in enumerate(consumers):
             turn = index if self.ping_pong and len(consumers) == 2 else None

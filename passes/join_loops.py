@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
@@ -6,9 +7,10 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import attn, tile
 from attncc.dialects.builder import Builder, Values, named
-from attncc.dialects.control import defined_in, find, replace, terminator, users
+from attncc.dialects.control import defined_in, defining_op, find, replace, terminator, users
+from attncc.dialects.functions import REDUCTIONS
 from attncc.dialects.types import DescriptorType, is_tile
-from attncc.passes.analysis.match import operands
+from attncc.passes.analysis.match import either_order, operands
 from attncc.passes.analysis.recurrence import counts_from_zero
 from attncc.passes.analysis.slices import first_effect, is_pure, recompute
 from attncc.passes.base import DeclinedError, KernelPass
@@ -50,7 +52,8 @@ def _alike(first: Operation, second: Operation) -> bool:
         type(first) is type(second)
         and properties[0] == properties[1]
         and not first.regions
-        and (first.operand_types, first.result_types) == (second.operand_types, second.result_types)
+        and first.result_types == second.result_types
+        and Counter(first.operand_types) == Counter(second.operand_types)
         and all(
             a is b for a, b in zip(first.operands, second.operands, strict=True) if isinstance(a.type, DescriptorType)
         )
@@ -69,7 +72,8 @@ def _check(first: scf.ForOp, second: scf.ForOp) -> None:
             raise DeclinedError(op, "this access lies between two loops that could otherwise be joined")
         op = op.next_op
     anchors = _anchors(first), _anchors(second)
-    if len(anchors[0]) != len(anchors[1]) or not all(map(_alike, *anchors)):
+    types = [[op.operand_types for op in ops] for ops in anchors]
+    if types[0] != types[1] or not all(map(_alike, *anchors)):
         raise DeclinedError(second, "this loop does not load and multiply as the one before it does")
 
 
@@ -139,11 +143,12 @@ class _Merger:
         if not any(computed):
             ours, theirs = (known.get(x, x) for x, known in zip(pair, self.known, strict=True))
             return ours if ours is theirs else None
-        if all(computed) and isinstance(one.owner, Operation) and isinstance(other.owner, Operation):
-            if _alike(one.owner, other.owner) and len(one.owner.results) == 1:
-                args = [self._share(*args) for args in zip(one.owner.operands, other.owner.operands, strict=True)]
+        ops = defining_op(one), defining_op(other)
+        if all(computed) and len(ops[0].results) == 1 and _alike(*ops):
+            for theirs in [ops[1].operands, *either_order(other, *REDUCTIONS)]:
+                args = [self._share(*args) for args in zip(ops[0].operands, theirs, strict=True)]
                 if None not in args:
-                    return b.like(one.owner, [arg for arg in args if arg]).results[0]
+                    return b.like(ops[0], [arg for arg in args if arg]).results[0]
         for side, value in enumerate(pair):  # a mask that only one loop has
             if computed[side] and (choice := operands(value, "select")):
                 if kept := self._share(*((choice[1], other) if side == 0 else (one, choice[1]))):

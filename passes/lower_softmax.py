@@ -4,7 +4,7 @@ from typing import get_args
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import bf16, f16, f32, i1, i32
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import attn, tile
 from attncc.dialects.builder import Builder, Values, named
@@ -78,6 +78,10 @@ def _is_at_most(value: SSAValue, weights: SSAValue) -> bool:
     return value is weights or (bool(choice) and all(number(x) == 0 or _is_at_most(x, weights) for x in choice[1:]))
 
 
+def _packs(op: Operation) -> bool:
+    return isinstance(op, attn.FoldOp) or (isinstance(op, tile.MapOp) and op.kind.data == "cast")
+
+
 def _safest_mode(op: attn.SoftmaxOp) -> tuple[Rescale, str]:
     if op.stale is None:
         return "eager", "the true maximum is needed"
@@ -86,7 +90,7 @@ def _safest_mode(op: attn.SoftmaxOp) -> tuple[Rescale, str]:
             element_of(value) == f16 and _is_at_most(operands(value, "cast")[0], op.weights)
         ):
             return "eager", f"a larger weight could overflow {element_of(value)}"
-    if not all(isinstance(user, attn.FoldOp) or kind_of(user.results[0]) == "cast" for user in users(op.weights)):
+    if not all(map(_packs, users(op.weights))):
         return "lazy", "redoing a tile would keep the weights in registers beside the scores"
     return "optimistic", ""
 
@@ -190,14 +194,15 @@ class _Lowering:
             scaled = [b.mul(total, b.expand(rescale, 1) if len(shape_of(total)) == 2 else rescale) for total in sums]
             struck = b.add(strikes, b.map("castu", failed, to=i32))
             unsettled = self._any_above(b, b.map("abs", maximum), _TOO_WIDE * (self.limit + self.headroom))
-            return [maximum, b.map("or", unsettled, b.map("ge", struck, _STRIKES)), struck, *outputs, *scaled]
+            return [maximum, b.map("or", unsettled, b.map("ge", struck, _STRIKES)), struck, rescale, *outputs, *scaled]
 
         hoped = read(b, weights)
-        unchanged = [op.maximum, wary, strikes, *hoped, *sums]
+        unchanged = [op.maximum, wary, strikes, b.constant(1.0, op.rescale.type), *hoped, *sums]
         maximum, *results = b.if_(b.map("or", grew, failed), catch_up, lambda _: unchanged)
         for flag, value in zip(flags, [no, *results[:2]], strict=True):
             flag.set_sources([flag.sources[0], value])
-        for old, new in zip([*readers, *rescaled], results[2:], strict=True):
+        for old, new in zip([*readers, *rescaled], results[3:], strict=True):
             replace(old, [named(new, old.results[0].name_hint)])
         op.raised.replace_all_uses_with(named(maximum, op.maximum.name_hint))
+        op.rescale.replace_all_uses_with(results[2])
         op.weights.replace_all_uses_with(weights)

@@ -41,7 +41,7 @@ class _Input:
     """The FILE or FILE:NAME of a command line."""
 
     def __init__(self, options: Namespace):
-        path, _, name = (options.file, "", "") if Path(options.file).exists() else options.file.rpartition(":")
+        path, _, name = (options.file, "", "kernel") if Path(options.file).exists() else options.file.rpartition(":")
         self.options, self.path, self.name = options, Path(path or options.file), name if path else "kernel"
         self.module: ModuleType = problem.load_module(self.path)
         self.bare = bool(options.arg or options.const)

@@ -1,6 +1,7 @@
 """Run Triton's front end, and return its IR as text in MLIR's generic form."""
 
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,7 +89,7 @@ def _located(error: CompilationError, function: JITFunction) -> CompileError:
         if not isinstance(cause, CompilationError):
             message = str(cause) or type(cause).__name__
         else:
-            message = cause.error_message or message
+            message = re.sub(r"(?s)^\w+\((['\"])(.*)\1\)$", r"\2", cause.error_message or message)  # often a repr
             owner = next((candidate for candidate in scope if candidate.src == cause.src), None)
             if owner is not None and not (start := definition_line(owner)).file.startswith(TRITON_HOME):
                 indent = len(start.text) - len(start.text.lstrip())

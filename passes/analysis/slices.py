@@ -56,8 +56,13 @@ def needed_by(roots: Iterable[Operation]) -> tuple[set[Operation], set[SSAValue]
     return ops, values
 
 
-def dependents(seeds: Iterable[SSAValue], within: Operation | None = None) -> set[SSAValue]:
-    """The seeds and all that is computed from them. With `within`, only inside that op, in one run of its body."""
+def dependents(
+    seeds: Iterable[SSAValue], within: Operation | None = None, only: Callable[[SSAValue], object] | None = None
+) -> set[SSAValue]:
+    """The seeds and all that is computed from them, by way of the values that `only` accepts.
+
+    With `within`, just inside that op, in one run of its body.
+    """
     found = set(seeds)
     work = list(found)
     while work:
@@ -73,7 +78,7 @@ def dependents(seeds: Iterable[SSAValue], within: Operation | None = None) -> se
                 reached += owner.body.block.args[:1] if isinstance(owner, scf.ForOp) else ()
             else:
                 reached = list(owner.results)
-            fresh = [value for value in reached if value not in found]
+            fresh = [value for value in reached if value not in found and (only is None or only(value))]
             found.update(fresh)
             work += fresh
     return found

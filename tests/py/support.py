@@ -1,0 +1,91 @@
+"""Helpers that several test files share."""
+
+import functools
+import hashlib
+import linecache
+import math
+from pathlib import Path
+
+import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from attncc.cli.compare import max_error
+from attncc.cli.problem import Size, from_inputs, load_module, make_inputs
+from attncc.frontend.importer import import_kernel
+from attncc.frontend.trace import specialise, trace
+from attncc.lowering import kernel_of
+from attncc.runtime.checks import normal_grid
+from attncc.simulator.machine import simulate
+from attncc.simulator.settings import Settings
+from attncc.target import SM90
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.py"))
+
+
+@functools.cache
+def example(name):
+    return load_module(ROOT / "examples" / f"{name}.py")
+
+
+def problem(name, heads=2, length=256, dtype="bf16", device="cpu", batch=1):
+    return from_inputs(example(name), make_inputs(example(name), Size(batch, heads, length), dtype, device))
+
+
+def define(source, **scope):
+    """Run source text as a module whose functions Triton can read."""
+    file = f"generated_{hashlib.sha256(source.encode()).hexdigest()[:10]}.py"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    scope["__name__"] = file[:-3]
+    exec(compile(source, file, "exec"), scope)
+    return scope
+
+
+def randn(*shape, device="cpu", dtype=torch.bfloat16, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
+
+
+def nans(*shape, device="cpu", dtype=torch.bfloat16):
+    return torch.full(shape, math.nan, device=device, dtype=dtype)
+
+
+def box(tensor, rows):
+    return TensorDescriptor.from_tensor(tensor, [1, rows, tensor.shape[-1]])
+
+
+def assert_close(actual, expected, narrowest=None, ulps=1.0):
+    """Within `ulps` of the largest value, in the narrowest type that the result has passed through.
+
+    Rounding the output takes half of one, and rounding the weights can take as much again.
+    """
+    largest = expected.double().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+    epsilon = torch.finfo(narrowest or actual.dtype).eps if actual.is_floating_point() else 0
+    limit = ulps * epsilon * largest
+    assert max_error(actual, expected) <= limit
+
+
+def assert_matches_reference(name, made):
+    first, *rest = zip(made.outputs, example(name).reference(made.inputs), strict=True)
+    assert_close(*first)
+    for actual, expected in rest:  # row statistics never pass through 16 bits
+        assert_close(actual, expected, ulps=100)
+
+
+def imported(kernel, args, constants):
+    call = kernel.bind(args, constants)
+    return import_kernel(trace(specialise(kernel, SM90, call.bound, call.specialisation), SM90)), call
+
+
+def run_unscheduled(kernel, grid, args, constants, device):
+    """The kernel as it was written: on stock Triton, or in the simulator before any pass."""
+    if device == "cuda":
+        triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
+        triton.jit(kernel.fn)[grid](*args, **constants, num_warps=4, num_stages=1)
+    else:
+        module, call = imported(kernel, args, constants)
+        simulate(kernel_of(module), call.args, normal_grid(grid, call.bound), Settings())
+
+
+def remarks(compiled):
+    return "\n".join(str(remark) for remark in compiled._lowered.remarks)

@@ -1,0 +1,46 @@
+"""Each kernel is specialised, compiles to a cubin, and gives what it gives before any pass or on stock Triton."""
+
+import pytest
+import torch
+from breadth_kernels import KERNELS
+from support import assert_close, box, nans, randn, remarks, run_unscheduled
+
+import attncc
+
+HEADS, LENGTH, GRID = 2, 328, (3, 2)
+
+EXPECTED = {
+    "column_sums": "1 consumer(s) of 8 warps",
+    "stick_breaking": "depends on the order of the keys",
+    "counting_while": "treated as a `for` loop",
+    "block_pointers": "the producer prefetches this tile",
+    "paged_keys": "the producer prefetches this tile",
+    "misaligned_pointers": "this load is not prefetched",
+    "ragged_descriptors": "so pointers are used",
+    "branch_on_data": "the consumer issues this load itself",
+    "two_accumulators": "rescaling is optimistic",
+    "nested_loops": "rescaling is optimistic",
+    "two_passes": "rescaling is optimistic",
+    "stores_in_the_loop": "rescaling is eager",
+}
+
+
+def arguments(device):
+    q, k, v = (randn(HEADS, LENGTH, 64, device=device, seed=seed) for seed in range(3))
+    o, aux = nans(HEADS, LENGTH, 64, device=device), torch.ones(HEADS, LENGTH, 64, device=device)
+    index = torch.randint(4, (64,), generator=torch.Generator().manual_seed(5), dtype=torch.int32).to(device)
+    o_direct = o.clone()  # were it the same memory, the launch would choose a more careful schedule
+    return (box(q, 128), box(k, 64), box(v, 64), box(o, 128), q, k, v, o_direct, aux, index, LENGTH), (o, o_direct, aux)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernel(name, device):
+    kernel = attncc.jit(KERNELS[name], strict=True)
+    (args, outputs), (twin_args, expected) = arguments(device), arguments(device)
+    compiled = kernel[GRID](*args)
+    run_unscheduled(kernel, GRID, twin_args, {}, device)
+    assert any(output.nan_to_num(1).ne(1).any() for output in expected)
+    for actual, wanted in zip(outputs, expected, strict=True):
+        assert_close(actual, wanted, torch.bfloat16)
+    assert EXPECTED.get(name, "") in remarks(compiled)
+    assert not compiled.report.serialised

@@ -1,0 +1,41 @@
+"""Every wait, arrive and fence is needed, and the simulator notices when one is missing."""
+
+import pytest
+from support import imported, problem
+
+from attncc import DeadlockError, RaceError, Schedule
+from attncc.dialects import hw
+from attncc.dialects.control import replace
+from attncc.dialects.syntax import source_line
+from attncc.lowering import Options, lower
+from attncc.runtime.checks import normal_grid
+from attncc.simulator.machine import simulate
+from attncc.simulator.settings import Settings
+from attncc.target import SM90
+
+SYNCHRONISATION = hw.WaitOp | hw.ArriveOp | hw.FenceOp | hw.MmaWaitOp | hw.CopyOutWaitOp | hw.TurnOp
+
+
+def sites(kernel):
+    return [op for op in kernel.walk() if isinstance(op, SYNCHRONISATION)]
+
+
+@pytest.mark.parametrize(("name", "length"), [("causal", 384), ("matmul", 384), ("pointers", 384)])
+def test_removing_any_synchronisation_is_reported(name, length):
+    made = problem(name, heads=2, length=length)
+    module, call = imported(made.kernel, made.args, made.constants)
+    kernel, grid = lower(module, Options(SM90, Schedule(stages=2))).kernel, normal_grid(made.grid, call.bound)
+    simulate(kernel, call.args, grid, Settings(sms=1))
+
+    unnoticed = []
+    for index, site in enumerate(sites(kernel)):
+        mutant = kernel.clone()
+        victim = sites(mutant)[index]
+        replace(victim, tuple(victim.operands) if victim.results else ())
+        try:
+            simulate(mutant, call.args, grid, Settings(sms=1, seed=index))
+            unnoticed.append(f"{index}: {site.name} at {source_line(site)}")
+        except (RaceError, DeadlockError):
+            pass
+    assert len(sites(kernel)) > 30
+    assert not unnoticed
