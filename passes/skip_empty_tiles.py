@@ -11,7 +11,7 @@ from attncc.dialects.builder import Builder, Values, named
 from attncc.dialects.control import defined_in, find
 from attncc.passes.analysis.idle_steps import is_idle_without
 from attncc.passes.analysis.intervals import Intervals, masks_in
-from attncc.passes.analysis.match import number, operands, unbroadcast
+from attncc.passes.analysis.match import number, operands
 from attncc.passes.analysis.recurrence import counts_from_zero, reindex
 from attncc.passes.analysis.slices import first_effect
 from attncc.passes.base import DeclinedError, KernelPass
@@ -75,7 +75,8 @@ def _alternatives(masks: Values) -> list[Values]:
     """The conjunction of the masks as an `or` of `and`s, split only as far as `_MAX_RANGES` allows."""
 
     def split(mask: SSAValue) -> list[Values]:
-        mask = unbroadcast(mask)
+        while isinstance(mask.owner, tile.RearrangeOp):
+            mask = mask.owner.source
         if parts := operands(mask, "or"):
             terms = split(parts[0]) + split(parts[1])
             return terms if len(terms) <= _MAX_RANGES else [[mask]]

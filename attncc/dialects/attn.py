@@ -38,7 +38,9 @@ class SoftmaxOp(Op):
     def verify_(self) -> None:
         shape = shape_of(self.scores)
         rows = {shape_of(vector) for vector in (self.maximum, self.raised, self.rescale)}
-        fits = len(shape) == 2 and shape[1] >= FOLDED_COLUMNS and rows == {shape[:1]} and shape_of(self.weights) == shape
+        fits = (
+            len(shape) == 2 and shape[1] >= FOLDED_COLUMNS and rows == {shape[:1]} and shape_of(self.weights) == shape
+        )
         require(fits, f"expected a matrix and one maximum per row, got {self.scores.type} and {self.maximum.type}")
 
 

@@ -306,7 +306,11 @@ class PieceOp(RearrangeOp):
     index = prop_def(IntegerAttr)
 
     def fits(self, source: Shape, result: Shape) -> bool:
-        return bool(source and result) and source[:-1] == result[:-1] and 0 <= self.index.value.data < source[-1] // result[-1]
+        return (
+            bool(source and result)
+            and source[:-1] == result[:-1]
+            and 0 <= self.index.value.data < source[-1] // result[-1]
+        )
 
 
 @irdl_op_definition

@@ -204,7 +204,11 @@ def early_returns(Q, K, V, O, q, k, v, o, aux, index, n):
 
 def block_pointers(Q, K, V, O, q, k, v, o, aux, index, n):
     base, row = tl.program_id(1) * n * 64, tl.program_id(0) * 128
-    query = tl.load(tl.make_block_ptr(q + base, (n, 64), (64, 1), (row, 0), (128, 64), (1, 0)), boundary_check=(0,), padding_option="zero")
+    query = tl.load(
+        tl.make_block_ptr(q + base, (n, 64), (64, 1), (row, 0), (128, 64), (1, 0)),
+        boundary_check=(0,),
+        padding_option="zero",
+    )
     keys = tl.make_block_ptr(k + base, (64, n), (1, 64), (0, 0), (64, 64), (0, 1))
     values = tl.make_block_ptr(v + base, (n, 64), (64, 1), (0, 0), (64, 64), (1, 0))
     _, _, state = start(Q)
@@ -321,7 +325,9 @@ def library_calls(Q, K, V, O, q, k, v, o, aux, index, n):
     for j in range(0, n, 64):
         s = 5 * libdevice.tanh(tl.dot(query, tile(K, j).T) * 0.025)
         s += tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [s], tl.float32, True, 1)
-        s += tl.rand(7, rows)[:, None] * tl.cos(tl.arange(0, 64).to(tl.float32))[None, :] + tl.clamp(tl.erf(s), -0.5, 0.5)
+        s += tl.rand(7, rows)[:, None] * tl.cos(tl.arange(0, 64).to(tl.float32))[None, :] + tl.clamp(
+            tl.erf(s), -0.5, 0.5
+        )
         state = update(state, s, tile(V, j))
     put(O, result(state))
 
@@ -381,4 +387,6 @@ def several_tiles_a_program(Q, K, V, O, q, k, v, o, aux, index, n):
         O.store([tl.program_id(1), row, 0], result(state).to(query.dtype).reshape(1, 128, 64))
 
 
-KERNELS = {name: f for name, f in list(globals().items()) if getattr(f, "__code__", None) and f.__code__.co_argcount == 11}
+KERNELS = {
+    name: f for name, f in list(globals().items()) if getattr(f, "__code__", None) and f.__code__.co_argcount == 11
+}

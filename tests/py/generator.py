@@ -122,11 +122,19 @@ class Case:
 
     def arguments(self, device):
         (queries, keys), (m, n, d) = self.lengths, self.constants.values()
-        q, k, v = (randn(2, size, d, device=device, dtype=self.dtype, seed=i) for i, size in enumerate((queries, keys, keys)))
-        o, stat = nans(2, queries, d, device=device, dtype=self.dtype), nans(2, queries, device=device, dtype=torch.float32)
+        q, k, v = (
+            randn(2, size, d, device=device, dtype=self.dtype, seed=i) for i, size in enumerate((queries, keys, keys))
+        )
+        o, stat = (
+            nans(2, queries, d, device=device, dtype=self.dtype),
+            nans(2, queries, device=device, dtype=torch.float32),
+        )
         bias = randn(keys, device=device, dtype=torch.float32, seed=9)
         scale, cap, *indices = self.scalars
-        return (box(q, m), box(k, n), box(v, n), box(o, m), k, v, bias, stat, scale, cap, queries, keys, *indices), (o, stat)
+        return (box(q, m), box(k, n), box(v, n), box(o, m), k, v, bias, stat, scale, cap, queries, keys, *indices), (
+            o,
+            stat,
+        )
 
 
 def generate(seed):

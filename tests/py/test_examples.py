@@ -29,6 +29,8 @@ def test_is_right_with_more_tiles_than_sms(name, device):
 
 def test_max_logit_is_the_true_maximum_where_a_stale_one_would_differ(device):
     made = problem("max_logit", length=512, device=device)
-    made.inputs["k"][:, :, :128] *= 1.5  # the keys that are visited last hold the maxima, by too little to force a rescale
+    made.inputs["k"][:, :, :128] *= (
+        1.5  # the keys that are visited last hold the maxima, by too little to force a rescale
+    )
     made.launch()
     assert_matches_reference("max_logit", made)

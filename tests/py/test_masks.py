@@ -36,7 +36,7 @@ def kernel(Q, K, V, O, lse, length, a, b):
 MASKS = {
     "causal": ("i >= j", [(2, 2)]),
     "shifted causal": ("i + a >= j", [(-300, 2), (77, 2), (-5000, 2)]),
-    "window": ("(i >= j) & (i - j < a)", [(200, 2), (0, 2), (2**31 - 1, 2)]),
+    "window": ("(i >= j) & (i - j < a)", [(200, 2), (-500, 2), (2**31 - 1, 2)]),
     "two-sided window": ("abs(i - j) < a", [(130, 2)]),
     "chunks": ("i // a == j // a", [(300, 2), (5, 2)]),
     "causal chunks": ("(j >= i // a * a) & (j <= i)", [(200, 2)]),
@@ -49,7 +49,9 @@ MASKS = {
 
 def attend(mask, scalars, device, fill="float('-inf')", offset=0.0):
     """Check the values, and return the number of key tiles visited with the number that the mask leaves alive."""
-    kernel = attncc.jit(define(KERNEL.format(mask=mask.replace("abs", "tl.abs"), fill=fill, offset=offset))["kernel"], strict=True)
+    kernel = attncc.jit(
+        define(KERNEL.format(mask=mask.replace("abs", "tl.abs"), fill=fill, offset=offset))["kernel"], strict=True
+    )
     q, k, v = (randn(1, LENGTH, 64, device=device, seed=seed) for seed in range(3))
     position = torch.arange(LENGTH, device=device)
     for a, b in scalars:

@@ -22,7 +22,9 @@ def check(seed, device):
     run_unscheduled(case.kernel, case.grid, twin_args, case.constants, device)
     # Both sides round their weights and their outputs. A NaN may become a number, but not the other way round.
     assert_close(out, torch.where(expected[0].isnan(), out, expected[0]), ulps=2)
-    torch.testing.assert_close(statistic, torch.where(expected[1].isnan(), statistic, expected[1]), rtol=1e-4, atol=1e-3, equal_nan=True)
+    torch.testing.assert_close(
+        statistic, torch.where(expected[1].isnan(), statistic, expected[1]), rtol=1e-4, atol=1e-3, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("seed", range(IN_SIMULATOR))
