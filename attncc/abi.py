@@ -1,6 +1,6 @@
 """How a launch's arguments become a compiled kernel's parameters. The compiler and the runtime share only this."""
 
-import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -54,11 +54,9 @@ def expression(source: Source, is_descriptor: bool = False) -> str:
     raise ValueError(f"unknown source of a parameter: {source!r}")
 
 
-@functools.cache
-def evaluator(sources: tuple[tuple[Source, bool], ...]) -> Any:
-    """A function of `args`, `grid` and `queue` that gives all the parameters. One call is cheaper than a walk."""
-    scope: dict[str, Any] = {}
-    values = "".join(f"{expression(*source)}, " for source in sources)
+def evaluator(expressions: Iterable[str], **scope: Any) -> Callable[[Sequence[Any], Sequence[int], Any], Sequence[Any]]:
+    """One function of `args`, `grid` and `queue` that evaluates all the expressions, which may use `scope`."""
+    values = "".join(f"{text}, " for text in expressions)
     exec(f"{HOST_HELPERS}\ndef evaluate(args, grid, queue):\n    return ({values})", scope)
     return scope["evaluate"]
 

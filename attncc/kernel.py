@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, overload
 
@@ -20,6 +20,7 @@ from attncc.frontend.captures import Captures
 from attncc.frontend.trace import backend_for, definition_line, flattened, specialise, trace
 from attncc.lowering import Options
 from attncc.runtime import checks, cuda
+from attncc.runtime.signature import classifier
 from attncc.schedule import Schedule
 from attncc.simulator import settings
 from attncc.simulator.machine import parameter_values, simulate
@@ -49,6 +50,20 @@ class Call:
     def names(self) -> list[str]:
         return [name for name, value in self.bound.items() for _ in flattened([value])]
 
+    def grid(self, grid: Any) -> tuple[int, int, int]:
+        return checks.normal_grid(grid(self.bound) if callable(grid) else grid)
+
+
+@dataclass(frozen=True)
+class _Warm:
+    """What a launch on a GPU found out, for the next launch whose arguments are of the same classes."""
+
+    compiled: CompiledKernel
+    captures: Captures
+    device: int
+    tensors: Sequence[int]
+    descriptors: Sequence[int]
+
 
 def target_for(device: torch.device) -> Target:
     if device.type == "cpu":
@@ -70,6 +85,8 @@ class Kernel(JITFunction):
         self._stock = JITFunction(fn, **triton_options)
         self._variants: dict[Any, tuple[CompiledKernel, Captures]] = {}
         self._compiling = threading.RLock()
+        self._classify = classifier(self.signature, {param.name for param in self.params if param.is_constexpr})
+        self._warm: dict[Hashable, _Warm] = {}
 
     @functools.cached_property
     def _binder(self) -> Callable[..., Any]:
@@ -101,31 +118,50 @@ class Kernel(JITFunction):
             return self.compile(*args, **kwargs)
         for hook in self.pre_run_hooks:
             hook(*args, **kwargs)
-        call = self.bind(args, kwargs)
+        try:
+            values, key = self._classify(*args, **kwargs)
+            warm = self._warm.get(key)
+        except (TypeError, AttributeError):  # the full path says what is wrong
+            values, key, warm = (), None, None
+        if warm is not None and not warm.captures.changed():
+            tensors = {i: values[i] for i in warm.tensors} | {i: values[i].base for i in warm.descriptors}
+            if not checks.overlapping(values, tensors, warm.compiled._written):
+                grid = checks.normal_grid(
+                    grid(dict(zip(self.arg_names, values, strict=True))) if callable(grid) else grid
+                )
+                warm.compiled._launcher(values, grid, warm.device)
+                return warm.compiled
+        return self._run_cold(self.bind(args, kwargs), grid, key)
+
+    def _run_cold(self, call: Call, grid: Any, key: Hashable) -> CompiledKernel:
         tensors = checks.tensors_in(call.args)
-        device = checks.common_device(tensors, lambda: call.names)
-        grid = checks.normal_grid(grid, call.bound)
-        compiled = self.prepare(call, target_for(device), tensors, assemble=device.type == "cuda")
-        if 0 in grid:
-            return compiled
-        if device.type == "cpu":
+        device, grid = checks.common_device(tensors, lambda: call.names), call.grid(grid)
+        target, on_gpu = target_for(device), device.type == "cuda"
+        compiled = self.prepare(call, target, tensors, assemble=on_gpu)
+        if not on_gpu:
             _simulate(compiled, call, grid)
         elif isinstance(compiled, StockKernel):
             self._run_stock(call, grid, device)
         else:
             compiled._launcher(call.args, grid, device.index)
+            if key is not None and not any(isinstance(value, tuple) for value in call.bound.values()):
+                plain = [index for index, tensor in tensors.items() if tensor is call.args[index]]
+                usual = self._variant(call, (target, call.schedule, ()), assemble=True)
+                self._warm[key] = _Warm(*usual, device.index, plain, [index for index in tensors if index not in plain])
         return compiled
 
     def prepare(self, call: Call, target: Target, tensors: dict[int, torch.Tensor], assemble: bool) -> CompiledKernel:
         """The kernel for this call. If it writes memory that another argument shares, one that allows for that."""
-        compiled = self._variant(call, (target, call.schedule, ()), assemble)
-        if overlapping := checks.overlapping(call.args, tensors, lambda: compiled._written):
-            return self._variant(call, (target, call.schedule, overlapping), assemble)
+        compiled, _ = self._variant(call, (target, call.schedule, ()), assemble)
+        if overlapping := checks.overlapping(call.args, tensors, compiled._written):
+            compiled, _ = self._variant(call, (target, call.schedule, overlapping), assemble)
         return compiled
 
-    def _variant(self, call: Call, options: tuple[Target, Schedule, tuple[int, ...]], assemble: bool) -> CompiledKernel:
-        # 1, 1.0 and True are equal, but as constants they compile differently.
-        key = (*call.specialisation, *map(type, call.args), options, assemble)
+    def _variant(
+        self, call: Call, options: tuple[Target, Schedule, tuple[int, ...]], assemble: bool
+    ) -> tuple[CompiledKernel, Captures]:
+        constants = [type(call.bound[param.name]) for param in self.params if param.is_constexpr]
+        key = (*call.specialisation, *constants, options, assemble)
         try:
             entry = self._variants.get(key)
         except TypeError:
@@ -136,7 +172,7 @@ class Kernel(JITFunction):
                     captures = Captures([self, *(arg for arg in call.args if isinstance(arg, JITCallable))])
                     self._variants[key] = self._compile(call, Options(*options), assemble), captures
                 entry = self._variants[key]
-        return entry[0]
+        return entry
 
     def _compile(self, call: Call, options: Options, assemble: bool) -> CompiledKernel:
         source = specialise(self, options.target, call.bound, call.specialisation)

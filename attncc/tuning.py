@@ -11,6 +11,7 @@ from triton.runtime.jit import KernelInterface
 
 from attncc.compiled import CompiledKernel
 from attncc.errors import CompileError, LaunchError, ResourceError
+from attncc.frontend.trace import specialise, trace
 from attncc.kernel import Call, Kernel, target_for
 from attncc.modelling import model
 from attncc.runtime import cache, checks, cuda, timing
@@ -41,9 +42,10 @@ class Autotuned(KernelInterface):
         problem = (device, sizes, *call.specialisation, *(call.bound[name] for name in self.key))
         if problem not in self._chosen:
             machine = cuda.device(device.index).name if device.type == "cuda" else "the cycle model"
-            key = cache.key_for(self.fn.cache_key, self.schedules, machine, problem[1:])
+            source = trace(specialise(self.fn, target := target_for(device), call.bound, call.specialisation), target)
+            key = cache.key_for(source, self.schedules, machine, sizes, [call.bound[name] for name in self.key])
             if (record := cache.load(key)) is None:
-                record = asdict(self._tune(call, checks.normal_grid(grid, call.bound), device))
+                record = asdict(self._tune(call, call.grid(grid), device))
                 cache.store(key, record)
             self._chosen[problem] = Schedule(**record)
         self.best = self._chosen[problem]

@@ -145,6 +145,9 @@ def _scales(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | N
             return b.mul(b.map("rcp", args[1]), args[0])
     if kind == "div" and is_tile(args[1]) and shape_of(args[1]) != shape_of(result):
         return b.mul(args[0], b.map("div", 1.0, args[1]))
+    inner = operands(args[0], "mul") if kind == "mul" and args[0].has_one_use() else ()
+    if inner and shape_of(inner[1]) == shape_of(args[1]) != shape_of(result) == shape_of(inner[0]):
+        return b.mul(inner[0], b.mul(inner[1], args[1]))  # two factors per row, or per tile
     if len(args) != 2 or is_tile(args[1]):
         return None
     x, scalar = args
@@ -152,8 +155,6 @@ def _scales(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | N
         return b.mul(x, b.map("div_rn", 1.0, scalar))
     if kind == "sub":
         return b.add(x, b.mul(scalar, -1.0))
-    if kind == "mul" and (product := _by_scalar(x, "mul")):
-        return b.mul(product[0], b.mul(product[1], scalar))
     if kind == "mul" and (total := _by_scalar(x, "add")) and _by_scalar(total[0], "mul"):
         return b.add(b.mul(total[0], scalar), b.mul(total[1], scalar))
 

@@ -1,10 +1,11 @@
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import get_args
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import bf16, f16, f32, i1, i32
-from xdsl.ir import Operation, SSAValue
+from xdsl.dialects.builtin import bf16, f16, f32, i1
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import attn, tile
 from attncc.dialects.builder import Builder, Values, named
@@ -18,21 +19,18 @@ from attncc.schedule import Rescale
 
 _MODES = get_args(Rescale)
 
+# These are all exponents of 2, as the scores are once they have been scaled.
 _LIMITS = {f16: 14, bf16: 40}
-"""How large a weight of each type may grow, as a power of 2. For bf16 the limit is the float32 sums."""
+"""How large a weight of each type may grow. For bf16 the limit is the float32 sums."""
 
 _LAZY_MARGIN = 6
 """The lazy test looks at single scores, and the optimistic one at sums of up to 2^5 weights."""
 
-_LARGE, _HEADROOM = 24, 48
-"""Maxima past the first power of 2 mean that scores vary widely. bf16 has range to spare below 1 too, so such a
-maximum is overstated by the second, and later scores seldom reach the limit."""
+_WIDE = 12
+"""A maximum of this magnitude suggests scores that vary widely, and so rows in which a few weights dominate."""
 
-_STRIKES = 3
-"""Redone tiles after which a warp stops hoping."""
-
-_TOO_WIDE = 3
-"""Nor does it hope while a maximum is this many times the range in which weights may move."""
+_VERY_WIDE, _HEADROOM = 64, 48
+"""bf16 has range to spare below 1 too. A maximum past the first is overstated by the second, to move less often."""
 
 _FUSABLE = 2.0**14
 """Past this magnitude, `fma(score, scale, -maximum)` loses too much to the rounding of the scaled maximum."""
@@ -46,13 +44,14 @@ class LowerSoftmaxPass(KernelPass):
     """Expand `attn.softmax`, bringing the maximum up to date as seldom as `mode` and the kernel allow.
 
     eager       every step: take the row maxima, exponentiate, and rescale the sums.
-    lazy        compare the scores with the maximum that we have, and move it only if one is far above it.
+    lazy        look at each thread's largest scores, and move the maximum only if one is far above it.
     optimistic  just exponentiate. If the weights came out too large, redo the tile from its true maxima.
 
-    An optimistic warp backs off to lazy once it has redone a few tiles, and while a row's maximum is very large or -inf.
-    The three modes are one piece of code, in which constant flags fold away what a mode does not use.
+    An optimistic warp backs off to lazy while a row's maximum is large or -inf. A redo raises the maximum, so redos
+    cannot go on. The three modes are one piece of code, in which constant flags fold away what a mode does not use.
 
-    With a stale maximum the largest weight is no longer exactly 1, so its rounding to 16 bits shows in the output.
+    With a stale maximum the largest weight is no longer exactly 1, and in a peaked row its rounding to 16 bits would
+    show in the output. A lazy step therefore notes how its largest weights round, and that is undone after the loop.
     """
 
     name = "attn-lower-softmax"
@@ -86,9 +85,8 @@ def _safest_mode(op: attn.SoftmaxOp) -> tuple[Rescale, str]:
     if op.stale is None:
         return "eager", "the true maximum is needed"
     for value in _narrowings(op):
-        if element_of(value) != bf16 and not (
-            element_of(value) == f16 and _is_at_most(operands(value, "cast")[0], op.weights)
-        ):
+        bounded = element_of(value) == f16 and _is_at_most(operands(value, "cast")[0], op.weights)
+        if element_of(value) != bf16 and not bounded:
             return "eager", f"a larger weight could overflow {element_of(value)}"
     if not all(map(_packs, users(op.weights))):
         return "lazy", "redoing a tile would keep the weights in registers beside the scores"
@@ -109,6 +107,14 @@ def _unscaled(b: Builder, scores: SSAValue) -> tuple[SSAValue, SSAValue]:
     return scores, b.constant(1.0, f32)
 
 
+def _finite(b: Builder, maximum: SSAValue) -> SSAValue:
+    return b.select(b.map("ne", maximum, -math.inf), maximum, 0.0)
+
+
+def _times_rows(b: Builder, value: SSAValue, factors: SSAValue) -> SSAValue:
+    return b.mul(value, b.expand(factors, 1) if len(shape_of(value)) == 2 else factors)
+
+
 class _Lowering:
     def __init__(self, op: attn.SoftmaxOp, mode: Rescale):
         loop = op.parent_op()
@@ -116,93 +122,121 @@ class _Lowering:
         self.op, self.loop, self.mode, self.b = op, loop, mode, Builder.before(op)
         self.base, gain = _unscaled(self.b, op.scores)
         self.gain = named(self.b.mul(gain, op.gain), "gain")
-        self.limit = min((_LIMITS.get(element_of(x), 0) for x in _narrowings(op)), default=_LIMITS[bf16])
-        self.headroom = _HEADROOM if mode != "eager" and self.limit == _LIMITS[bf16] else 0
+        self.scale = named(self.b.mul(self.gain, op.unit), "scale")
+        self.narrowest = min(map(element_of, _narrowings(op)), key=lambda type_: _LIMITS.get(type_, 0), default=bf16)
+        self.limit = _LIMITS.get(self.narrowest, 0)
+        self.folded = tensor(f32, (shape_of(op.scores)[0], attn.FOLDED_COLUMNS))
+        self.sums = [total for total in map(as_sum, joins(loop)) if total and total.factor is op.rescale]
 
-    def _finite(self, b: Builder, maximum: SSAValue) -> SSAValue:
-        return b.select(b.map("ne", maximum, -math.inf), maximum, 0.0)
+    def _variable(self, name: str, initially: float, type_: Attribute = i1) -> Join:
+        return add_variable(self.loop, named(Builder.before(self.loop).constant(initially, type_), name), name)
+
+    def _any_above(self, b: Builder, source: SSAValue, exponent: float) -> SSAValue:
+        return b.value(attn.AnyAboveOp, i1, b.mul(source, self.op.unit), b.constant(exponent, f32))
 
     def _shifted(self, b: Builder, maximum: SSAValue) -> SSAValue:
         """The scores less a maximum, with no multiply-add, so that the largest comes out as exactly 0."""
-        return b.sub(b.map("mul_rn", self.base, self.gain), b.expand(self._finite(b, maximum), 1))
+        return b.sub(b.map("mul_rn", self.base, self.gain), b.expand(_finite(b, maximum), 1))
 
-    def _fold(self, b: Builder, kind: str, source: SSAValue) -> SSAValue:
-        return b.value(attn.FoldOp, tensor(f32, (shape_of(source)[0], attn.FOLDED_COLUMNS)), source, kind=kind)
+    def _weights(self, b: Builder, x: SSAValue, scale: SSAValue, offset: SSAValue) -> SSAValue:
+        return b.map("exp2", b.sub(b.mul(x, scale), b.expand(offset, 1)))
 
-    def _any_above(self, b: Builder, source: SSAValue, limit: float) -> SSAValue:
-        """`source` is in the kernel's units, and `limit` is a power of 2."""
-        return b.value(attn.AnyAboveOp, i1, b.mul(source, self.op.unit), b.constant(limit, f32))
+    def _rescale(self, b: Builder, old: SSAValue, new: SSAValue) -> SSAValue:
+        return named(b.map("exp2", b.mul(b.sub(old, _finite(b, new)), self.op.unit)), "rescale")
 
-    def _raised(self, b: Builder, scores: SSAValue) -> SSAValue:
+    def _raise(self, b: Builder, scores: SSAValue, old: SSAValue, excess: SSAValue) -> Values:
+        """A maximum that covers the scores, whether it is too large for a multiply-add, and `excess` moved to it."""
         peak = b.reduce("max", scores, 1)
-        if self.headroom:
-            large = self._any_above(b, b.map("abs", self._finite(b, peak)), _LARGE)
-            peak = b.add(peak, b.select(large, b.map("div", float(self.headroom), self.op.unit), 0.0))
-        return b.map("max", self.op.maximum, peak)
+        if self.mode != "eager" and self.narrowest == bf16:
+            very_wide = self._any_above(b, b.map("abs", _finite(b, peak)), _VERY_WIDE)
+            peak = b.add(peak, b.select(very_wide, b.map("div", float(_HEADROOM), self.op.unit), 0.0))
+        raised = named(b.map("max", old, peak), "raised")
+        huge = self._any_above(b, b.map("abs", _finite(b, raised)), _FUSABLE)
+        return [raised, huge, _times_rows(b, excess, self._rescale(b, old, raised))]
 
-    def _look(self, b: Builder, first: SSAValue) -> Values:
-        """The maximum to use, the same if finite and else 0, whether it has moved, and whether it is huge."""
-        old, rising = self.op.maximum, b.map("ge", self.gain, 0.0)
-        (peaks,) = b.if_(
-            rising, lambda b: [self._fold(b, "max", self.base)], lambda b: [self._fold(b, "min", self.base)]
-        )
-        peaks = named(b.mul(peaks, self.gain), "peaks")
-        grew = b.map("or", first, self._any_above(b, b.sub(peaks, b.expand(old, 1)), self.limit - _LAZY_MARGIN))
-        grew = b.constant(True, i1) if self.mode == "eager" else named(grew, "grew")
-        (raised,) = b.if_(grew, lambda b: [self._raised(b, peaks)], lambda _: [old])
-        finite = self._finite(b, named(raised, "raised"))
-        return [raised, finite, grew, self._any_above(b, b.map("abs", finite), _FUSABLE)]
+    def _look(self, b: Builder, first: SSAValue, huge: SSAValue, excess: SSAValue) -> Values:
+        """The maximum to use, the same with 0 for -inf, whether it has moved, and the new `huge` and `excess`."""
+        old = self.op.maximum
 
-    def _flag(self, name: str, initially: int) -> Join:
-        type_ = i1 if isinstance(initially, bool) else i32
-        return add_variable(self.loop, Builder.before(self.loop).constant(initially, type_), name)
+        def fold(kind: str) -> Callable[[Builder], Values]:
+            return lambda b: [b.value(attn.FoldOp, self.folded, self.base, kind=kind)]
+
+        def move(b: Builder) -> Values:
+            raised, *rest = self._raise(b, b.mul(peaks, self.gain), old, excess)
+            return [raised, _finite(b, raised), *rest]
+
+        peaks = named(b.if_(b.map("ge", self.gain, 0.0), fold("max"), fold("min"))[0], "peaks")
+        margins = b.sub(b.mul(peaks, self.scale), b.expand(b.mul(old, self.op.unit), 1))
+        grew = b.value(attn.AnyAboveOp, i1, margins, b.constant(self.limit - _LAZY_MARGIN, f32))
+        grew = named(b.map("or", b.map("or", grew, b.map("or", first, huge)), self.mode == "eager"), "grew")
+        raised, finite, huge, excess = b.if_(grew, move, lambda _: [old, old, huge, excess])
+        largest = self._weights(b, peaks, self.scale, b.mul(finite, self.op.unit))
+        rounding = b.select(huge, 0.0, b.sub(b.cast(b.cast(largest, self.narrowest), f32), largest))
+        return [raised, finite, grew, huge, b.add(excess, rounding)]
+
+    def _undo_rounding(self, excess: SSAValue) -> None:
+        """Scale the accumulators as if the denominator had summed the rounded weights. It stays exact itself."""
+
+        def of_weights(values: Values, cls: type[Operation]) -> bool:
+            ops = [value.owner for value in values]
+            return bool(ops) and all(isinstance(op, cls) and op.operands[0] is self.op.weights for op in ops)
+
+        denominator = next((total for total in self.sums if of_weights(total.terms, attn.FoldOp)), None)
+        if self.mode == "eager" or denominator is None:
+            return
+        b = Builder.after(self.loop)
+        exact = b.reduce("add", denominator.join.targets[1], 1)
+        factors = b.select(b.map("gt", exact, 0.0), b.map("div", exact, b.add(exact, b.reduce("add", excess, 1))), 1.0)
+        for total in self.sums:
+            if not total.terms and of_weights([dot.a for dot in total.products], tile.MapOp):
+                result, uses = total.join.targets[1], set(total.join.targets[1].uses)
+                result.replace_uses_with_if(_times_rows(b, result, factors), uses.__contains__)
 
     def lower(self) -> None:
         op, b, hopeful = self.op, self.b, self.mode == "optimistic"
-        totals = map(as_sum, joins(self.loop))
-        sums = [total.join.targets[0] for total in totals if total and total.factor is op.rescale]
+        sums = [total.join.targets[0] for total in self.sums]
         rescaled, readers = [users(total)[0] for total in sums], users(op.weights) if hopeful else []
-        flags = [self._flag("first", True), self._flag("wary", True), self._flag("strikes", 0)]
-        (first, wary, strikes), no = (flag.targets[0] for flag in flags), b.constant(False, i1)
+        state = [self._variable("first", True), self._variable("wary", True), self._variable("huge", False)]
+        state.append(self._variable("excess", 0.0, self.folded))
+        (first, wary, huge, excess), no = (variable.targets[0] for variable in state), b.constant(False, i1)
+        self._undo_rounding(state[3].targets[1])
 
-        trusted = [op.maximum, op.maximum, no, no]
-        raised, finite, grew, huge = b.if_(
-            b.map("or", wary, not hopeful), lambda b: self._look(b, first), lambda _: trusted
+        trusted = [op.maximum, op.maximum, no, no, excess]
+        looks = b.map("or", wary, not hopeful)
+        raised, finite, grew, huge, excess = b.if_(
+            looks, lambda b: self._look(b, first, huge, excess), lambda _: trusted
         )
         # A huge maximum needs the exact form. A step that can be redone leaves that to the redo.
         redoable = b.map("and", b.negate(first), hopeful)
-        fused = [self.base, b.mul(self.gain, op.unit), b.mul(finite, op.unit)]
+        fused = [self.base, self.scale, b.mul(finite, op.unit)]
         x, scale, offset = b.if_(
-            b.map("and", named(huge, "huge"), b.negate(redoable)),
+            b.map("and", huge, b.negate(redoable)),
             lambda b: [self._shifted(b, raised), op.unit, b.constant(0.0, finite.type)],
             lambda _: fused,
         )
-        weights = named(b.map("exp2", b.sub(b.mul(x, scale), b.expand(offset, 1))), op.weights.name_hint)
-        too_large = b.value(attn.AnyAboveOp, i1, self._fold(b, "add", weights), b.constant(2.0**self.limit, f32))
+        weights = named(self._weights(b, x, scale, offset), op.weights.name_hint)
+        masses = b.value(attn.FoldOp, self.folded, weights, kind="add")
+        too_large = b.value(attn.AnyAboveOp, i1, masses, b.constant(2.0**self.limit, f32))
         failed = named(b.map("and", b.map("or", too_large, huge), redoable), "failed")
 
         def read(b: Builder, weights: SSAValue) -> list[SSAValue]:
             return [b.like(reader, [weights]).results[0] for reader in readers]
 
         def redo(b: Builder) -> Values:
-            maximum = self._raised(b, b.map("mul_rn", self.base, self.gain))
-            return [maximum, *read(b, b.map("exp2", b.mul(self._shifted(b, maximum), op.unit)))]
+            maximum, *rest = self._raise(b, b.map("mul_rn", self.base, self.gain), raised, excess)
+            return [maximum, *rest, *read(b, b.map("exp2", b.mul(self._shifted(b, maximum), op.unit)))]
 
         def catch_up(b: Builder) -> Values:
-            maximum, *outputs = b.if_(failed, redo, lambda _: [raised, *hoped])
-            rescale = named(b.map("exp2", b.mul(b.sub(op.maximum, self._finite(b, maximum)), op.unit)), "rescale")
-            scaled = [b.mul(total, b.expand(rescale, 1) if len(shape_of(total)) == 2 else rescale) for total in sums]
-            struck = b.add(strikes, b.map("castu", failed, to=i32))
-            unsettled = self._any_above(b, b.map("abs", maximum), _TOO_WIDE * (self.limit + self.headroom))
-            return [maximum, b.map("or", unsettled, b.map("ge", struck, _STRIKES)), struck, rescale, *outputs, *scaled]
+            maximum, *rest = b.if_(failed, redo, lambda _: [raised, huge, excess, *hoped])
+            rescale, wide = self._rescale(b, op.maximum, maximum), self._any_above(b, b.map("abs", maximum), _WIDE)
+            return [maximum, rescale, wide, *rest, *(_times_rows(b, total, rescale) for total in sums)]
 
         hoped = read(b, weights)
-        unchanged = [op.maximum, wary, strikes, b.constant(1.0, op.rescale.type), *hoped, *sums]
-        maximum, *results = b.if_(b.map("or", grew, failed), catch_up, lambda _: unchanged)
-        for flag, value in zip(flags, [no, *results[:2]], strict=True):
-            flag.set_sources([flag.sources[0], value])
+        unchanged = [op.maximum, b.constant(1.0, op.rescale.type), wary, no, excess, *hoped, *sums]
+        maximum, rescale, *results = b.if_(b.map("or", grew, failed), catch_up, lambda _: unchanged)
+        for variable, value in zip(state, [no, *results[:3]], strict=True):
+            variable.set_sources([variable.sources[0], named(value, variable.targets[0].name_hint)])
         for old, new in zip([*readers, *rescaled], results[3:], strict=True):
             replace(old, [named(new, old.results[0].name_hint)])
-        op.raised.replace_all_uses_with(named(maximum, op.maximum.name_hint))
-        op.rescale.replace_all_uses_with(results[2])
-        op.weights.replace_all_uses_with(weights)
+        for old, new in zip(op.results, (named(maximum, op.maximum.name_hint), weights, rescale), strict=True):
+            old.replace_all_uses_with(new)

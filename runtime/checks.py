@@ -12,8 +12,7 @@ _MAX_PROGRAMS = 2**31 - 2**16
 """Tickets are 32-bit, and run past the last program by the number of CTAs."""
 
 
-def normal_grid(grid: Any, bound: dict[str, Any]) -> tuple[int, int, int]:
-    grid = grid(bound) if callable(grid) else grid
+def normal_grid(grid: Any) -> tuple[int, int, int]:
     try:
         x, y, z = (*map(operator.index, grid), *(1,) * (3 - len(grid)))
     except (TypeError, ValueError):
@@ -47,18 +46,17 @@ def _extent(arg: Any, tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + length * tensor.element_size()
 
 
-def overlapping(
-    args: Sequence[Any], tensors: dict[int, torch.Tensor], written: Callable[[], Collection[int]]
-) -> tuple[int, ...]:
+def overlapping(args: Sequence[Any], tensors: dict[int, torch.Tensor], written: Collection[int]) -> tuple[int, ...]:
     """The arguments that are written and share memory with another, and those others."""
-    storages = {index: tensor.untyped_storage().data_ptr() for index, tensor in tensors.items()}
+    storages = [tensor.untyped_storage().data_ptr() for tensor in tensors.values()]
     found: set[int] = set()
-    if len(set(storages.values())) < len(storages):
-        for first in filter(storages.__contains__, written()):
-            for second in storages:
-                if first != second and storages[first] == storages[second]:
-                    (a, a_end), (b, b_end) = (_extent(args[i], tensors[i]) for i in (first, second))
-                    found |= {first, second} if a < b_end and b < a_end else set()
+    for first, storage in zip(tensors, storages, strict=True):
+        if first in written and storages.count(storage) > 1:
+            start, end = _extent(args[first], tensors[first])
+            for second, other in zip(tensors, storages, strict=True):
+                other_start, other_end = _extent(args[second], tensors[second])
+                if second != first and other == storage and start < other_end and other_start < end:
+                    found |= {first, second}
     return tuple(sorted(found))
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -38,13 +38,11 @@ def _queue(device: int, stream: int) -> torch.Tensor:
     return queue
 
 
-def _scalar_packer(kind: str) -> Callable[[Any], bytes]:
-    if kind == "pointer":
-        return lambda tensor: tensor.data_ptr().to_bytes(_CELL, "little")
+def _cell(kind: str) -> tuple[str, str]:
+    """For a parameter that is no descriptor: its `struct` format, and how to convert its value."""
     if "float" not in kind:
-        return lambda number: (number % 2**64).to_bytes(_CELL, "little")
-    convert = ml_dtypes.bfloat16 if kind == "bfloat16" else np.dtype(kind).type
-    return lambda number: convert(number).tobytes().ljust(_CELL, b"\0")
+        return "Q", "{}.data_ptr()" if kind == "pointer" else "{} & 0xFFFF_FFFF_FFFF_FFFF"
+    return {"float32": ("f4x", "{}"), "float64": ("d", "{}")}.get(kind) or ("8s", f"{kind}({{}}).tobytes()")
 
 
 class _DescriptorPacker:
@@ -54,14 +52,14 @@ class _DescriptorPacker:
         self.name, self.form = name, form
         self.known: dict[tuple[Any, ...], bytes] = {}
 
-    def __call__(self, descriptor: tuple[torch.Tensor, tuple[int, ...], tuple[int, ...], str]) -> bytes:
+    def pack(self, descriptor: tuple[torch.Tensor, tuple[int, ...], tuple[int, ...], str]) -> bytes:
         base, sizes, strides, padding = descriptor
         key = (base.data_ptr(), sizes, strides, padding)
         if (packed := self.known.get(key)) is None:
             check_descriptor(self.name, base, sizes, strides)
             if min(sizes) <= 0:  # a map cannot be empty, so describe one element that nothing else uses
                 self.spare = torch.zeros(16, dtype=base.dtype, device=base.device)
-                return self((self.spare, (1,) * len(sizes), (16,) * (len(sizes) - 1) + (1,), padding))
+                return self.pack((self.spare, (1,) * len(sizes), (16,) * (len(sizes) - 1) + (1,), padding))
             if len(self.known) == _KEPT_TENSOR_MAPS:
                 self.known.clear()
             extents = struct.pack(f"<{2 * len(sizes)}q", *sizes, *strides)
@@ -73,17 +71,21 @@ class Launcher:
     def __init__(self, binary: abi.Binary, cubin: bytes, names: Sequence[str]):
         """`names` are those of the launch's arguments, for errors."""
         self.binary, self.cubin, self.persistent = binary, cubin, binary.persistent
-        self.evaluate = abi.evaluator(tuple((p.source, p.tensor_map is not None) for p in binary.parameters))
-        self.packers: list[Callable[[Any], bytes]] = []
+        scope: dict[str, Any] = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+        cells: list[tuple[str, str]] = []
         sizes: list[int] = []
-        for parameter in binary.parameters:
+        for index, parameter in enumerate(binary.parameters):
             if form := parameter.tensor_map:
-                self.packers.append(_DescriptorPacker(names[parameter.source[1]], form))
-                sizes += [cuda.TENSOR_MAP_BYTES, *[_CELL] * 2 * len(form.box)]
+                scope[f"pack{index}"] = _DescriptorPacker(names[parameter.source[1]], form).pack
+                own = [cuda.TENSOR_MAP_BYTES, *[_CELL] * 2 * len(form.box)]
+                code, convert = f"{sum(own)}s", f"pack{index}({{}})"
             else:
-                self.packers.append(_scalar_packer(parameter.kind))
-                sizes.append(_CELL)
+                own, (code, convert) = [_CELL], _cell(parameter.kind)
+            cells.append((code, convert.format(abi.expression(parameter.source, form is not None))))
+            sizes += own
         sizes += [_CELL] * _SCRATCH_POINTERS
+        self.evaluate = abi.evaluator((text for _, text in cells), **scope)
+        self.layout = struct.Struct("".join(code for code, _ in cells))  # native, so a float that overflows is inf
         self.buffer = ctypes.create_string_buffer(sum(sizes))
         self.pointers = (ctypes.c_void_p * len(sizes))(
             *(ctypes.addressof(self.buffer) + np.cumsum([0, *sizes[:-1]])).tolist()
@@ -92,6 +94,8 @@ class Launcher:
         self.functions: dict[int, Any] = {}
 
     def __call__(self, args: Sequence[Any], grid: tuple[int, int, int], index: int) -> None:
+        if 0 in grid:
+            return None
         device = cuda.device(index)
         if int(cuda.checked(driver.cuCtxGetCurrent())) == int(device.context):
             return self._launch(args, grid, index, device)
@@ -112,13 +116,11 @@ class Launcher:
             raise LaunchError(
                 f"axes 1 and 2 of the grid {grid} must be under 65536", way_out="use a persistent schedule"
             )
-        packed = b"".join(
-            [pack(value) for pack, value in zip(self.packers, self.evaluate(args, grid, queue), strict=True)]
-        )
+        values = self.evaluate(args, grid, queue)
         with self.lock:
             if (function := self.functions.get(index)) is None:
                 function = self.functions[index] = cuda.load_function(self.cubin, binary.name, binary.shared_bytes)
-            self.buffer.raw = packed
+            self.layout.pack_into(self.buffer, 0, *values)
             parameters = ctypes.addressof(self.pointers)
             cuda.checked(
                 driver.cuLaunchKernel(function, *ctas, binary.threads, 1, 1, binary.shared_bytes, stream, parameters, 0)

@@ -17,7 +17,6 @@ from attncc.compiled import CompiledKernel
 from attncc.kernel import target_for
 from attncc.lowering import kernel_of
 from attncc.modelling import model
-from attncc.runtime.checks import normal_grid
 from attncc.schedule import Schedule
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings, simulation
@@ -111,7 +110,7 @@ def _unscheduled(source: _Input, device: str) -> Sequence[torch.Tensor]:
     else:
         call = twin.kernel.bind(twin.args, twin.constants)
         imported = twin.kernel.prepare(call, target_for(torch.device(device)), {}, assemble=False)._imported
-        simulate(kernel_of(imported), call.args, normal_grid(twin.grid, call.bound), Settings())
+        simulate(kernel_of(imported), call.args, call.grid(twin.grid), Settings())
     return twin.outputs
 
 
@@ -143,7 +142,7 @@ def explain(options: Namespace) -> int:
         print("no timeline: " + ("the kernel has no roles" if runnable else "that needs --grid and shapes"))
         return 0
     call = made.kernel.bind(made.args, made.constants)
-    timeline = model(compiled, call, normal_grid(made.grid, call.bound))
+    timeline = model(compiled, call, call.grid(made.grid))
     Path(options.output).mkdir(parents=True, exist_ok=True)
     explain.draw(timeline, source.path.name, path := Path(options.output, f"{source.path.stem}.timeline.png"))
     print(f"{explain.summary(timeline)}\nwrote {path}")

@@ -36,8 +36,8 @@ class _Task:
 def parameter_values(
     kernel: tile.KernelOp, args: Sequence[Any], grid: Grid, queue: torch.Tensor | None
 ) -> Sequence[Any]:
-    sources = tuple((kernel.source(p), isinstance(p.type, DescriptorType)) for p in kernel.body.block.args)
-    return abi.evaluator(sources)(args, grid, queue)
+    expressions = (abi.expression(kernel.source(p), isinstance(p.type, DescriptorType)) for p in kernel.body.block.args)
+    return abi.evaluator(expressions)(args, grid, queue)
 
 
 def _converted(parameter: SSAValue, value: Any) -> Any:
@@ -55,6 +55,8 @@ def simulate(
     kernel: tile.KernelOp, args: Sequence[Any], grid: Grid, settings: Settings, trace: Trace | None = None
 ) -> None:
     """Run a kernel on CPU tensors, in place. `args` are the launch's, flattened."""
+    if 0 in grid:
+        return
     queue = torch.zeros(1, dtype=torch.int32)
     tensors = [tensor for arg in args if isinstance(tensor := getattr(arg, "base", arg), torch.Tensor)]
     memory = GlobalMemory([*tensors, queue])

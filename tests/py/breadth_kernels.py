@@ -65,7 +65,8 @@ def keys_are_values(Q, K, V, O, q, k, v, o, aux, index, n):
 
 
 def three_matmuls_in_a_chain(Q, K, V, O, q, k, v, o, aux, index, n):
-    _, query, (_, _, acc) = start(Q)
+    _, query, state = start(Q)
+    _, _, acc = state
     for j in range(0, n, 64):
         key, value = tile(K, j), tile(V, j)
         first = tl.sigmoid(tl.dot(query, key.T) * 0.125).to(key.dtype)
@@ -74,7 +75,8 @@ def three_matmuls_in_a_chain(Q, K, V, O, q, k, v, o, aux, index, n):
 
 
 def two_accumulators(Q, K, V, O, q, k, v, o, aux, index, n):
-    _, query, (m, l, acc) = start(Q)
+    _, query, state = start(Q)
+    m, l, acc = state
     other = acc
     for j in range(0, n, 64):
         key = tile(K, j)
@@ -88,7 +90,8 @@ def two_accumulators(Q, K, V, O, q, k, v, o, aux, index, n):
 
 
 def two_passes(Q, K, V, O, q, k, v, o, aux, index, n):
-    _, query, (m, l, acc) = start(Q)
+    _, query, state = start(Q)
+    m, l, acc = state
     for j in range(0, n, 64):
         s = tl.dot(query, tile(K, j).T) * 0.125
         m_new = tl.maximum(m, tl.max(s, 1))
@@ -281,7 +284,8 @@ def loaded_masks(Q, K, V, O, q, k, v, o, aux, index, n):
 
 
 def column_sums(Q, K, V, O, q, k, v, o, aux, index, n):
-    _, query, (_, _, acc) = start(Q)
+    _, query, state = start(Q)
+    _, _, acc = state
     for j in range(0, n, 64):
         p = tl.sigmoid(tl.dot(query, tile(K, j).T) * 0.125)
         tl.atomic_add(aux + tl.program_id(1) * n * 64 + j + tl.arange(0, 64), tl.sum(p, 0))
@@ -301,7 +305,8 @@ def stores_in_the_loop(Q, K, V, O, q, k, v, o, aux, index, n):
 
 
 def stick_breaking(Q, K, V, O, q, k, v, o, aux, index, n):
-    rows, query, (_, left, acc) = start(Q)
+    rows, query, state = start(Q)
+    _, left, acc = state
     for j in range(tl.program_id(0) * 128 + 64, -1, -64):
         keep = rows[:, None] > j + tl.arange(0, 64)[None, :]
         z = tl.dot(query, tile(K, j).T) * 0.125 - 3
@@ -313,7 +318,8 @@ def stick_breaking(Q, K, V, O, q, k, v, o, aux, index, n):
 
 
 def best_key(Q, K, V, O, q, k, v, o, aux, index, n):
-    rows, query, (best, where, _) = start(Q)
+    rows, query, state = start(Q)
+    best, where, _ = state
     for j in range(0, n, 64):
         top, at = tl.max(tl.dot(query, tile(K, j).T), 1, return_indices=True)
         where, best = tl.where(top > best, (j + at).to(tl.float32), where), tl.maximum(best, top)
@@ -351,7 +357,8 @@ def linear_attention(Q, K, V, O, q, k, v, o, aux, index, n):
 
 
 def keys_as_rows(Q, K, V, O, q, k, v, o, aux, index, n):
-    _, query, (m, l, _) = start(Q)
+    _, query, state = start(Q)
+    m, l, _ = state
     acc = tl.zeros([64, 128], tl.float32)
     for j in range(0, n, 64):
         s = tl.dot(tile(K, j), query.T) * 0.125

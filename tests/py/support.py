@@ -15,7 +15,6 @@ from attncc.cli.problem import Size, from_inputs, load_module, make_inputs
 from attncc.frontend.importer import import_kernel
 from attncc.frontend.trace import specialise, trace
 from attncc.lowering import kernel_of
-from attncc.runtime.checks import normal_grid
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings
 from attncc.target import SM90
@@ -84,7 +83,7 @@ def run_unscheduled(kernel, grid, args, constants, device):
         triton.jit(kernel.fn)[grid](*args, **constants, num_warps=4, num_stages=1)
     else:
         module, call = imported(kernel, args, constants)
-        simulate(kernel_of(module), call.args, normal_grid(grid, call.bound), Settings())
+        simulate(kernel_of(module), call.args, call.grid(grid), Settings())
 
 
 def remarks(compiled):

@@ -8,7 +8,6 @@ from attncc.dialects import hw
 from attncc.dialects.control import replace
 from attncc.dialects.syntax import source_line
 from attncc.lowering import Options, lower
-from attncc.runtime.checks import normal_grid
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings
 from attncc.target import SM90
@@ -24,7 +23,7 @@ def sites(kernel):
 def test_removing_any_synchronisation_is_reported(name, length):
     made = problem(name, heads=2, length=length)
     module, call = imported(made.kernel, made.args, made.constants)
-    kernel, grid = lower(module, Options(SM90, Schedule(stages=2))).kernel, normal_grid(made.grid, call.bound)
+    kernel, grid = lower(module, Options(SM90, Schedule(stages=2))).kernel, call.grid(made.grid)
     simulate(kernel, call.args, grid, Settings(sms=1))
 
     unnoticed = []

@@ -9,7 +9,6 @@ from attncc import Schedule
 from attncc.dialects import make_context
 from attncc.lowering import IMPORTED, Options, kernel_of, run_pipeline
 from attncc.passes.pipeline import PASSES
-from attncc.runtime.checks import normal_grid
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings
 from attncc.target import SM90
@@ -26,7 +25,7 @@ def test_values_are_right_after_every_pass(name):
         reread = Parser(make_context(), str(module)).parse_module()  # so the textual form is tested too
         for output in made.outputs:
             output.fill_(torch.nan)
-        simulate(kernel_of(reread), call.args, normal_grid(made.grid, call.bound), Settings(sms=2, seed=len(stages)))
+        simulate(kernel_of(reread), call.args, call.grid(made.grid), Settings(sms=2, seed=len(stages)))
         assert_matches_reference(name, made)
 
     run_pipeline(module, Options(SM90, Schedule()), check)

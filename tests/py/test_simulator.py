@@ -20,7 +20,7 @@ COPY_IN = """
 """
 WAIT = "hw.wait(%full, %zero, %zero)\n"
 READ = f"%x = pipe.read(%slot) : {TILE}\n"
-MMA = f"""
+MMA = """
     %c = tile.constant 0.0 : f32
     %acc = tile.broadcast(%c) : tensor<64x64xf32>
     %f = hw.mma(%slot, %slot, %acc) : !hw.future<tensor<64x64xf32>>

@@ -174,6 +174,9 @@ tile.kernel store() {
   pipe.role consumer0() <warps = 4> {
     tile.store_box add(%out, %x, %i, %i)
   }
+  pipe.role producer() <warps = 1> {
+  ^bb0:
+  }
 }
 
 // -----
@@ -192,5 +195,8 @@ tile.kernel store_in_pieces() {
 ^bb0(%out: !tile.descriptor<tensor<256x256xf32>>, %x: tensor<256x256xf32>, %i: i32):
   pipe.role consumer0() <warps = 8> {
     tile.store_box(%out, %x, %i, %i)
+  }
+  pipe.role producer() <warps = 1> {
+  ^bb0:
   }
 }
