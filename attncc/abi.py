@@ -32,7 +32,7 @@ def unpack(descriptor):
 
 
 def expression(source: Source, is_descriptor: bool = False) -> str:
-    """Python that computes a source from `args`, `grid` and `queue`. A descriptor is (base, sizes, strides, padding)."""
+    """Python for a source, over `args`, `grid` and `queue`. A descriptor is (base, sizes, strides, padding)."""
     match source:
         case "arg", int(index):
             return f"unpack(args[{index}])" if is_descriptor else f"args[{index}]"
@@ -100,7 +100,7 @@ class Binary:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         def parameter(source: Any, kind: str, tensor_map: dict[str, Any] | None) -> Parameter:
-            form = tensor_map and TensorMapFormat(**{name: _frozen(value) for name, value in tensor_map.items()})
-            return Parameter(_frozen(source), kind, form or None)
+            form = TensorMapFormat(**{k: _frozen(v) for k, v in tensor_map.items()}) if tensor_map else None
+            return Parameter(_frozen(source), kind, form)
 
         return cls(**{**fields, "parameters": tuple(parameter(**entry) for entry in fields["parameters"])})

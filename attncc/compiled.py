@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from attncc.abi import Binary
 from attncc.emitter.backend import assemble, disassemble
 from attncc.emitter.gluon import emit_gluon
-from attncc.errors import ResourceError
+from attncc.errors import AttnccError, ResourceError, UnsupportedError
 from attncc.frontend.importer import import_kernel
 from attncc.frontend.trace import Trace
 from attncc.lowering import Lowered, Options, kernel_of, lower, paused_collector, run_pipeline
@@ -79,6 +79,18 @@ class CompiledKernel:
         stages: dict[str, str] = {}
         run_pipeline(self._imported, self._lowered.options, lambda name, module: stages.update({name: f"{module}\n"}))
         return stages
+
+    def _prepare(self, assemble: bool) -> None:
+        """Do now what a launch needs. The simulator needs no cubin."""
+        try:
+            _ = self._built if assemble else self._lowered
+        except (AttnccError, OSError, Warning):
+            raise
+        except Exception as error:
+            message = f"attncc failed on this kernel with {type(error).__name__}, which is a fault of its own"
+            raise UnsupportedError(
+                message, way_out="report it with the kernel, and use @triton.jit meanwhile"
+            ) from error
 
     @functools.cached_property
     def _imported(self) -> ModuleOp:

@@ -179,7 +179,7 @@ class Kernel(JITFunction):
         traced = trace(source, options.target)
         compiled = CompiledKernel(traced, options, call.names)
         try:
-            _ = compiled._built if assemble else compiled._lowered
+            compiled._prepare(assemble)
         except UnsupportedError as error:
             error.where = error.where or definition_line(self)
             if self.strict and isinstance(error, ResourceError):

@@ -18,9 +18,8 @@ from attncc.passes.tidy import tidy
 class CountLoopsPass(KernelPass):
     """Make every counted loop run 0, 1, 2, ..., and compute its indices and pointers from that count.
 
-    Before:  scf.for %n = %lo to %hi step %c64 iter_args(%p = %k) {     After:  scf.for %j = 0 to (%hi - %lo + 63) >> 6 {
-               ... scf.yield (offset %p, %stride)                                 %n = %lo + 64 * %j
-             }                                                                    %p = offset %k, %j * %stride
+    Before:  scf.for %n = %lo to %hi step 64 iter_args(%p = %k) { ... scf.yield (offset %p, %stride) }
+    After:   scf.for %j = 0 to (%hi - %lo + 63) >> 6 { %n = %lo + 64 * %j;  %p = offset %k, %j * %stride ... }
 
     Steps can then be skipped or reordered by changing the count alone. A `while` that counts becomes a `for`.
     """

@@ -12,6 +12,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Operand
+from attncc.dialects.control import users
 from attncc.dialects.functions import COMPARISONS, LOG2_E, REDUCTIONS, evaluate
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import element_of, is_float, is_tile, layout_of, numpy_type, shape_of
@@ -131,12 +132,24 @@ def _by_scalar(value: SSAValue, kind: str) -> Args:
     return pair if pair and not is_tile(pair[1]) and value.has_one_use() else ()
 
 
+def _is_quantised(value: SSAValue, depth: int = 4) -> bool:
+    """Whether a value is soon rounded to a whole number, where a change in its last bit could change a bucket."""
+    for result in (user.result for user in users(value) if isinstance(user, tile.MapOp)):
+        if kind_of(result) in ("floor", "ceil") or (kind_of(result) in ("cast", "castu") and not is_float(result)):
+            return True
+        if depth and is_float(result) and _is_quantised(result, depth - 1):
+            return True
+    return False
+
+
 def _scales(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | None:
     """Gather the scalars around a tile into one multiply-add, and use the exponential that the chip has."""
     if element_of(result) != f32 or not is_tile(result):
         return None
     if kind == "exp":
         return b.map("exp2", b.mul(args[0], LOG2_E))
+    if kind not in ("sub", "mul", "div") or _is_quantised(result):
+        return None
     if kind == "sub" and number(args[0]) == 0:
         return b.mul(args[1], -1.0)
     if kind == "div" and not is_tile(args[0]):
@@ -163,9 +176,10 @@ def _accumulations(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAVa
     """`x + dot(a, b, 0)` becomes `dot(a, b, x)`, unless that would make the matmul wait for a load."""
     for product, x in either_order(result, "add"):
         dot = product.owner
-        if isinstance(dot, tile.DotOp) and number(dot.accumulator) == 0 and product.has_one_use():
-            if x.type == result.type and dot.parent is b.block and kind_of(x) != "cast":
-                return b.like(dot, [dot.a, dot.b, x]).result
+        if not isinstance(dot, tile.DotOp) or number(dot.accumulator) != 0 or not product.has_one_use():
+            continue
+        if x.type == result.type and dot.parent is b.block and kind_of(x) != "cast":
+            return b.like(dot, [dot.a, dot.b, x]).result
 
 
 _MAP_RULES: tuple[Rule, ...] = (

@@ -150,9 +150,9 @@ class _Merger:
                 if None not in args:
                     return b.like(ops[0], [arg for arg in args if arg]).results[0]
         for side, value in enumerate(pair):  # a mask that only one loop has
-            if computed[side] and (choice := operands(value, "select")):
-                if kept := self._share(*((choice[1], other) if side == 0 else (one, choice[1]))):
-                    elsewhere = self.in_first if side else b.negate(self.in_first)
-                    keep = b.map("or", self._copy(b, side, choice[0]), elsewhere)
-                    return b.select(keep, kept, self._copy(b, side, choice[2]))
+            choice = operands(value, "select") if computed[side] else ()
+            if choice and (kept := self._share(*((choice[1], other) if side == 0 else (one, choice[1])))):
+                elsewhere = self.in_first if side else b.negate(self.in_first)
+                keep = b.map("or", self._copy(b, side, choice[0]), elsewhere)
+                return b.select(keep, kept, self._copy(b, side, choice[2]))
         return None

@@ -1,5 +1,4 @@
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import get_args
 
@@ -138,8 +137,13 @@ class _Lowering:
         """The scores less a maximum, with no multiply-add, so that the largest comes out as exactly 0."""
         return b.sub(b.map("mul_rn", self.base, self.gain), b.expand(_finite(b, maximum), 1))
 
-    def _weights(self, b: Builder, x: SSAValue, scale: SSAValue, offset: SSAValue) -> SSAValue:
-        return b.map("exp2", b.sub(b.mul(x, scale), b.expand(offset, 1)))
+    def _exponents(self, b: Builder, base: SSAValue, maximum: SSAValue) -> SSAValue:
+        return b.sub(b.mul(base, self.scale), b.expand(b.mul(maximum, self.op.unit), 1))
+
+    def _rounding(self, b: Builder, exponents: SSAValue) -> SSAValue:
+        """What the cast to 16 bits adds to these weights."""
+        weights = b.map("exp2", exponents)
+        return b.sub(b.cast(b.cast(weights, self.narrowest), f32), weights)
 
     def _rescale(self, b: Builder, old: SSAValue, new: SSAValue) -> SSAValue:
         return named(b.map("exp2", b.mul(b.sub(old, _finite(b, new)), self.op.unit)), "rescale")
@@ -156,23 +160,25 @@ class _Lowering:
 
     def _look(self, b: Builder, first: SSAValue, huge: SSAValue, excess: SSAValue) -> Values:
         """The maximum to use, the same with 0 for -inf, whether it has moved, and the new `huge` and `excess`."""
-        old = self.op.maximum
-
-        def fold(kind: str) -> Callable[[Builder], Values]:
-            return lambda b: [b.value(attn.FoldOp, self.folded, self.base, kind=kind)]
+        old, falling = self.op.maximum, b.map("lt", self.gain, 0.0)
+        peaks = named(b.value(attn.FoldOp, self.folded, self.base, kind="max"), "peaks")
 
         def move(b: Builder) -> Values:
-            raised, *rest = self._raise(b, b.mul(peaks, self.gain), old, excess)
-            return [raised, _finite(b, raised), *rest]
+            (own,) = b.if_(
+                falling, lambda b: [b.value(attn.FoldOp, self.folded, self.base, kind="min")], lambda _: [peaks]
+            )
+            raised, huge, moved = self._raise(b, b.mul(own, self.gain), old, excess)
+            rounding = self._rounding(b, self._exponents(b, own, _finite(b, raised)))
+            return [raised, _finite(b, raised), huge, b.add(moved, b.select(huge, 0.0, rounding))]
 
-        peaks = named(b.if_(b.map("ge", self.gain, 0.0), fold("max"), fold("min"))[0], "peaks")
-        margins = b.sub(b.mul(peaks, self.scale), b.expand(b.mul(old, self.op.unit), 1))
+        # All that is rare, a negative scale included, goes behind one branch: each that is taken costs about 2%.
+        margins = self._exponents(b, peaks, old)
+        kept = [old, old, huge, b.add(excess, self._rounding(b, margins))]
         grew = b.value(attn.AnyAboveOp, i1, margins, b.constant(self.limit - _LAZY_MARGIN, f32))
-        grew = named(b.map("or", b.map("or", grew, b.map("or", first, huge)), self.mode == "eager"), "grew")
-        raised, finite, huge, excess = b.if_(grew, move, lambda _: [old, old, huge, excess])
-        largest = self._weights(b, peaks, self.scale, b.mul(finite, self.op.unit))
-        rounding = b.select(huge, 0.0, b.sub(b.cast(b.cast(largest, self.narrowest), f32), largest))
-        return [raised, finite, grew, huge, b.add(excess, rounding)]
+        for reason in (first, huge, falling, self.mode == "eager"):
+            grew = b.map("or", grew, reason)
+        raised, finite, *rest = b.if_(named(grew, "grew"), move, lambda _: kept)
+        return [raised, finite, grew, *rest]
 
     def _undo_rounding(self, excess: SSAValue) -> None:
         """Scale the accumulators as if the denominator had summed the rounded weights. It stays exact itself."""
@@ -214,7 +220,7 @@ class _Lowering:
             lambda b: [self._shifted(b, raised), op.unit, b.constant(0.0, finite.type)],
             lambda _: fused,
         )
-        weights = named(self._weights(b, x, scale, offset), op.weights.name_hint)
+        weights = named(b.map("exp2", b.sub(b.mul(x, scale), b.expand(offset, 1))), op.weights.name_hint)
         masses = b.value(attn.FoldOp, self.folded, weights, kind="add")
         too_large = b.value(attn.AnyAboveOp, i1, masses, b.constant(2.0**self.limit, f32))
         failed = named(b.map("and", b.map("or", too_large, huge), redoable), "failed")

@@ -35,6 +35,10 @@ class PersistProgramsPass(KernelPass):
     name = "attn-persist-programs"
 
     def run(self, kernel: tile.KernelOp) -> None:
+        for loop in find(kernel, scf.WhileOp):
+            if any(op.result.first_use for op in find(loop, tile.AtomicOp)):
+                self.remark(loop, "this loop may wait for another program, which must not be queued behind it", False)
+                return
         body = list(kernel.body.block.ops)
         ids = find(kernel, tile.ProgramIdOp)
         sweep, ascending = _choose_sweep(kernel, ids)

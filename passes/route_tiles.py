@@ -13,7 +13,7 @@ from attncc.dialects.syntax import source_line
 from attncc.dialects.types import ChannelType, SlotType, element_of, is_tile, shape_of, size_in_bytes, tensor
 from attncc.errors import UnsupportedError
 from attncc.passes.analysis.match import number
-from attncc.passes.analysis.memory import Load, arguments_behind, contiguous_run, earlier_write, in_loop
+from attncc.passes.analysis.memory import Load, arguments_behind, contiguous_run, in_loop, may_see_write
 from attncc.passes.analysis.slices import dependents, needed_by, recompute
 
 _WORTH_PREFETCHING = 2048
@@ -44,7 +44,7 @@ class Router:
     def route(self) -> None:
         self.by_part = dependents([self.part])
         loads = [op for op in self.kernel.walk() if isinstance(op, Load)]
-        self.unmovable = {op for op in loads if earlier_write(op, self.kernel, self.overlapping)}
+        self.unmovable = {op for op in loads if may_see_write(op, self.kernel, self.overlapping)}
         obstacles = {load: self._obstacle(load) for load in loads}
         for load, obstacle in obstacles.items():
             if isinstance(load, tile.LoadBoxOp):

@@ -101,10 +101,10 @@ def _hoist(loop: scf.ForOp) -> bool:
     """Move invariant scalars out of a loop. Tiles stay, since registers are scarcer than instructions."""
     changed = False
     for op in list(loop.body.block.ops):
-        if is_pure(op) and not any(map(is_tile, (*op.operands, *op.results))):
-            if not any(defined_in(operand, loop) for operand in op.operands):
-                Builder.before(loop).insert(op)
-                changed = True
+        scalar = is_pure(op) and not any(map(is_tile, (*op.operands, *op.results)))
+        if scalar and not any(defined_in(operand, loop) for operand in op.operands):
+            Builder.before(loop).insert(op)
+            changed = True
     return changed
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import triton
+from triton import knobs
 
 import attncc
 
@@ -31,7 +32,7 @@ def _tools() -> str:
     package = Path(attncc.__file__).parent
     files = sorted(Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
     source = _digest(b"".join(file.read_bytes() for file in files if file.suffix == ".py"))
-    return f"{source} {triton.__version__} {triton.knobs.nvidia.ptxas.version} {metadata.version('xdsl')}"
+    return f"{source} {triton.__version__} {knobs.nvidia.ptxas.version} {metadata.version('xdsl')}"
 
 
 def key_for(*parts: object) -> str:

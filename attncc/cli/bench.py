@@ -34,7 +34,7 @@ def _cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> t
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
 
 
-_LIBRARIES = {"fa3": _fa3, "cudnn": _cudnn}
+LIBRARIES = {"fa3": _fa3, "cudnn": _cudnn}
 
 
 def _runners(module: ModuleType, problem: Problem, schedule: Schedule, causal: dict[str, bool]) -> dict[str, Runner]:
@@ -44,14 +44,14 @@ def _runners(module: ModuleType, problem: Problem, schedule: Schedule, causal: d
     stock = problem.on_stock_triton(getattr(module, "TRITON_OPTIONS", {}))
     runners = {OURS: with_output(functools.partial(problem.launch, schedule=schedule)), TRITON: with_output(stock)}
     for name, flag in causal.items():
-        runners[name] = functools.partial(_LIBRARIES[name], *(problem.inputs[x] for x in "qkv"), flag)
+        runners[name] = functools.partial(LIBRARIES[name], *(problem.inputs[x] for x in "qkv"), flag)
     return runners
 
 
 def _matching_libraries(inputs: dict[str, Any], expected: torch.Tensor, skipped: dict[str, str]) -> dict[str, bool]:
     """The libraries whose plain attention, causal or not, is what the reference computes."""
     found = {}
-    for name, attend in _LIBRARIES.items():
+    for name, attend in LIBRARIES.items():
         try:
             for causal in (True, False) if all(x in inputs for x in "qkv") else ():
                 output = attend(inputs["q"], inputs["k"], inputs["v"], causal)

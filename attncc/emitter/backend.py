@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import triton
+from triton import knobs
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.experimental.gluon._runtime import GluonASTSource
 
@@ -60,7 +61,7 @@ def _assemble(ptx: str, target: Target) -> tuple[bytes, str]:
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         arguments = ["-lineinfo", "-v", f"--gpu-name=sm_{target.capability}a", "-o", str(cubin)]
-        done = _run_tool(triton.knobs.nvidia.ptxas, arguments, Path(folder, "kernel.ptx"), ptx.encode())
+        done = _run_tool(knobs.nvidia.ptxas, arguments, Path(folder, "kernel.ptx"), ptx.encode())
         if done.returncode:
             raise RuntimeError(done.stderr.replace(f"{folder}/", ""))
         return cubin.read_bytes(), done.stderr
@@ -68,7 +69,7 @@ def _assemble(ptx: str, target: Target) -> tuple[bytes, str]:
 
 def disassemble(cubin: bytes) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        return _run_tool(triton.knobs.nvidia.cuobjdump, ["-sass"], Path(folder, "kernel.cubin"), cubin).stdout
+        return _run_tool(knobs.nvidia.cuobjdump, ["-sass"], Path(folder, "kernel.cubin"), cubin).stdout
 
 
 def _parameters(kernel: KernelOp, tensor_maps: list[dict[str, Any]]) -> tuple[Parameter, ...]:

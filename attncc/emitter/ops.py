@@ -231,7 +231,8 @@ def _hardware(f: Function, op: Operation) -> str | None:
         case hw.BufferOp():
             matrix = f"gl.{spelling.shared_layout(op.result, op.column_major is not None)}"
             layout = matrix if len(shape_of(op.result)) == 2 else "gl.SwizzledSharedLayout(1, 1, 1, [0])"
-            return f"gl.allocate_shared_memory({dtype(op.result)}, {[op.slots.value.data, *shape_of(op.result)]}, {layout})"
+            shape = [op.slots.value.data, *shape_of(op.result)]
+            return f"gl.allocate_shared_memory({dtype(op.result)}, {shape}, {layout})"
         case hw.BarriersOp():
             return f"gl.allocate_shared_memory(gl.int64, [{op.slots.value.data}, 1], mbarrier.MBarrierLayout())"
         case hw.SlotOp():

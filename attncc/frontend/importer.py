@@ -179,9 +179,9 @@ class _Importer:
     def combine(self, b: Builder, op: Operation, args: Values) -> Values:
         axis, block = _property(op, "axis"), op.regions[0].block
         *body, last = block.ops
-        if _name(op) == "tt.reduce" and len(body) == 1 and _ELEMENTWISE.get(_name(body[0])) in REDUCTIONS:
-            if set(body[0].operands) == set(block.args) and tuple(last.operands) == tuple(body[0].results):
-                return [b.reduce(_ELEMENTWISE[_name(body[0])], args[0], axis)]
+        simple = len(body) == 1 and set(body[0].operands) == set(block.args) and body[0].results[0] in last.operands
+        if _name(op) == "tt.reduce" and simple and _ELEMENTWISE.get(_name(body[0])) in REDUCTIONS:
+            return [b.reduce(_ELEMENTWISE[_name(body[0])], args[0], axis)]
         kind = "reduce" if _name(op) == "tt.reduce" else "reverse_scan" if _property(op, "reverse") else "scan"
         blocks = [self.region(b, op.regions[0], tile.CombinedOp)]
         return b.create(tile.CombineOp, *args, types=op.result_types, blocks=blocks, kind=kind, axis=axis).results

@@ -22,7 +22,7 @@ class Descriptor:
         """The addresses of a box, as a matrix, and which of them lie inside the tensor."""
         if int(start[-1]) * itemsize % 16:
             raise SimulationError(f"a box starts at column {start[-1]}, which is not a multiple of 16 bytes")
-        addresses, inside = np.int64(self.base), np.True_
+        addresses, inside = np.array(self.base, np.int64), np.array(True)
         for first, length, size, stride in zip(start, box, self.sizes, self.strides, strict=True):
             index = int(first) + np.arange(length)
             addresses = addresses[..., None] + index * stride * itemsize
@@ -43,7 +43,7 @@ class GlobalMemory:
             start, count = storage.data_ptr(), storage.nbytes() // dtype.itemsize
             if count and (hit := missing & (addresses >= start) & (addresses < start + count * dtype.itemsize)).any():
                 raw = (ctypes.c_char * (count * dtype.itemsize)).from_address(start)
-                yield np.frombuffer(raw, dtype), hit, (addresses[hit] - start) // dtype.itemsize
+                yield np.frombuffer(memoryview(raw), dtype), hit, (addresses[hit] - start) // dtype.itemsize
                 missing &= ~hit
         if missing.any():
             raise SimulationError(f"{missing.sum()} of {missing.size} addresses lie outside every tensor of the launch")

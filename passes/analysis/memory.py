@@ -76,14 +76,12 @@ def in_loop(op: Operation) -> bool:
     return any(True for _ in _loops_in_program(op))
 
 
-def earlier_write(load: Operation, kernel: tile.KernelOp, overlapping: Collection[int]) -> Operation | None:
-    """A write by the same program that `load` may have to see."""
-    before, loops = True, set(_loops_in_program(load))
-    for op in kernel.walk():
-        before &= op is not load
-        if isinstance(op, Write) and (before or loops & set(ancestors(op))) and may_overlap(load, op, overlapping):
-            return op
-    return None
+def may_see_write(load: Operation, kernel: tile.KernelOp, overlapping: Collection[int]) -> bool:
+    """Whether `load` may have to see a write of its own program, or of one that an atomic has synchronised with."""
+    ops, loops = list(kernel.walk()), set(_loops_in_program(load))
+    earlier = {*ops[: ops.index(load)], *(op for loop in loops for op in loop.walk())}
+    writes = [op for op in ops if isinstance(op, Write) and may_overlap(load, op, overlapping)]
+    return bool(writes) and any(op in writes or isinstance(op, tile.AtomicOp) for op in earlier)
 
 
 class _Run(NamedTuple):
@@ -156,7 +154,7 @@ def contiguous_run(load: tile.LoadOp) -> tuple[int, int] | None:
         runs = _Runs(length)
         for axis, extent in reversed(list(enumerate(shape_of(load.result)))):
             pointers, mask = runs.along(load.pointers, axis), runs.along(load.mask, axis)
-            if pointers and pointers.step == 1 and pointers.divisor % length == 0 and extent >= length:
-                if length == 1 or (mask and mask.step == 0):
-                    return axis, length
+            contiguous = pointers and pointers.step == 1 and pointers.divisor % length == 0 and extent >= length
+            if contiguous and (length == 1 or (mask and mask.step == 0)):
+                return axis, length
     return None

@@ -69,10 +69,10 @@ def _row_maximum(value: SSAValue) -> tuple[SSAValue, Factor] | None:
     """The scores and the gain, if `value` is `rowmax(scores) * gain`."""
     (atom, gain), *others = terms_of(value, lambda same: same)
     op = atom and atom.owner
-    if not others and isinstance(op, tile.ReduceOp) and op.kind.data in ("max", "max_nan"):
-        if op.axis.value.data == 1 and len(shape := shape_of(op.source)) == 2 and shape[1] >= FOLDED_COLUMNS:
-            return op.source, gain
-    return None
+    if others or not isinstance(op, tile.ReduceOp) or op.kind.data not in ("max", "max_nan"):
+        return None
+    shape = shape_of(op.source)
+    return (op.source, gain) if op.axis.value.data == 1 and len(shape) == 2 and shape[1] >= FOLDED_COLUMNS else None
 
 
 def running_maxima(loop: scf.ForOp) -> Iterator[tuple[Join, SSAValue, SSAValue, Factor]]:

@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import bf16, f32
 from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import tile
-from attncc.dialects.control import Control, Join, joins, steering
+from attncc.dialects.control import Control, Join, joins
 from attncc.dialects.types import element_of, is_tile, shape_of
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.online_softmax import OnlineSoftmax, tested_against
@@ -94,17 +94,16 @@ class _Tracer:
 
     def visit(self, op: Operation) -> None:
         if isinstance(op, Control):
-            if any(value in self.drifts for value in steering(op)):
-                raise DeclinedError(op, "control flow depends on the maximum")
             for softmax in self.recurrences:
                 if softmax.loop is op:
                     self._pass_through(softmax)
             for join in self._plain_joins(op):
                 if drift := next(filter(None, map(self.drifts.get, join.sources)), None):
                     self.drifts.update(dict.fromkeys(join.targets, drift))
-        elif not isinstance(op, scf.YieldOp | scf.ConditionOp) and any(x in self.drifts for x in op.operands):
-            if drift := self._through(op):
-                self.drifts[op.results[0]] = drift
+        elif isinstance(op, scf.YieldOp | scf.ConditionOp) or self.drifts.keys().isdisjoint(op.operands):
+            return
+        elif drift := self._through(op):
+            self.drifts[op.results[0]] = drift
 
     def check_joins(self, op: Operation) -> None:
         """Each way into a loop or out of a branch brings the whole state, or none of it, which is d = 0."""
@@ -131,8 +130,9 @@ class _Tracer:
             return first
         if isinstance(op, tile.ReduceOp) and op.axis.value.data and op.kind.data == "add" and isinstance(first, Scaled):
             return Scaled(first.powers)
-        if isinstance(op, tile.DotOp) and isinstance(first, Scaled) and not op.transpose_a and rest[0] is None:
-            if rest[1] == first or number(op.accumulator) == 0:
+        if isinstance(op, tile.DotOp) and isinstance(first, Scaled):
+            adds_alike = rest[1] == first or number(op.accumulator) == 0
+            if adds_alike and rest[0] is None and not op.transpose_a:
                 return Scaled(first.powers)
         raise DeclinedError(op, "the maximum, or a sum that is relative to it, is needed as it is")
 
@@ -151,7 +151,7 @@ class _Tracer:
             case ("max" | "max_nan", Shifted() as a, None) | ("max" | "max_nan", None, Shifted() as a) if (
                 len(a.rates) == 1
             ):
-                return Shifted({op.result: rate for rate in a.rates.values()})
+                return Shifted({op.result: next(iter(a.rates.values()))})
             case "add" | "sub", Scaled() as a, Scaled() as b if a == b:
                 return Scaled(a.powers, a.denominator and kind == "add")
             case "mul", Shifted() as a, None if not is_tile(args[1]):

@@ -394,6 +394,22 @@ def several_tiles_a_program(Q, K, V, O, q, k, v, o, aux, index, n):
         O.store([tl.program_id(1), row, 0], result(state).to(query.dtype).reshape(1, 128, 64))
 
 
+def bucketed_distances(Q, K, V, O, q, k, v, o, aux, index, n):
+    rows, query, state = start(Q)
+    for j in range(0, n, 64):
+        distance = tl.abs(rows[:, None] - j - tl.arange(0, 64)[None, :])
+        bucket = (distance.to(tl.float32) * 0.7 * 10.0).to(tl.int32)
+        state = update(state, tl.dot(query, tile(K, j).T) * 0.125 + bucket % 2, tile(V, j))
+    put(O, result(state))
+
+
+def waits_on_an_atomic(Q, K, V, O, q, k, v, o, aux, index, n):
+    _, query, state = start(Q)
+    while tl.atomic_add(aux, 0.0) == 0:
+        pass
+    put(O, result(step(state, query, K, V, 0, n)))
+
+
 KERNELS = {
     name: f for name, f in list(globals().items()) if getattr(f, "__code__", None) and f.__code__.co_argcount == 11
 }

@@ -20,6 +20,7 @@ EXPECTED = {
     "branch_on_data": "the consumer issues this load itself",
     "two_accumulators": "rescaling is optimistic",
     "nested_loops": "rescaling is optimistic",
+    "waits_on_an_atomic": "may wait for another program",
     "two_passes": "rescaling is optimistic",
     "stores_in_the_loop": "rescaling is eager",
 }

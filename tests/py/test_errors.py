@@ -10,6 +10,7 @@ from support import assert_close, box, define, nans, problem, randn
 
 import attncc
 from attncc import kernel as kernel_module
+from attncc.passes.count_loops import CountLoopsPass
 from attncc.runtime import cuda
 
 
@@ -160,3 +161,11 @@ def launch(gl, tma, größe):
     tl.store(tma + tl.arange(0, 64), tl.sum(tl.dot(_add, _add), 1) * größe)
 """
     assert attncc.jit(define(source)["launch"], strict=True).compile(torch.bfloat16, torch.float32, 2.0).gluon.isascii()
+
+
+def test_a_fault_in_a_pass_is_reported_at_the_kernel(monkeypatch):
+    monkeypatch.setattr(CountLoopsPass, "run", lambda *_: [][0])
+    with pytest.raises(
+        attncc.UnsupportedError, match=r"(?s)test_errors.py:\d+.*IndexError, which is a fault of its own"
+    ):
+        attncc.jit(product, strict=True)[(1,)](randn(64, 64), nans(64, 64, dtype=torch.float32), 64)

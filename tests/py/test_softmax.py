@@ -65,7 +65,8 @@ SPELLINGS = {
     ),
     "denominator starts at 1": dict(before="l += 1.0"),
     "sum of rounded weights": dict(
-        update="p = p.to(v.dtype); l = l * alpha + tl.sum(p.to(tl.float32), 1); acc *= alpha[:, None]; acc += tl.dot(p, v)",
+        update="p = p.to(v.dtype); l = l * alpha + tl.sum(p.to(tl.float32), 1); "
+        "acc *= alpha[:, None]; acc += tl.dot(p, v)",
         stat="l * 0",
     ),
     "columns kept": dict(
@@ -78,7 +79,8 @@ SPELLINGS = {
     ),
     "sink after the loop": dict(after="l += tl.exp(2.0 - m)"),
     "sink under a new maximum": dict(
-        after="top = tl.maximum(m, 2.0); a = tl.exp(m - top); l, acc, m = l * a + tl.exp(2.0 - top), acc * a[:, None], top",
+        after="top = tl.maximum(m, 2.0); a = tl.exp(m - top); "
+        "l, acc, m = l * a + tl.exp(2.0 - top), acc * a[:, None], top",
     ),
 }
 
@@ -174,3 +176,15 @@ def test_values_far_from_1(magnitude, device):
     made = from_inputs(causal, inputs)
     made.launch()
     assert_close(made.outputs[0], causal.reference(inputs)[0])
+
+
+def test_peaked_rows_are_as_accurate_as_with_the_true_maximum(device):
+    causal = example("causal")
+    inputs = causal.make_inputs(1, 2, 1024, torch.bfloat16, device)
+    inputs["q"] *= 16
+    errors = {}
+    for mode in ("optimistic", "lazy", "eager"):
+        made = from_inputs(causal, inputs)
+        made.launch(schedule=attncc.Schedule(softmax=mode))
+        errors[mode] = (made.outputs[0] - causal.reference(inputs)[0]).square().mean().sqrt().item()
+    assert max(errors["optimistic"], errors["lazy"]) < 1.1 * errors["eager"]

@@ -1,0 +1,5 @@
+import sys
+
+from attncc.cli.main import main
+
+sys.exit(main())
