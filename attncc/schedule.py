@@ -26,12 +26,15 @@ class Schedule:
     """Skip tiles that a mask empties, and drop the mask from tiles that it leaves whole."""
     diagonal_first: bool = True
     """Visit keys from last to first."""
+    polynomial: int | None = None
+    """How many of every eight exponentials a polynomial computes, or None for what suits the chip."""
 
     def __post_init__(self) -> None:
         allowed = {"softmax": ("eager", "lazy", "optimistic"), "consumers": (1, 2), "stages": tuple(range(1, 9))}
+        allowed["polynomial"] = (None, *range(9))
         for field in fields(self):
             value, choices = getattr(self, field.name), allowed.get(field.name, (False, True))
-            if type(value) is not type(choices[0]) or value not in choices:
+            if not any(type(value) is type(choice) and value == choice for choice in choices):
                 raise ValueError(f"Schedule.{field.name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
     def __str__(self) -> str:

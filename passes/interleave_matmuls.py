@@ -179,7 +179,7 @@ def _overlap(rotated: Rotated, turn: int | None) -> None:
         op for op in graph.ops if op not in blocked | placed and (has_effect(op) or any(map(is_tile, op.results)))
     ]
     place(shadow)
-    if split := _start_exponentials(shadow):
+    if split := _start_exponentials(shadow, pieces=2 if sum(shape_of(x)[1] for x in second) >= 128 else 4):
         for release in freed:  # each has a barrier, which passes unnoticed among the exponentials
             Builder.before(split).insert(release)
     wait(b, second, pending=0)
@@ -189,11 +189,12 @@ def _overlap(rotated: Rotated, turn: int | None) -> None:
     place(graph.ops)
 
 
-def _start_exponentials(shadow: Sequence[Operation]) -> Operation | None:
+def _start_exponentials(shadow: Sequence[Operation], pieces: int) -> Operation | None:
     """ptxas hoists a wait to the top of its block, where the warp would idle until the late matmul has finished.
 
-    So half of the exponentials go in a block before it, and LLVM shares them with the whole tile's. On an
-    H100 that is worth 5%. All of them would need more registers, and are slower.
+    So the first of `pieces` of the exponentials goes in a block before it, and LLVM shares it with the whole tile's.
+    It should last about as long as that matmul: on an H100, half is 4% faster than a quarter at head dim 128, and
+    10% slower at 64.
     """
     results = [op.results[0] for op in shadow if op.results]
     value = next((x for x in results if kind_of(x) == "exp2" and len(shape_of(x)) == 2 and shape_of(x)[1] >= 32), None)
@@ -205,7 +206,7 @@ def _start_exponentials(shadow: Sequence[Operation]) -> Operation | None:
             break
         chain.insert(0, defining_op(value))
         value = args[0]
-    piece = b.value(tile.PieceOp, tensor(f32, (shape[0], shape[1] // 2)), value, index=0)
+    piece = b.value(tile.PieceOp, tensor(f32, (shape[0], shape[1] // pieces)), value, index=0)
     for op in chain:
         piece = b.like(op, [piece, *op.operands[1:]], [piece.type]).results[0]
     b.value(hw.PinOp, piece.type, piece)

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import bf16, f16, f32, i1
+from xdsl.dialects.builtin import UnitAttr, bf16, f16, f32, i1, i32
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import attn, tile
@@ -21,6 +21,8 @@ _MODES = get_args(Rescale)
 # These are all exponents of 2, as the scores are once they have been scaled.
 _LIMITS = {f16: 14, bf16: 40}
 """How large a weight of each type may grow. For bf16 the limit is the float32 sums."""
+
+_BITS_LOST = {f16: 13, bf16: 16}
 
 _LAZY_MARGIN = 6
 """The lazy test looks at single scores, and the optimistic one at sums of up to 2^5 weights."""
@@ -141,9 +143,10 @@ class _Lowering:
         return b.sub(b.mul(base, self.scale), b.expand(b.mul(maximum, self.op.unit), 1))
 
     def _rounding(self, b: Builder, exponents: SSAValue) -> SSAValue:
-        """What the cast to 16 bits adds to these weights."""
-        weights = b.map("exp2", exponents)
-        return b.sub(b.cast(b.cast(weights, self.narrowest), f32), weights)
+        """What the cast to 16 bits adds to these weights, ties apart. Casting single elements would be slower."""
+        weights, ulp = b.map("exp2", exponents), 1 << _BITS_LOST.get(self.narrowest, 0)
+        bits = b.map("and", b.add(b.map("bitcast", weights, to=i32), ulp // 2), -ulp)
+        return b.sub(b.map("bitcast", bits, to=f32), weights)
 
     def _rescale(self, b: Builder, old: SSAValue, new: SSAValue) -> SSAValue:
         return named(b.map("exp2", b.mul(b.sub(old, _finite(b, new)), self.op.unit)), "rescale")
@@ -221,6 +224,8 @@ class _Lowering:
             lambda _: fused,
         )
         weights = named(b.map("exp2", b.sub(b.mul(x, scale), b.expand(offset, 1))), op.weights.name_hint)
+        if not hopeful:
+            defining_op(weights).attributes[attn.BOUNDED] = UnitAttr()
         masses = b.value(attn.FoldOp, self.folded, weights, kind="add")
         too_large = b.value(attn.AnyAboveOp, i1, masses, b.constant(2.0**self.limit, f32))
         failed = named(b.map("and", b.map("or", too_large, huge), redoable), "failed")

@@ -9,6 +9,7 @@ from attncc.passes.base import KernelPass
 from attncc.passes.clean_up import CleanUpPass
 from attncc.passes.count_loops import CountLoopsPass
 from attncc.passes.drop_full_masks import DropFullMasksPass
+from attncc.passes.emulate_exp2 import EmulateExp2Pass
 from attncc.passes.find_softmax import FindSoftmaxPass
 from attncc.passes.fold_row_sums import FoldRowSumsPass
 from attncc.passes.hoist_descriptors import HoistDescriptorsPass
@@ -40,6 +41,7 @@ def pipeline(
         schedule.mask_ranges and DropFullMasksPass(),
         AssignRolesPass(schedule.consumers, tuple(overlapping), target.name),
         InterleaveMatmulsPass(schedule.interleave, schedule.ping_pong, tuple(overlapping)),
+        EmulateExp2Pass(schedule.polynomial or 0),
         AssignLayoutsPass(),
         InsertBarriersPass(schedule.stages, reserve, target.name),
         AllocateRegistersPass(allow_spills, target.name),

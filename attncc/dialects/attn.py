@@ -11,6 +11,9 @@ from attncc.dialects.types import shape_of
 FOLDED_COLUMNS = 8
 """An accumulator's columns j and j + 8 lie in the same thread, so folding to 8 columns takes no shuffle."""
 
+BOUNDED = "attn.bounded"
+"""An attribute of an `exp2` whose result is known not to overflow. Dropping it is safe."""
+
 
 @irdl_op_definition
 class SoftmaxOp(Op):

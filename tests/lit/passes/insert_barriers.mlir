@@ -124,6 +124,9 @@ tile.kernel from_registers() {
       pipe.release(%own_channel, %slot)
     }
   }
+  pipe.role producer() <warps = 1> {
+  ^bb0:
+  }
 }
 
 // -----

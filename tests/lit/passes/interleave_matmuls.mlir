@@ -113,7 +113,7 @@ tile.kernel turns() {
 // CHECK:      %[[PIECE:.*]] = tile.piece(%[[S]]) <index = 0>
 // CHECK-NEXT: %[[STARTED:.*]] = tile.map exp2(%[[PIECE]])
 // CHECK-NEXT: hw.pin(%[[STARTED]])
-// CHECK-NEXT: hw.split_block()
+// CHECK:      hw.split_block()
 // CHECK:      hw.mma_wait({{.*}}) <pending = 0>
 !q = tensor<64x64xf16>
 !k = tensor<64x64xf16>

@@ -25,7 +25,7 @@
 // LAZY:       attn.any_above
 // LAZY:       scf.if %grew
 // LAZY:         tile.reduce max
-// LAZY:       tile.map exp2({{.*}}) : tensor<4x16xf32>
+// LAZY:       tile.map exp2({{.*}}) attributes {attn.bounded} : tensor<4x16xf32>
 // LAZY-NOT:   tile.reduce max
 // LAZY:       scf.if %grew
 // LAZY:         tile.map mul(%acc,
