@@ -67,7 +67,7 @@ class _Warm:
 
 def target_for(device: torch.device) -> Target:
     if device.type == "cpu":
-        return SM90
+        return settings.current.get().target
     gpu = cuda.device(device.index)
     for target in TARGETS.values():
         if target.capability == gpu.capability:

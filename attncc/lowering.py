@@ -73,7 +73,10 @@ def run_pipeline(
 
 def _smaller(options: Options) -> Options | None:
     schedule = options.schedule
-    if schedule.softmax == "optimistic":
+    if options.target.tensor_columns:
+        if schedule.consumers > 1:
+            return replace(options, schedule=replace(schedule, consumers=1))
+    elif schedule.softmax == "optimistic":
         return replace(options, schedule=replace(schedule, softmax="lazy"))
     if schedule.interleave:
         return replace(options, schedule=replace(schedule, interleave=False))

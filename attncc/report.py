@@ -59,7 +59,7 @@ class Report:
                 for r in pipe.roles_of(kernel)
                 if r.registers
             ),
-            tuple(map(_channel, find(kernel, hw.BufferOp))),
+            (*map(_channel, find(kernel, hw.BufferOp)),),
             assembly.binary.shared_bytes,
             assembly.spilled_bytes,
             assembly.serialised,

@@ -9,19 +9,28 @@ from attncc.errors import CompileError
 class Target:
     name: str
     capability: int
-    shared_bytes: int
+    flop_per_cycle: int
+    """Of one SM's tensor cores, on 16-bit operands."""
+    tensor_columns: int = 0
+    """Of tensor memory. Where there is any, accumulators live there, and one warp issues every matmul."""
+    packed_floats: bool = False
+    """Whether one instruction can add or multiply two pairs of floats."""
+    polynomial: int = 0
+    """The default of `Schedule.polynomial`."""
+    shared_bytes: int = 227 * 1024
     """Shared memory that one CTA may use."""
-    registers: int
+    registers: int = 512
     """Registers of one SM, divided by the 128 threads of a warpgroup."""
-    mma_rows: int
-    """Rows of one matmul instruction."""
-    mma_columns: int
+    mma_rows: int = 64
+    """The fewest rows of one matmul instruction."""
+    mma_columns: int = 256
     """The most columns of one matmul instruction."""
 
 
-SM90 = Target("sm90", capability=90, shared_bytes=227 * 1024, registers=512, mma_rows=64, mma_columns=256)
+SM90 = Target("sm90", capability=90, flop_per_cycle=4096)
+SM100 = Target("sm100", capability=100, flop_per_cycle=8192, tensor_columns=512, packed_floats=True, polynomial=2)
 
-TARGETS = {target.name: target for target in (SM90,)}
+TARGETS = {target.name: target for target in (SM90, SM100)}
 
 
 def target_named(arch: str) -> Target:

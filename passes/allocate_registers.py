@@ -3,8 +3,9 @@ from dataclasses import dataclass
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from attncc.dialects import hw, pipe, tile
-from attncc.dialects.control import Control, Loop, inputs_of, join_of
+from attncc.dialects import hw, pipe, tile, tmem
+from attncc.dialects.builder import Builder, named
+from attncc.dialects.control import Control, Loop, find, inputs_of, join_of
 from attncc.dialects.layout import ConvertOp, Layout
 from attncc.dialects.syntax import source_line, to_attribute
 from attncc.dialects.types import element_bytes, is_float, layout_of, shape_of
@@ -17,7 +18,13 @@ _SCALARS = 24
 """Registers for counters, addresses and temporaries, which is also the fewest that a role can have."""
 
 _MOST = 248
-_MOST_FOR_LOADING = 88
+_MOST_FOR_HELPERS = 88
+
+_UNIFORM = 8
+"""Of those, what sm100 keeps in uniform registers."""
+
+_TO_ISSUE = 24
+"""What the role that issues matmuls into tensor memory adds, for the counters of its many channels."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ class AllocateRegistersPass(KernelPass):
     Before:  pipe.role producer <warps = 1>      After:  pipe.role producer <registers = 24, warps = 1>
              pipe.role consumer0 <warps = 4>             pipe.role consumer0 <registers = 240, warps = 4>
 
-    The producer gets what it needs, and the consumers share the rest. If that is too little, this is an error, so
+    The other roles get what they need, and the consumers share the rest. If that is too little, this is an error, so
     that the driver can try a smaller schedule, unless `allow_spills` is set.
     """
 
@@ -36,23 +43,51 @@ class AllocateRegistersPass(KernelPass):
     arch: str = "sm90"
 
     def run(self, kernel: tile.KernelOp) -> None:
-        *consumers, producer = self.roles(kernel)
+        *others, producer = roles = self.roles(kernel)
+        consumers = [role for role in others if pipe.is_consumer(role)] or others[:1]
         pressures = [_Pressure(role) for role in consumers]
         groups = sum(role.warps.value.data // 4 for role in consumers)
+        # Roles of one warp share a warpgroup, and so a number of registers.
+        helpers = [[role] for role in roles if role not in consumers and role.warps.value.data > 1]
+        helpers += filter(None, [[role for role in roles if role.warps.value.data == 1]])
+        needs = [min(max(map(_helper_need, group)), _MOST_FOR_HELPERS) for group in helpers]
         # A CTA starts with the same number for each warpgroup, so only a multiple of 8 of those can be shared out.
-        pool = target_named(self.arch).registers // (groups + 1) // 8 * 8 * (groups + 1)
-        loader = min(_round_up(_Pressure(producer).peak), _MOST_FOR_LOADING)
-        if loader > _SCALARS:  # the back end hoists address arithmetic into whatever the consumers can spare
-            spare = pool - groups * _round_up(max(pressure.peak for pressure in pressures) + _SCALARS)
-            loader = max(loader, min(spare, _MOST_FOR_LOADING))
-        share = min((pool - loader) // groups // 8 * 8, _MOST)
+        pool = target_named(self.arch).registers // (total := groups + len(helpers)) // 8 * 8 * total
+        if producer.warps.value.data > 1:  # the back end hoists address arithmetic into what the consumers can spare
+            spare = pool - sum(needs) - groups * _round_up(max(pressure.peak for pressure in pressures) + _SCALARS)
+            loader = helpers.index([producer])
+            needs[loader] = min(needs[loader] + max(spare, 0), _MOST_FOR_HELPERS)
+        share = min((pool - sum(needs)) // groups // 8 * 8, _MOST)
         for role, pressure in zip(consumers, pressures, strict=True):
             message = f"a consumer has about {pressure.peak} registers live here, and is given {share}"
             if pressure.peak > share and not self.allow_spills:
                 raise ResourceError(message, source_line(pressure.at), "use smaller tiles")
             self.remark(pressure.at, message, applied=pressure.peak <= share)
             role.properties["registers"] = to_attribute(share)
-        producer.properties["registers"] = to_attribute(min(pool - groups * share, _MOST_FOR_LOADING))
+        for index, group in enumerate(helpers):
+            needs[index] = min(needs[index] + pool - groups * share - sum(needs), _MOST_FOR_HELPERS)
+            for role in group:
+                role.properties["registers"] = to_attribute(needs[index])
+        for role in roles if find(kernel, tmem.MmaOp) else ():
+            _keep_to_itself(kernel, role)
+
+
+def _helper_need(role: pipe.RoleOp) -> int:
+    uniform = 0 if role.kind.data == pipe.PRODUCER else _UNIFORM
+    return max(_round_up(_Pressure(role).peak - uniform), _SCALARS)
+
+
+def _keep_to_itself(kernel: tile.KernelOp, role: pipe.RoleOp) -> None:
+    """LLVM would compute what the roles share of the grid once, and keep it through all of them.
+
+    Issuing matmuls into tensor memory takes every uniform register, so that would be spilled.
+    """
+    sizes = [value for value in kernel.body.block.args if kernel.source(value)[0] == "grid"]
+    for value in (*sizes, *(op.result for op in find(role, tile.GridOp))):
+        uses = {use for use in value.uses if role.is_ancestor(use.operation)}
+        b = Builder.at_start(role.body.block) if value in sizes else Builder.after_definition(value)
+        if uses:
+            value.replace_uses_with_if(named(b.value(hw.PinOp, value.type, value), value.name_hint), uses.__contains__)
 
 
 def _round_up(registers: int) -> int:
@@ -67,7 +102,7 @@ class _Pressure:
 
     def __init__(self, role: pipe.RoleOp):
         self.peak, self.at = _SCALARS, role
-        sources = (op for op in role.walk() if isinstance(op, hw.MmaOp | pipe.ReadOp | tile.LoadOp))
+        sources = (op for op in role.walk() if isinstance(op, hw.MmaOp | tmem.LoadOp | pipe.ReadOp | tile.LoadOp))
         sources = (op for op in sources if layout_of(op.results[0]))
         self.data = dependents((result for op in sources for result in op.results), only=layout_of)
         self._scan(role.body.block, set())
@@ -86,7 +121,7 @@ class _Pressure:
 
     def _scan(self, block: Block, live: set[SSAValue]) -> None:
         for op in reversed(block.ops):
-            if isinstance(op, hw.MmaWaitOp):
+            if isinstance(op, hw.MmaWaitOp | tmem.LoadOp):
                 self._sample(op, live | set(op.results))
             live = live - set(op.results)
             if isinstance(op, Control):
@@ -98,5 +133,7 @@ class _Pressure:
             if isinstance(op, hw.GatherInOp) and isinstance(layout := layout_of(op.pointers), Layout):
                 copies = layout.elements_per_thread(shape_of(op.pointers)) // op.run.value.data
                 self._sample(op, live - {op.pointers, op.mask}, extra=16 + 2 * copies)
-            elif isinstance(op, Control):
+            elif isinstance(op, tmem.MmaOp):
+                self._sample(op, live, extra=_TO_ISSUE)
+            elif isinstance(op, Control | tmem.StoreOp):
                 self._sample(op, live)

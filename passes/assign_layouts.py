@@ -7,10 +7,14 @@ from attncc.dialects import attn, hw, pipe, tile
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import Control, join_of, joins, retype, users
 from attncc.dialects.layout import BlockedLayout, ConvertOp, Layout, MmaLayout, OperandLayout, SliceLayout
+from attncc.dialects.tmem import LANES
 from attncc.dialects.types import FutureType, Shape, element_of, is_tile, shape_of, tensor
 from attncc.passes.analysis.slices import has_effect
 from attncc.passes.base import KernelPass
 from attncc.passes.on_demand import OnDemand
+from attncc.target import target_named
+
+_WHOLE_ROWS = BlockedLayout.of((1, 1), (32, 1), (4, 1), (1, 0))
 
 
 @dataclass(frozen=True)
@@ -22,13 +26,16 @@ class AssignLayoutsPass(KernelPass):
 
     What is computed from a matmul stays in its accumulator's layout, where rows never leave their warp. Index
     arithmetic and loads are repeated in each layout that is wanted. Anything else is converted.
+
+    Tensor memory gives each thread a whole row, if there are enough rows.
     """
 
     name = "attn-assign-layouts"
+    arch: str = "sm90"
 
     def run(self, kernel: tile.KernelOp) -> None:
         for role in pipe.roles_of(kernel):
-            _Assigner(role).assign()
+            _Assigner(role, whole_rows=target_named(self.arch).tensor_columns > 0).assign()
 
 
 def _blocked(shape: Shape, warps: int, fastest: int, run: int) -> BlockedLayout:
@@ -53,9 +60,9 @@ def _with_layout(value: SSAValue, layout: Layout) -> Attribute:
 
 
 class _Assigner(OnDemand[Layout]):
-    def __init__(self, role: pipe.RoleOp):
+    def __init__(self, role: pipe.RoleOp, whole_rows: bool):
         super().__init__()
-        self.role, self.warps = role, role.warps.value.data
+        self.role, self.warps, self.whole_rows = role, role.warps.value.data, whole_rows
         self.home: dict[SSAValue, Layout] = {}
         """The layout in which each tile is computed, for those that are computed only once."""
 
@@ -64,7 +71,7 @@ class _Assigner(OnDemand[Layout]):
 
     def _default(self, shape: Shape) -> Layout:
         if len(shape) == 2 and self.warps >= 4:
-            return self._mma(shape[1])
+            return _WHOLE_ROWS if self.whole_rows and shape[0] >= LANES else self._mma(shape[1])
         return _blocked(shape or (1,), self.warps, len(shape or (1,)) - 1, 1)
 
     def _usual(self, value: SSAValue) -> Layout:
@@ -77,6 +84,8 @@ class _Assigner(OnDemand[Layout]):
             case hw.MmaWaitOp():
                 source = op.inputs[op.results.index(result)]  # pyright: ignore[reportArgumentType]
                 return self._operand_layout(source) if is_tile(source) else self.home.get(source)
+            case pipe.ReadOp() if op.column is not None:
+                return self._default(shape)
             case _ if len(shape) == 2 and (homes or has_effect(op)):
                 return self._default(shape)
             case tile.ReduceOp() | tile.CombineOp() if homes and len(shape_of(op.operands[0])) == 2:

@@ -2,27 +2,42 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import i32
-from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
-from attncc.dialects import hw, pipe, tile
+from attncc.dialects import hw, pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import Control, add_variable, erase, find, join_of, joins, replace, terminator, users
+from attncc.dialects.control import (
+    Control,
+    add_variable,
+    defining_op,
+    erase,
+    find,
+    join_of,
+    joins,
+    replace,
+    terminator,
+    users,
+)
 from attncc.dialects.types import (
     BarriersType,
     BufferType,
-    DescriptorType,
     SlotType,
+    TensorMemoryType,
     element_of,
     layout_of,
     shape_of,
     size_in_bytes,
     tensor,
 )
+from attncc.errors import CompileError
 from attncc.passes.analysis.slices import is_pure
 from attncc.passes.base import KernelPass
 from attncc.passes.issue import channel_of, is_slot
 from attncc.passes.plan_memory import MemoryPlan, plan_memory, staging_of
+from attncc.passes.rings import Columns, Ring
 from attncc.target import target_named
+
+_SlotUser = hw.MmaOp | pipe.MultiplyOp | pipe.ReadOp | pipe.UpdateOp | pipe.SendOp
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,8 @@ class InsertBarriersPass(KernelPass):
 
     Each role counts its own puts and gets, so skipped steps and programs cannot put the phases out of step. Rings
     get up to `stages` slots, as memory allows once `reserve` bytes are set aside.
+
+    A role that issues matmuls into tensor memory signals by commits, which arrive once those have finished.
     """
 
     name = "attn-insert-barriers"
@@ -47,51 +64,40 @@ class InsertBarriersPass(KernelPass):
         roles = self.roles(kernel)
         plan = plan_memory(kernel, self.stages, target_named(self.arch).shared_bytes - self.reserve)
         _stage_stores(kernel, plan, Builder.before(roles[0]))
-        rings = {channel.result: _Ring(channel, slots) for channel, slots in plan.slots.items()}
+        rings = _rings(kernel, plan)
         for channel, slots in plan.slots.items():
             self.remark(channel, f"a ring of {slots} slot(s) of {size_in_bytes(channel.result)} bytes")
         for role in roles:
             _lower_role(role, rings)
             _merge_fences(role)
-        for channel in plan.slots:
-            erase(channel)
+            _fence_tensor_memory(role)
+            if find(role, tmem.CommitOp):
+                _drain(role, Builder.before(roles[0]))
+        for ring in rings.values():
+            erase(ring.channel)
 
 
-class _Ring:
-    def __init__(self, channel: pipe.ChannelOp, slots: int):
-        puts = [user for user in users(channel.result) if isinstance(user, pipe.AnyPutOp)]
-        writer, name = pipe.role_around(puts[0]), (channel.result.name_hint or "tile").removesuffix("_channel")
-        assert writer is not None
-        self.name, self.slots, self.filled_by = name, slots, type(puts[0])
-        self.tile = tensor(element_of(channel.result), shape_of(channel.result))
-        b = Builder.before(channel)
-
-        def barriers(suffix: str, arrivals: int) -> SSAValue:
-            return named(b.value(hw.BarriersOp, BarriersType(), slots=slots, arrivals=arrivals), f"{name}_{suffix}")
-
-        buffer = b.value(hw.BufferOp, BufferType(self.tile), slots=slots, column_major=channel.column_major)
-        self.buffer = named(buffer, f"{name}_ring")
-        self.full = barriers("full", 32 * writer.warps.value.data if self.filled_by is pipe.PutGatherOp else 1)
-        self.empty = barriers("empty", channel.readers.value.data)
-
-    def position(self, b: Builder, count: SSAValue) -> tuple[SSAValue, SSAValue]:
-        """The slot of the `count`-th tile, and the parity of its lap."""
-        return named(b.map("remu", count, self.slots), f"{self.name}_index"), b.map(
-            "and", b.map("divu", count, self.slots), 1
-        )
-
-    def slot(self, b: Builder, index: SSAValue) -> SSAValue:
-        return named(b.value(hw.SlotOp, SlotType(self.tile), self.buffer, index), self.name)
+def _rings(kernel: tile.KernelOp, plan: MemoryPlan) -> dict[SSAValue, Ring]:
+    rings = {channel.result: Ring(channel, slots) for channel, slots in plan.slots.items()}
+    channels = [channel for channel in find(kernel, pipe.ChannelOp) if channel.tensor_memory]
+    if any(channel.column is None for channel in channels):
+        raise CompileError("a channel in tensor memory has no columns", way_out="run attn-allocate-tensor-memory first")
+    if ends := [channel.column.value.data + tmem.columns_of(channel.result) for channel in channels if channel.column]:
+        columns = max(1 << (max(ends) - 1).bit_length(), 32)
+        memory = Builder.at_start(kernel.body.block).value(tmem.AllocateOp, TensorMemoryType(), columns=columns)
+        rings |= {channel.result: Columns(channel, named(memory, "tensor_memory")) for channel in channels}
+    return rings
 
 
-def _count(block: Block, count: SSAValue, counts: Callable[[Operation], bool], name: str) -> dict[Operation, SSAValue]:
+def _count(block: Block, count: SSAValue, counts: Callable[[Operation], bool], name: str) -> list[SSAValue]:
     """Thread a counter through a role's control flow. Returns its value at each op that `counts`."""
-    found: dict[Operation, SSAValue] = {}
+    found: list[SSAValue] = []
 
     def through(block: Block, count: SSAValue) -> SSAValue:
         for op in list(block.ops):
             if counts(op):
-                found[op], count = count, named(Builder.before(op).add(count, 1), name)
+                found.append(count)
+                count = named(Builder.before(op).add(count, 1), name)
             elif isinstance(op, Control) and any(map(counts, op.walk())):
                 count = add_variable(op, count, name).targets[-1]
                 for region in op.regions:
@@ -103,18 +109,18 @@ def _count(block: Block, count: SSAValue, counts: Callable[[Operation], bool], n
     return found
 
 
-def _lower_role(role: pipe.RoleOp, rings: dict[SSAValue, _Ring]) -> None:
+def _lower_role(role: pipe.RoleOp, rings: dict[SSAValue, Ring]) -> None:
     block = role.body.block
     counts: dict[Operation, SSAValue] = {}
+    shared: dict[tuple[Block | None, ...], list[SSAValue]] = {}
     for channel, ring in rings.items():
         for cls, noun in ((pipe.AnyPutOp, "puts"), (pipe.GetOp, "gets")):
-            zero = Builder.at_start(block).constant(0)
-            counts |= _count(
-                block,
-                zero,
-                lambda op, cls=cls, channel=channel: isinstance(op, cls) and op.channel is channel,
-                f"{ring.name}_{noun}",
-            )
+            ops = [op for op in block.walk() if isinstance(op, cls) and op.channel is channel]
+            # Channels that are used once in the same block count alike, and one variable saves registers.
+            if len(set(key := tuple(op.parent for op in ops))) != len(key) or key not in shared:
+                zero = Builder.at_start(block).constant(0)
+                shared[key] = _count(block, zero, set(ops).__contains__, f"{ring.name}_{noun}")
+            counts.update(zip(ops, shared[key], strict=True))
 
     # A slot becomes its index, which is what loops then carry, and is looked up again at each use.
     slots = [
@@ -126,27 +132,70 @@ def _lower_role(role: pipe.RoleOp, rings: dict[SSAValue, _Ring]) -> None:
     }
     for slot, ring in held.items():
         for use in list(slot.uses):
-            if isinstance(use.operation, hw.MmaOp | pipe.ReadOp):
-                use.operation.operands[use.index] = ring.slot(Builder.before(use.operation), slot)
+            if isinstance(use.operation, _SlotUser):
+                ring.use(use.operation, use.index)
         if join := join_of(slot):
             join.retype(i32)
 
-    for op in list(role.walk()):
-        if isinstance(op, pipe.AnyPutOp):
-            _lower_put(op, rings[op.channel], counts[op])
-        elif isinstance(op, pipe.GetOp):
-            b, ring = Builder.before(op), rings[op.channel]
-            index, lap = ring.position(b, counts[op])
-            b.create(hw.WaitOp, ring.full, index, lap)
-            if ring.filled_by is pipe.PutGatherOp and hw.MmaOp in readers[ring]:
-                b.create(hw.FenceOp)  # the writer cannot fence, since it does not wait for its copies
-            replace(op, [index])
-        elif isinstance(op, pipe.ReleaseOp):
-            b, ring = Builder.before(op), rings[op.channel]
-            if ring.filled_by is pipe.PutBoxOp and pipe.ReadOp in readers[ring]:
-                b.create(hw.FenceOp)
-            b.create(hw.ArriveOp, ring.empty, op.slot)
-            erase(op)
+    for op in list(block.walk()):
+        b = Builder.before(op)
+        match op:
+            case pipe.AnyPutOp():
+                ring = rings[op.channel]
+                index, lap = ring.position(b, counts[op])
+                if ring.empty is not None:
+                    b.create(hw.WaitOp, ring.empty, index, b.map("xor", lap, 1))
+                ring.fill(b, op, index)
+                erase(op)
+            case pipe.GetOp():
+                ring = rings[op.channel]
+                index, lap = ring.position(b, counts[op])
+                b.create(hw.WaitOp, ring.full, index, lap)
+                if ring.filled_by is pipe.PutGatherOp and readers[ring] & {hw.MmaOp, pipe.MultiplyOp}:
+                    b.create(hw.FenceOp)  # the writer cannot fence, since it does not wait for its copies
+                replace(op, [index])
+            case pipe.ReleaseOp():
+                ring = rings[op.channel]
+                if ring.filled_by is pipe.PutBoxOp and pipe.ReadOp in readers[ring]:
+                    b.create(hw.FenceOp)
+                if ring.empty is not None:
+                    b.create(tmem.CommitOp if pipe.MultiplyOp in readers[ring] else hw.ArriveOp, ring.empty, op.slot)
+                erase(op)
+            case pipe.MultiplyOp():
+                target = rings[op.target].slot(b, b.constant(0))
+                b.create(tmem.MmaOp, op.a, op.b, target, op.accumulate, types=(), blocks=(), **op.properties)
+                erase(op)
+            case pipe.PublishOp():
+                b.create(tmem.CommitOp, rings[op.channel].full, b.constant(0))
+                erase(op)
+            case pipe.VacantOp():
+                replace(op, [b.constant(0)])
+
+
+def _fence_tensor_memory(role: pipe.RoleOp) -> None:
+    """Put a fence between each run of accesses and the barriers on either side that guard them."""
+
+    def is_first(op: Operation | None, step: Callable[[Operation], Operation | None], barrier: type) -> bool:
+        while op is not None and (op := step(op)) is not None and not isinstance(op, tmem.Access):
+            if any(
+                isinstance(x, barrier) and "tensor_memory" in defining_op(x.operands[0]).properties for x in op.walk()
+            ):
+                return True
+        return op is None
+
+    for op in [op for op in role.walk() if isinstance(op, tmem.Access)]:
+        if is_first(op, lambda op: op.prev_op, hw.WaitOp):
+            Builder.before(op).create(tmem.FenceOp, kind="after")
+        if not isinstance(op, tmem.MmaOp) and is_first(op, lambda op: op.next_op, hw.ArriveOp):
+            Builder.after(op).create(tmem.FenceOp, kind="before")
+
+
+def _drain(role: pipe.RoleOp, top: Builder) -> None:
+    """No commit may be left to arrive in the shared memory of a CTA that has ended."""
+    done = named(top.value(hw.BarriersOp, BarriersType(), slots=1, arrivals=1), "drained")
+    b = Builder(role.body.block, None, role.location)
+    b.create(tmem.CommitOp, done, zero := b.constant(0))
+    b.create(hw.WaitOp, done, zero, zero)
 
 
 def _merge_fences(role: pipe.RoleOp) -> None:
@@ -157,24 +206,6 @@ def _merge_fences(role: pipe.RoleOp) -> None:
             op = op.next_op
         if isinstance(op, hw.FenceOp):
             erase(fence)
-
-
-def _lower_put(op: pipe.AnyPutOp, ring: _Ring, count: SSAValue) -> None:
-    b = Builder.before(op)
-    index, lap = ring.position(b, count)
-    b.create(hw.WaitOp, ring.empty, index, b.map("xor", lap, 1))
-    slot = ring.slot(b, index)
-    if isinstance(op, pipe.PutBoxOp):
-        b.create(hw.ArriveOp, ring.full, index, bytes=size_in_bytes(slot))
-        b.create(hw.CopyInOp, ring.full, index, slot, *op.operands[1:])
-    elif isinstance(op, pipe.PutGatherOp):
-        b.create(hw.GatherInOp, ring.full, index, slot, op.pointers, op.mask, axis=op.axis, run=op.run)
-    else:
-        b.create(hw.WriteOp, slot, op.operands[1])
-        if len(shape_of(slot)) == 2:  # only a matrix can go to the tensor cores
-            b.create(hw.FenceOp)
-        b.create(hw.ArriveOp, ring.full, index)
-    erase(op)
 
 
 def _stage_stores(kernel: tile.KernelOp, plan: MemoryPlan, top: Builder) -> None:
@@ -188,9 +219,7 @@ def _stage_stores(kernel: tile.KernelOp, plan: MemoryPlan, top: Builder) -> None
         b, buffer, pieces = Builder.before(store), buffers[staging_of(store)], plan.pieces[staging_of(store)]
         shape, element, descriptor = shape_of(buffer), element_of(buffer), store.descriptor
         if pieces > 1:
-            assert isinstance(descriptor, BlockArgument)
-            box = DescriptorType(tensor(element, (*shape_of(descriptor)[:-1], shape[1])))
-            descriptor = kernel.parameter(box, kernel.source(descriptor), descriptor.name_hint)
+            descriptor = kernel.with_box(descriptor, (*shape_of(descriptor)[:-1], shape[1]))
         slot = b.value(hw.SlotOp, SlotType(tensor(element, shape)), buffer, b.constant(0))
         *outer, column = store.coordinates
         for index in range(pieces):

@@ -2,14 +2,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import f32
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import Loop, defining_op, find, joins, terminator, users
 from attncc.dialects.syntax import to_attribute
-from attncc.dialects.types import FutureType, element_bytes, is_float, is_tile, shape_of, tensor
+from attncc.dialects.types import FutureType, element_bytes, is_float, is_tile, shape_of
 from attncc.passes.analysis.match import kind_of, operands
 from attncc.passes.analysis.memory import Write, may_overlap
 from attncc.passes.analysis.recurrence import counts_from_zero
@@ -206,7 +205,7 @@ def _start_exponentials(shadow: Sequence[Operation], pieces: int) -> Operation |
             break
         chain.insert(0, defining_op(value))
         value = args[0]
-    piece = b.value(tile.PieceOp, tensor(f32, (shape[0], shape[1] // pieces)), value, index=0)
+    piece = b.piece(value, 0, shape[1] // pieces)
     for op in chain:
         piece = b.like(op, [piece, *op.operands[1:]], [piece.type]).results[0]
     b.value(hw.PinOp, piece.type, piece)

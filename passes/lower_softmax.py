@@ -15,6 +15,7 @@ from attncc.passes.analysis.recurrence import as_sum
 from attncc.passes.analysis.slices import dependents
 from attncc.passes.base import KernelPass
 from attncc.schedule import Rescale
+from attncc.target import target_named
 
 _MODES = get_args(Rescale)
 
@@ -57,14 +58,16 @@ class LowerSoftmaxPass(KernelPass):
 
     name = "attn-lower-softmax"
     mode: Rescale = "optimistic"
+    arch: str = "sm90"
 
     def run(self, kernel: tile.KernelOp) -> None:
+        in_registers = not target_named(self.arch).tensor_columns
         for op in find(kernel, attn.SoftmaxOp):
-            mode, reason = _safest_mode(op)
+            mode, reason = _safest_mode(op, in_registers)
             if _MODES.index(mode) >= _MODES.index(self.mode):
                 mode, reason = self.mode, ""
             self.remark(op, f"rescaling is {mode}" + (reason and f", because {reason}"))
-            _Lowering(op, mode).lower()
+            _Lowering(op, mode).lower(in_registers)
 
 
 def _narrowings(op: attn.SoftmaxOp) -> list[SSAValue]:
@@ -82,14 +85,14 @@ def _packs(op: Operation) -> bool:
     return isinstance(op, attn.FoldOp) or (isinstance(op, tile.MapOp) and op.kind.data == "cast")
 
 
-def _safest_mode(op: attn.SoftmaxOp) -> tuple[Rescale, str]:
+def _safest_mode(op: attn.SoftmaxOp, in_registers: bool) -> tuple[Rescale, str]:
     if op.stale is None:
         return "eager", "the true maximum is needed"
     for value in _narrowings(op):
         bounded = element_of(value) == f16 and _is_at_most(operands(value, "cast")[0], op.weights)
         if element_of(value) != bf16 and not bounded:
             return "eager", f"a larger weight could overflow {element_of(value)}"
-    if not all(map(_packs, users(op.weights))):
+    if not in_registers or not all(map(_packs, users(op.weights))):
         return "lazy", "redoing a tile would keep the weights in registers beside the scores"
     return "optimistic", ""
 
@@ -201,9 +204,10 @@ class _Lowering:
                 result, uses = total.join.targets[1], set(total.join.targets[1].uses)
                 result.replace_uses_with_if(_times_rows(b, result, factors), uses.__contains__)
 
-    def lower(self) -> None:
+    def lower(self, in_registers: bool) -> None:
+        """An accumulator that will not be `in_registers` is left to be rescaled where it is, by another role."""
         op, b, hopeful = self.op, self.b, self.mode == "optimistic"
-        sums = [total.join.targets[0] for total in self.sums]
+        sums = [total.join.targets[0] for total in self.sums if in_registers or not total.products]
         rescaled, readers = [users(total)[0] for total in sums], users(op.weights) if hopeful else []
         state = [self._variable("first", True), self._variable("wary", True), self._variable("huge", False)]
         state.append(self._variable("excess", 0.0, self.folded))

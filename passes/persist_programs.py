@@ -8,13 +8,17 @@ from xdsl.ir import Operation, SSAValue
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
 from attncc.dialects.control import find, join_of, replace
+from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import PointerType, is_tile
+from attncc.passes.analysis.match import kind_of, number, operands
 from attncc.passes.analysis.memory import Load, in_loop
 from attncc.passes.analysis.slices import dependents
 from attncc.passes.base import KernelPass
 
 _TAIL_WAVES = 3
 """Programs per CTA at the end of the queue that are sorted by length. Two even out a causal mask; more cost L2."""
+
+_MONOTONIC = ("add", "sub", "mul", "div", "divu", "shl", "shr", "min", "max", "cast")
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,9 @@ class PersistProgramsPass(KernelPass):
         queue = kernel.parameter(PointerType(i32), ("queue",), "queue")
 
         b = Builder(kernel.body.block, None, kernel.location)
+        for axis in (from_attribute(op.attributes[tile.PAIR]) for op in body if tile.PAIR in op.attributes):
+            if axis >= 0:
+                grid[axis] = named(b.map("shr", b.add(grid[axis], 1), 1), "pairs")
         cta, ctas = named(b.value(tile.ProgramIdOp, i32, axis=0), "cta"), b.value(tile.NumProgramsOp, i32, axis=0)
         programs = named(b.mul(b.mul(grid[0], grid[1]), grid[2]), "programs")
         inner, outer = (size for axis, size in enumerate(grid) if axis != sweep)
@@ -82,25 +89,37 @@ class _Order:
     def decode(self, b: Builder, ticket: SSAValue) -> tuple[SSAValue, SSAValue]:
         """A ticket's place in its sweep, and the number of the sweep."""
         in_tail = b.map("ge", ticket, self.head)
-        number = b.select(in_tail, b.sub(ticket, self.head), ticket)
+        place = b.select(in_tail, b.sub(ticket, self.head), ticket)
         divisor = b.select(in_tail, self.tail_groups, self.length)
-        quotient = b.map("divu", number, divisor)
-        remainder = b.sub(number, b.mul(quotient, divisor))
+        quotient = b.map("divu", place, divisor)
+        remainder = b.sub(place, b.mul(quotient, divisor))
         return b.select(in_tail, quotient, remainder), b.select(in_tail, b.add(self.head_groups, remainder), quotient)
 
 
 def _choose_sweep(kernel: tile.KernelOp, ids: Sequence[tile.ProgramIdOp]) -> tuple[int, bool]:
     """The axis that the fewest streamed loads depend on, and whether its programs get shorter as it grows."""
-    loops = find(kernel, scf.ForOp)
+    loops = [loop for loop in find(kernel, scf.ForOp) if tile.PAIR not in loop.attributes]
     streamed = [op for op in kernel.walk() if isinstance(op, Load) and is_tile(op.result) and in_loop(op)]
     candidates = []
     for axis in sorted({op.axis.value.data for op in ids}) or [0]:
         seeds = [op.result for op in ids if op.axis.value.data == axis]
         varying = dependents(seeds)
-        starts, stops = (any(loop.operands[bound] in varying for loop in loops) for bound in (0, 1))
+        bounded = any(bound in varying for loop in loops for bound in loop.operands[:2])
+        growth = sum(_trend(loop.ub, seeds) - _trend(loop.lb, seeds) for loop in loops)
         distinct = sum(any(_addresses_by(operand, seeds) for operand in op.operands) for op in streamed)
-        candidates.append((distinct, not (starts or stops), axis, starts and not stops))
+        candidates.append((distinct, not bounded, axis, growth < 0))
     return min(candidates)[2:]
+
+
+def _trend(value: SSAValue, seeds: Sequence[SSAValue], depth: int = 16) -> int:
+    """A guess at whether a value rises (1) or falls (-1) with the seeds."""
+    if value in seeds or not depth or not (args := operands(value, *_MONOTONIC)):
+        return int(value in seeds)
+    trends = [_trend(arg, seeds, depth - 1) for arg in args]
+    if kind_of(value) == "sub":
+        trends[1] *= -1
+    total = sum(trends) * (-1 if kind_of(value) == "mul" and (number(args[1]) or 0) < 0 else 1)
+    return (total > 0) - (total < 0)
 
 
 def _addresses_by(value: SSAValue, seeds: Sequence[SSAValue]) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from attncc.passes.allocate_registers import AllocateRegistersPass
+from attncc.passes.allocate_tensor_memory import AllocateTensorMemoryPass
 from attncc.passes.assign_layouts import AssignLayoutsPass
 from attncc.passes.assign_roles import AssignRolesPass
 from attncc.passes.base import KernelPass
@@ -17,36 +18,45 @@ from attncc.passes.insert_barriers import InsertBarriersPass
 from attncc.passes.interleave_matmuls import InterleaveMatmulsPass
 from attncc.passes.join_loops import JoinLoopsPass
 from attncc.passes.lower_softmax import LowerSoftmaxPass
+from attncc.passes.order_matmuls import OrderMatmulsPass
+from attncc.passes.pack_floats import PackFloatsPass
+from attncc.passes.pair_programs import PairProgramsPass
 from attncc.passes.persist_programs import PersistProgramsPass
 from attncc.passes.reverse_keys import ReverseKeysPass
 from attncc.passes.skip_empty_tiles import SkipEmptyTilesPass
 from attncc.schedule import Schedule
-from attncc.target import SM90, Target
+from attncc.target import TARGETS, Target
 
 
 def pipeline(
     schedule: Schedule, target: Target, overlapping: Sequence[int] = (), reserve: int = 0, allow_spills: bool = False
 ) -> list[KernelPass]:
+    shared, arch, on_tensor_memory = tuple(overlapping), target.name, target.tensor_columns > 0
     passes = [
         CleanUpPass(),
         HoistDescriptorsPass(),
-        schedule.persistent and PersistProgramsPass(),
+        schedule.persistent and not on_tensor_memory and PersistProgramsPass(),
         CountLoopsPass(),
         FindSoftmaxPass(),
         JoinLoopsPass(),
         schedule.mask_ranges and SkipEmptyTilesPass(),
         schedule.diagonal_first and ReverseKeysPass(),
         FoldRowSumsPass(),
-        LowerSoftmaxPass(schedule.softmax),
+        LowerSoftmaxPass(schedule.softmax, arch),
         schedule.mask_ranges and DropFullMasksPass(),
-        AssignRolesPass(schedule.consumers, tuple(overlapping), target.name),
-        InterleaveMatmulsPass(schedule.interleave, schedule.ping_pong, tuple(overlapping)),
-        EmulateExp2Pass(schedule.polynomial or 0),
-        AssignLayoutsPass(),
-        InsertBarriersPass(schedule.stages, reserve, target.name),
-        AllocateRegistersPass(allow_spills, target.name),
+        on_tensor_memory and schedule.consumers > 1 and PairProgramsPass(shared),
+        on_tensor_memory and schedule.persistent and PersistProgramsPass(),
+        AssignRolesPass(schedule.consumers, shared, arch),
+        not on_tensor_memory and InterleaveMatmulsPass(schedule.interleave, schedule.ping_pong, shared),
+        on_tensor_memory and schedule.interleave and OrderMatmulsPass(arch),
+        on_tensor_memory and AllocateTensorMemoryPass(arch),
+        EmulateExp2Pass(target.polynomial if schedule.polynomial is None else schedule.polynomial),
+        target.packed_floats and PackFloatsPass(),
+        AssignLayoutsPass(arch),
+        InsertBarriersPass(schedule.stages, reserve, arch),
+        AllocateRegistersPass(allow_spills, arch),
     ]
     return [step for step in passes if step]
 
 
-PASSES = {step.name: type(step) for step in pipeline(Schedule(), SM90)}
+PASSES = {step.name: type(step) for target in TARGETS.values() for step in pipeline(Schedule(), target)}

@@ -7,7 +7,7 @@ from xdsl.ir import Attribute, Operation
 
 from attncc.dialects import pipe, tile
 from attncc.dialects.control import ancestors, find, users
-from attncc.dialects.layout import ConvertOp, MmaLayout, OperandLayout, SliceLayout
+from attncc.dialects.layout import ConvertOp, Layout, MmaLayout, OperandLayout, SliceLayout
 from attncc.dialects.syntax import source_line
 from attncc.dialects.types import element_bytes, element_of, layout_of, shape_of, size_in_bytes, tensor
 from attncc.errors import ResourceError
@@ -52,8 +52,9 @@ def _scratch_bytes(op: Operation) -> int:
     """Roughly what Triton allocates for an op that moves elements between warps."""
     if isinstance(op, tile.ReduceOp | tile.CombineOp):
         source = op.operands[0]
-        local = op.axis.value.data == 1 and isinstance(layout_of(source), MmaLayout)
-        return 0 if local else 8 * len(op.operands) * size_in_bytes(source) // shape_of(source)[op.axis.value.data]
+        layout, axis = layout_of(source), op.axis.value.data
+        local = isinstance(layout, Layout) and axis == 1 and layout.threads_along()[0] >= 32
+        return 0 if local else 8 * len(op.operands) * size_in_bytes(source) // shape_of(source)[axis]
     if isinstance(op, ConvertOp) and _placement(layout_of(op.source)) == _placement(layout_of(op.result)):
         return 0
     moves = isinstance(op, ConvertOp | tile.PermuteOp | tile.ReshapeOp) and shape_of(op.results[0])
@@ -62,7 +63,8 @@ def _scratch_bytes(op: Operation) -> int:
 
 def plan_memory(kernel: tile.KernelOp, stages: int, capacity: int) -> MemoryPlan:
     """Start from the least that works, and add what helps most for as long as it fits."""
-    plan = MemoryPlan({channel: channel.held.value.data for channel in find(kernel, pipe.ChannelOp)})
+    channels = [channel for channel in find(kernel, pipe.ChannelOp) if not channel.tensor_memory]
+    plan = MemoryPlan({channel: channel.held.value.data for channel in channels})
     for store in find(kernel, tile.StoreBoxOp):
         most = shape_of(store.value)[1] * element_bytes(store.value) // _SWIZZLE_BYTES
         pieces = max(most, 1) if store.descriptor.owner is kernel.body.block else 1  # each piece needs its own box
@@ -81,10 +83,12 @@ def plan_memory(kernel: tile.KernelOp, stages: int, capacity: int) -> MemoryPlan
 
 
 def _wishes(plan: MemoryPlan, stages: int) -> Iterator[tuple[dict, object, int]]:
-    streamed, per_program = [], []
+    streamed, per_program, outgoing = [], [], []
     for channel in plan.slots:
         puts = [user for user in users(channel.result) if isinstance(user, pipe.AnyPutOp)]
-        if (role := pipe.role_around(puts[0])) and role.kind.data == pipe.PRODUCER:
+        if channel.writer.kind.data == pipe.CORRECTION:
+            outgoing.append(channel)
+        elif channel.writer.kind.data == pipe.PRODUCER:
             if any(map(in_loop, puts)) or len(puts) > 1:
                 streamed.append(channel)
             elif any(map(is_program_loop, ancestors(puts[0]))):
@@ -96,6 +100,7 @@ def _wishes(plan: MemoryPlan, stages: int) -> Iterator[tuple[dict, object, int]]
         )
 
     yield from deepen(streamed)
+    yield from deepen(outgoing)
     for _ in range(3):
         yield from ((plan.pieces, staging, pieces // 2) for staging, pieces in list(plan.pieces.items()) if pieces > 1)
     yield from deepen(per_program)

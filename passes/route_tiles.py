@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Operation, SSAValue, Use
 
 from attncc.dialects import pipe, tile
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import ancestors, defined_in, erase, find, join_of
 from attncc.dialects.syntax import source_line
-from attncc.dialects.types import ChannelType, SlotType, element_of, is_tile, shape_of, size_in_bytes, tensor
+from attncc.dialects.types import ChannelType, SlotType, is_tile, shape_of, size_in_bytes, tile_of
 from attncc.errors import UnsupportedError
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.memory import Load, arguments_behind, contiguous_run, in_loop, may_see_write
@@ -18,6 +19,15 @@ from attncc.passes.analysis.slices import dependents, needed_by, recompute
 
 _WORTH_PREFETCHING = 2048
 """Bytes below which a pointer load is cheaper than the barriers around it."""
+
+
+def new_channel(
+    kernel: tile.KernelOp, location: LocationAttr, like: SSAValue, name: str | None, **properties: object
+) -> SSAValue:
+    """Declare a channel for tiles like this one, after the others."""
+    b = Builder(kernel.body.block, next(op for op in kernel.body.ops if not isinstance(op, pipe.ChannelOp)), location)
+    channel = b.value(pipe.ChannelOp, ChannelType(tile_of(like)), **{"readers": 1, "held": 1, **properties})
+    return named(channel, f"{name or 'tile'}_channel")
 
 
 @dataclass
@@ -35,6 +45,8 @@ class Router:
     parts: int
     overlapping: Collection[int]
     remark: Callable[[Operation, str, bool], None]
+    min_direct_rows: int = 0
+    """A left operand of fewer rows cannot reach the tensor cores except through shared memory."""
     routes: dict[Hashable, list[Route]] = field(default_factory=dict)
     produced: set[Operation] = field(default_factory=set)
     """The ops with effects that belong to the producer."""
@@ -111,7 +123,8 @@ class Router:
         """The right operand must be in shared memory. So must the left if it is transposed, or outlives a step."""
         loop = next((op for op in ancestors(dot) if isinstance(op, scf.ForOp)), None)
         for index, value in enumerate(dot.operands[:2]):
-            if is_tile(value) and (index == 1 or dot.transpose_a or (loop and not defined_in(value, loop))):
+            direct = index == 0 and not dot.transpose_a and shape_of(value)[0] >= self.min_direct_rows
+            if is_tile(value) and (not direct or (loop and not defined_in(value, loop))):
                 b = Builder.after_definition(value)
                 b.location = dot.location
                 uses = [use for use in value.uses if _is_matmul_operand(use)]
@@ -134,20 +147,14 @@ class Router:
         self, site: Operation, value: SSAValue, origin: Hashable, private: bool, column_major: bool = False
     ) -> Route:
         """Reuse the channel of an earlier site whose tiles are all released by now, or else make one."""
-        type_ = ChannelType(tensor(element_of(value), shape_of(value)))
-        candidates = self.routes.setdefault((type_, origin, private, column_major), [])
+        candidates = self.routes.setdefault((tile_of(value), origin, private, column_major), [])
         for route in candidates:
             if route.last_release and _finished_before(route.last_release, site):
                 return route
-        b = Builder.at_start(self.kernel.body.block)
-        while isinstance(b.anchor, pipe.ChannelOp):
-            b.anchor = b.anchor.next_op
-        b.location = site.location
         readers, count = (1, self.parts) if private else (self.parts, 1)
-        made = (
-            b.value(pipe.ChannelOp, type_, readers=readers, held=1, column_major=column_major) for _ in range(count)
-        )
-        candidates.append(Route([named(channel, f"{value.name_hint or 'tile'}_channel") for channel in made]))
+        options = {"readers": readers, "column_major": column_major}
+        made = [new_channel(self.kernel, site.location, value, value.name_hint, **options) for _ in range(count)]
+        candidates.append(Route(made))
         return candidates[-1]
 
     def _receive(self, route: Route, value: SSAValue, uses: Sequence[Use], site: Operation) -> SSAValue:
@@ -163,9 +170,7 @@ class Router:
 
         b = Builder.before(in_block(uses)[0])
         b.location = site.location
-        slot = named(
-            b.value(pipe.GetOp, SlotType(tensor(element_of(value), shape_of(value))), channel), value.name_hint
-        )
+        slot = named(b.value(pipe.GetOp, SlotType(tile_of(value)), channel), value.name_hint)
         direct = [use for use in uses if _is_matmul_operand(use)]
         read = named(b.value(pipe.ReadOp, value.type, slot), value.name_hint)
         last = in_block(direct)[-1] if direct else read.owner

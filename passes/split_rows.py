@@ -1,15 +1,16 @@
-"""Rewrite a kernel to compute only one part of its rows, for `attn-assign-roles`."""
+"""Rewrite a kernel to compute only one part of its rows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
+from xdsl.dialects.builtin import i32
 from xdsl.ir import Attribute, BlockArgument, Operation, OpResult, SSAValue
 
 from attncc.dialects import attn, tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import Control, Join, join_of, joins, retype
 from attncc.dialects.syntax import from_attribute
-from attncc.dialects.types import DescriptorType, element_of, is_tile, shape_of, tensor
-from attncc.passes.analysis.memory import Write
+from attncc.dialects.types import element_of, is_tile, shape_of, tensor
+from attncc.passes.analysis.memory import Load, Write, may_overlap
 from attncc.passes.base import DeclinedError
 from attncc.passes.on_demand import OnDemand
 
@@ -17,8 +18,22 @@ Axis = int | None
 """The axis along which a tile is cut, or None for the whole tile."""
 
 
-def split_rows(kernel: tile.KernelOp, part: SSAValue, parts: int, min_rows: int) -> None:
-    """Cut every matmul's rows, and all that goes with them. Raises `DeclinedError` if some op mixes rows."""
+def stand_in_for_part(kernel: tile.KernelOp) -> SSAValue:
+    """The number of the part, until each has its own copy of the code."""
+    return kernel.parameter(i32, ("part",), "part")
+
+
+def split_in_parts(kernel: tile.KernelOp, parts: int, min_rows: int, overlapping: Collection[int]) -> None:
+    """Cut every matmul's rows, and all that goes with them, or else change nothing and raise `DeclinedError`."""
+    writes = [op for op in kernel.walk() if isinstance(op, Write)]
+    for load in (op for op in kernel.walk() if isinstance(op, Load)):
+        if any(may_overlap(load, write, overlapping) for write in writes):  # parts do not wait for each other
+            raise DeclinedError(load, "the kernel also writes the memory that this reads, so rows are not split")
+    for attempt in (kernel.clone(), kernel):
+        _split(attempt, stand_in_for_part(attempt), parts, min_rows)
+
+
+def _split(kernel: tile.KernelOp, part: SSAValue, parts: int, min_rows: int) -> None:
     splitter = _Splitter(kernel, part, parts, min_rows)
     for op in list(kernel.walk()):
         if isinstance(op, tile.SyncOp):
@@ -125,8 +140,7 @@ class _Splitter(OnDemand[Axis]):
         b, position = Builder.before(op), len(op.operands) - len(box) + dimensions[0]
         op.operands[position] = b.add(op.operands[position], self._start(b, box[dimensions[0]]))
         box[dimensions[0]] //= self.parts
-        type_ = DescriptorType(tensor(element_of(descriptor), box))
-        op.operands[0] = self.kernel.parameter(type_, self.kernel.source(descriptor), descriptor.name_hint)
+        op.operands[0] = self.kernel.with_box(descriptor, box)
 
     def split_write(self, op: Write) -> None:
         """Any write can be shared out by position. One that is too small for that is left to the first part."""
@@ -136,15 +150,10 @@ class _Splitter(OnDemand[Axis]):
             if op.results and op.results[0].first_use is not None:
                 raise DeclinedError(op, "every row needs the result of this atomic")
             b = Builder.after(op)
-            b.if_(b.map("eq", self.part, 0), lambda inner: _moved(inner, op), lambda _: ())
+            b.when(b.map("eq", self.part, 0), lambda inner: inner.insert(op))
         elif isinstance(op, tile.StoreBoxOp):
             self._cut_box(op, axis)
         elif op.results:
             self.made[op.results[0], axis] = op.results[0]
             retype(op.results[0], self._cut(op.results[0], axis))
         self.demand(op, [axis] * len(op.operands))
-
-
-def _moved(b: Builder, op: Operation) -> Sequence[SSAValue]:
-    b.insert(op)
-    return ()

@@ -117,9 +117,13 @@ def _unscheduled(source: _Input, device: str) -> Sequence[torch.Tensor]:
 def run(options: Namespace) -> int:
     source, device = _Input(options), _device(options)
     made = source.problem(device)
-    with simulation(options.sms, options.seed):
+    with simulation(options.sms, options.seed, options.arch):
         made.launch()
-    place = f"on {torch.cuda.get_device_name()}" if device == "cuda" else f"in the simulator, on {options.sms} SMs"
+    place = (
+        f"on {torch.cuda.get_device_name()}"
+        if device == "cuda"
+        else f"in the simulator, on {options.sms} {options.arch} SMs"
+    )
     print(f"{source.path.name} ran {place}" + ("" if source.bare else f": {options.dtype}, {source.size}"))
     expected = _unscheduled(source, device) if source.bare else problem.member(source.module, "reference")(made.inputs)
     wrong = False

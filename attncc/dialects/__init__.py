@@ -1,4 +1,4 @@
-"""The IR: four dialects, from the user's tiles down to the chip's barriers, and the tools to build and walk it."""
+"""The IR: the dialects, from the user's tiles down to the chip's barriers, and the tools to build and walk it."""
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin
@@ -9,8 +9,9 @@ from attncc.dialects.hw import Hw
 from attncc.dialects.layout import Layouts
 from attncc.dialects.pipe import Pipe
 from attncc.dialects.tile import Tile
+from attncc.dialects.tmem import Tmem
 
-DIALECTS = (Builtin, Scf, Tile, Attn, Pipe, Layouts, Hw)
+DIALECTS = (Builtin, Scf, Tile, Attn, Pipe, Layouts, Hw, Tmem)
 
 
 def make_context() -> Context:

@@ -68,12 +68,13 @@ class AnyAboveOp(Op):
     """Whether an element is above the limit, or NaN, in the rows that this warp holds.
 
     Warps may disagree. So both sides of a branch on it must be right for rows that are under the limit, and
-    neither may do anything that involves another warp.
+    neither may do anything that involves another warp. With `together`, the role's warps wait for each other, and agree.
     """
 
     name = "attn.any_above"
     source = operand_def(TensorType.constr(f32))
     limit = operand_def(f32)
+    together = opt_prop_def(UnitAttr)
     result = result_def(i1)
     traits = traits_def(Pure())
 

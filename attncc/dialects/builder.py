@@ -154,6 +154,14 @@ class Builder:
         shape = [shape_of(value)[axis] for axis in order]
         return self.value(tile.PermuteOp, shaped(element_of(value), shape), value, order=tuple(order))
 
+    def piece(self, value: SSAValue, index: int, width: int) -> SSAValue:
+        type_ = shaped(element_of(value), (*shape_of(value)[:-1], width))
+        return value if width == shape_of(value)[-1] else self.value(tile.PieceOp, type_, value, index=index)
+
+    def when(self, condition: SSAValue, then: Callable[["Builder"], object]) -> None:
+        """A branch with one arm and no results."""
+        self.if_(condition, lambda b: (then(b), ())[1], lambda _: ())
+
     def reduce(self, kind: str, value: SSAValue, axis: int) -> SSAValue:
         shape = shape_of(value)
         type_ = shaped(element_of(value), shape[:axis] + shape[axis + 1 :])

@@ -99,6 +99,11 @@ FUNCTIONS = {
     "erf": Function(1, np.vectorize(math.erf, otypes=[float])),
 }
 
+PACKED = {kind: f"{kind}_x2" for kind in ("add", "sub", "mul", "fma")}
+"""The same functions of float32, computed two elements to an instruction."""
+
+FUNCTIONS |= {packed: FUNCTIONS[kind] for kind, packed in PACKED.items()}
+
 REDUCTIONS = ("add", "mul", "min", "max", "min_nan", "max_nan", "minu", "maxu", "and", "or", "xor")
 """The functions that are associative and commutative."""
 

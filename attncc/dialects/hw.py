@@ -33,11 +33,15 @@ class BufferOp(Op):
 
 @irdl_op_definition
 class BarriersOp(Op):
-    """An mbarrier for each of `slots`. A phase ends after `arrivals` arrivals, once all expected bytes have landed."""
+    """An mbarrier for each of `slots`. A phase ends after `arrivals` arrivals, once all expected bytes have landed.
+
+    Those that guard `tensor_memory` order accesses to it only with the help of `tmem.fence`.
+    """
 
     name = "hw.barriers"
     slots = prop_def(IntegerAttr)
     arrivals = prop_def(IntegerAttr)
+    tensor_memory = opt_prop_def(UnitAttr)
     result = result_def(BarriersType)
     traits = traits_def(HasParent(KernelOp))
 
@@ -187,11 +191,11 @@ class MmaWaitOp(Op):
 
 @irdl_op_definition
 class PinOp(Op):
-    """Pass a tile through, and make the back end compute it here rather than sink it toward its uses."""
+    """Pass a value through, and make the back end compute it here, and what follows from it no earlier."""
 
     name = "hw.pin"
-    source = operand_def(TensorType)
-    result = result_def(TensorType)
+    source = operand_def()
+    result = result_def()
 
     def verify_(self) -> None:
         verify_same_tile(self.source, self.result)

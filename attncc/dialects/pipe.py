@@ -1,6 +1,6 @@
 """The `pipe` dialect: roles that run side by side, and the typed channels that join them."""
 
-from xdsl.dialects.builtin import IntegerAttr, StringAttr, TensorType, UnitAttr, i32
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, TensorType, UnitAttr, i1, i32
 from xdsl.ir import Dialect, Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
@@ -12,14 +12,17 @@ from xdsl.irdl import (
     traits_def,
     var_operand_def,
 )
-from xdsl.traits import HasParent, MemoryReadEffect, NoTerminator
+from xdsl.traits import HasParent, MemoryReadEffect, NoTerminator, Pure
 
 from attncc.dialects.syntax import Op, require
 from attncc.dialects.tile import KernelOp, verify_box
 from attncc.dialects.types import ChannelType, DescriptorType, SlotType, element_of, pointee_of, shape_of
 
-PRODUCER = "producer"
-"""The name of the role that loads. The others are its consumers."""
+CONSUMER, PRODUCER = "consumer", "producer"
+"""The roles that compute are named by this and a number. The role that loads comes last."""
+
+MMA, CORRECTION, EPILOGUE = "mma", "correction", "epilogue"
+"""With tensor memory: the roles that issue matmuls, that rescale and finish accumulators, and that store them."""
 
 LOOP_ID = "pipe.loop"
 """An attribute that is equal on the copies that different roles have of one loop."""
@@ -58,6 +61,10 @@ def roles_of(kernel: KernelOp) -> list[RoleOp]:
     return [op for op in kernel.body.block.ops if isinstance(op, RoleOp)]
 
 
+def is_consumer(role: RoleOp) -> bool:
+    return role.kind.data.startswith(CONSUMER)
+
+
 def role_around(op: Operation | None) -> RoleOp | None:
     while op is not None and not isinstance(op, RoleOp):
         op = op.parent_op()
@@ -69,21 +76,45 @@ class ChannelOp(Op):
     """A queue that one role puts tiles into, and from which each of `readers` roles gets every tile in order.
 
     A reader holds up to `held` tiles at once, so there are at least that many slots.
+
+    A channel in `tensor_memory` has one slot, which starts at `column` once that has been allocated. It is `kept`
+    if each tile is built on the one before, and `ahead` if it is filled before earlier matmuls have been issued.
+    `part` tells which program of a pair a channel serves, unless it serves both.
     """
 
     name = "pipe.channel"
     readers = prop_def(IntegerAttr)
     held = prop_def(IntegerAttr)
     column_major = opt_prop_def(UnitAttr)
+    tensor_memory = opt_prop_def(UnitAttr)
+    kept = opt_prop_def(UnitAttr)
+    ahead = opt_prop_def(UnitAttr)
+    column = opt_prop_def(IntegerAttr)
+    part = opt_prop_def(IntegerAttr)
     result = result_def(ChannelType)
     traits = traits_def(HasParent(KernelOp))
 
+    def set_flag(self, name: str) -> None:
+        self.properties[name] = UnitAttr()
+
+    def roles_with(self, cls: type[Operation]) -> set[RoleOp | None]:
+        return {role_around(use.operation) for use in self.result.uses if isinstance(use.operation, cls)}
+
+    @property
+    def writer(self) -> RoleOp:
+        (role,) = self.roles_with(AnyPutOp)
+        assert role is not None
+        return role
+
     def verify_(self) -> None:
-        roles = {role_around(use.operation) for use in self.result.uses if isinstance(use.operation, GetOp)}
-        readers = self.readers.value.data
+        roles, writers, readers = self.roles_with(GetOp), self.roles_with(AnyPutOp), self.readers.value.data
         require(len(roles) == readers, f"the channel has {readers} readers, but {len(roles)} roles get from it")
-        writers = {role_around(use.operation) for use in self.result.uses if isinstance(use.operation, AnyPutOp)}
         require(len(writers) == 1, f"one role must put into a channel, but {len(writers)} do")
+
+
+def declaration(channel: SSAValue) -> ChannelOp:
+    assert isinstance(channel.owner, ChannelOp)
+    return channel.owner
 
 
 class AnyPutOp(Op):
@@ -133,6 +164,64 @@ class PutGatherOp(AnyPutOp):
 
 
 @irdl_op_definition
+class AcquireOp(AnyPutOp):
+    """Wait for the free slot of a channel in tensor memory, to fill it with `pipe.multiply`."""
+
+    name = "pipe.acquire"
+    channel = operand_def(ChannelType)
+
+
+class IssueOp(Op):
+    """Start `target = a @ b`, added to `target` if `accumulate`. `a` meets the rows of `b` from `offset` on."""
+
+    a = operand_def()
+    b = operand_def()
+    target = operand_def()
+    accumulate = operand_def(i1)
+    transpose_a = opt_prop_def(UnitAttr)
+    transpose_b = opt_prop_def(UnitAttr)
+    offset = prop_def(IntegerAttr)
+
+    @property
+    def depth(self) -> int:
+        return shape_of(self.a)[0 if self.transpose_a else 1]
+
+    def verify_(self) -> None:
+        a, b, target = shape_of(self.a), shape_of(self.b), shape_of(self.target)
+        a, b = a[::-1] if self.transpose_a else a, b[::-1] if self.transpose_b else b
+        fits = len(a) == len(b) == 2 and self.offset.value.data + a[1] <= b[0] and (a[0], b[1]) == target
+        require(fits, f"cannot multiply {a} by {b}, from row {self.offset.value.data}, into {target}")
+
+
+@irdl_op_definition
+class MultiplyOp(IssueOp):
+    """Multiply into the slot that has been acquired. This role's releases take effect once its matmuls finish."""
+
+    name = "pipe.multiply"
+    a = operand_def(SlotType)
+    b = operand_def(SlotType)
+    target = operand_def(ChannelType)
+    accumulate = operand_def(i1)
+
+
+@irdl_op_definition
+class PublishOp(Op):
+    """Hand the acquired slot to its reader, once the matmuls into it have finished."""
+
+    name = "pipe.publish"
+    channel = operand_def(ChannelType)
+
+
+@irdl_op_definition
+class VacantOp(Op):
+    """Stands for a slot where a branch did not get one. It must not be used."""
+
+    name = "pipe.vacant"
+    result = result_def(SlotType)
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
 class GetOp(Op):
     """Wait for the next tile. Its slot may be read until it is released."""
 
@@ -156,19 +245,60 @@ class ReleaseOp(Op):
         verify_same_tile(self.channel, self.slot)
 
 
+def _verify_columns(slot: SSAValue, piece: SSAValue, column: IntegerAttr | None) -> None:
+    if column is None:
+        return verify_same_tile(slot, piece)
+    (*rows, width), (*piece_rows, piece_width) = shape_of(slot), shape_of(piece)
+    fits = rows == piece_rows and element_of(slot) == element_of(piece) and column.value.data + piece_width <= width
+    require(fits, f"{slot.type} has no {piece.type} from column {column.value.data}")
+
+
 @irdl_op_definition
 class ReadOp(Op):
-    """Copy a slot into registers."""
+    """Copy a slot into registers. Of one in tensor memory, this may be the piece that starts at `column`."""
 
     name = "pipe.read"
     slot = operand_def(SlotType)
+    column = opt_prop_def(IntegerAttr)
     result = result_def(TensorType)
     traits = traits_def(MemoryReadEffect())
 
     def verify_(self) -> None:
-        verify_same_tile(self.slot, self.result)
+        _verify_columns(self.slot, self.result, self.column)
+
+
+@irdl_op_definition
+class UpdateOp(Op):
+    """Overwrite a piece of a slot in tensor memory, for the channel's writer to build on."""
+
+    name = "pipe.update"
+    slot = operand_def(SlotType)
+    value = operand_def(TensorType)
+    column = prop_def(IntegerAttr)
+
+    def verify_(self) -> None:
+        _verify_columns(self.slot, self.value, self.column)
+
+
+@irdl_op_definition
+class SendOp(Op):
+    """Store a slot as `tile.store_box` stores a tile."""
+
+    name = "pipe.send"
+    kind = opt_prop_def(StringAttr)
+    slot = operand_def(SlotType)
+    descriptor = operand_def(DescriptorType)
+    coordinates = var_operand_def(i32)
+
+    def verify_(self) -> None:
+        verify_box(self.descriptor, self.slot, self.coordinates)
 
 
 Pipe = Dialect(
-    "pipe", [RoleOp, ChannelOp, PutOp, PutBoxOp, PutGatherOp, GetOp, ReleaseOp, ReadOp], [ChannelType, SlotType]
+    "pipe",
+    [
+        *(RoleOp, ChannelOp, PutOp, PutBoxOp, PutGatherOp, GetOp, ReleaseOp, ReadOp),
+        *(AcquireOp, MultiplyOp, PublishOp, VacantOp, UpdateOp, SendOp),
+    ],
+    [ChannelType, SlotType],
 )

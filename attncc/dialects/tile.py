@@ -36,7 +36,11 @@ from attncc.dialects.types import (
     numpy_type,
     pointee_of,
     shape_of,
+    tensor,
 )
+
+PAIR = "tile.pair"
+"""An attribute of a loop whose one or two steps are independent programs: the grid axis that they halve, or -1."""
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape | None:
@@ -84,6 +88,12 @@ class KernelOp(Op):
         parameter = block.insert_arg(type_, len(block.args))
         parameter.name_hint = name
         return parameter
+
+    def with_box(self, descriptor: SSAValue, box: Sequence[int]) -> BlockArgument:
+        """A descriptor that is a parameter, with another box."""
+        assert isinstance(descriptor, BlockArgument)
+        type_ = DescriptorType(tensor(element_of(descriptor), box))
+        return self.parameter(type_, self.source(descriptor), descriptor.name_hint)
 
     def drop_unused_parameters(self) -> None:
         block = self.body.block

@@ -46,7 +46,7 @@ class ChannelType(HoldsTile):
 
 @irdl_attr_definition
 class SlotType(HoldsTile):
-    """One tile in shared memory."""
+    """One tile of a channel, or of a buffer in shared memory."""
 
     name = "pipe.slot"
     tile: TensorType
@@ -66,6 +66,21 @@ class FutureType(HoldsTile):
 
     name = "hw.future"
     tile: TensorType
+
+
+@irdl_attr_definition
+class ViewType(HoldsTile):
+    """One tile in tensor memory."""
+
+    name = "tmem.view"
+    tile: TensorType
+
+
+@irdl_attr_definition
+class TensorMemoryType(ParametrizedAttribute, TypeAttribute):
+    """A CTA's columns of tensor memory."""
+
+    name = "tmem.memory"
 
 
 @irdl_attr_definition
@@ -121,6 +136,11 @@ def tensor(element: Attribute, shape: Sequence[int], layout: Attribute | None = 
 def shaped(element: Attribute, shape: Sequence[int]) -> Attribute:
     """A tile of that shape, or a scalar if it is empty."""
     return tensor(element, shape) if shape else element
+
+
+def tile_of(thing: Typed) -> TensorType:
+    """The type of a tile, wherever it is kept, without a layout."""
+    return tensor(element_of(thing), shape_of(thing))
 
 
 def is_tile(value: SSAValue) -> bool:

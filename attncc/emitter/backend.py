@@ -11,6 +11,7 @@ from typing import Any
 
 import triton
 from triton import knobs
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.experimental.gluon._runtime import GluonASTSource
 
@@ -61,7 +62,7 @@ def _assemble(ptx: str, target: Target) -> tuple[bytes, str]:
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         arguments = ["-lineinfo", "-v", f"--gpu-name=sm_{target.capability}a", "-o", str(cubin)]
-        done = _run_tool(knobs.nvidia.ptxas, arguments, Path(folder, "kernel.ptx"), ptx.encode())
+        done = _run_tool(get_ptxas(target.capability), arguments, Path(folder, "kernel.ptx"), ptx.encode())
         if done.returncode:
             raise RuntimeError(done.stderr.replace(f"{folder}/", ""))
         return cubin.read_bytes(), done.stderr

@@ -33,9 +33,10 @@ def _signature_type(parameter: SSAValue) -> str:
 
 def _options(roles: list[pipe.RoleOp]) -> dict[str, int]:
     """Every thread starts with the mean number of registers. The first role gets what the others leave."""
-    groups = [math.ceil(role.warps.value.data / 4) for role in roles]
-    total = sum(count * role.registers.value.data for count, role in zip(groups, roles, strict=True) if role.registers)
-    return {"num_warps": roles[0].warps.value.data, "maxnreg": math.ceil(total / sum(groups) / 8) * 8}
+    groups = [role for role in roles for _ in range(role.warps.value.data // 4)]
+    groups += [role for role in roles if role.warps.value.data == 1][:1]
+    total = sum(role.registers.value.data for role in groups if role.registers)
+    return {"num_warps": roles[0].warps.value.data, "maxnreg": math.ceil(total / len(groups) / 8) * 8}
 
 
 def _role(module: Module, entry: Function, role: pipe.RoleOp, name: str) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from attncc.dialects import attn, hw, pipe, tile
+from attncc.dialects import attn, hw, pipe, tile, tmem
 from attncc.dialects.control import inputs_of, joins, terminator
 from attncc.dialects.layout import ConvertOp
 from attncc.dialects.syntax import from_attribute, source_line
@@ -15,7 +15,7 @@ from attncc.emitter.spelling import dtype
 from attncc.emitter.writer import Function
 from attncc.passes.analysis.match import number
 
-_FIRST_TURN_BARRIER = 14
+_LAST_BARRIER = 15
 """Triton numbers its own named barriers upward from 0."""
 
 _ATOMICS = {"exchange": "xchg", "minu": "min", "maxu": "max"}
@@ -38,7 +38,7 @@ def emit_op(f: Function, op: Operation) -> None:
         case scf.WhileOp():
             _while(f, op)
         case _:
-            text = _tile(f, op) or _memory(f, op) or _hardware(f, op)
+            text = _tile(f, op) or _memory(f, op) or _hardware(f, op) or _tensor_memory(f, op)
             assert text, f"{op.name} should have been lowered"
             f.assign(op.results, text)
             _after(f, op)
@@ -53,7 +53,7 @@ def _move(f: Function, names: Sequence[str], values: Sequence[SSAValue]) -> None
 def _loop_body(f: Function, block: Block, name: str) -> Sequence[SSAValue]:
     """Emit a loop's body and return what it yields. Triton traces a body twice at each level, but a function once."""
     yielded = terminator(block).operands
-    if not any(isinstance(op, hw.MmaOp) for op in block.walk()):
+    if not any(isinstance(op, hw.MmaOp | tmem.Access) for op in block.walk()):
         emit_block(f, block)
         return yielded
     inner = Function(f.module)
@@ -182,6 +182,10 @@ def _tile(f: Function, op: Operation) -> str | None:
         case attn.FoldOp():
             groups = [shape[0], shape_of(op.source)[1] // shape[1], shape[1]]
             return laid_out(f"gl.reduce({f[op.source]}.reshape({groups}), 1, {_combiner(f, op.kind.data, op.source)})")
+        case attn.AnyAboveOp() if op.together and (role := pipe.role_around(op)) and role.parent:
+            barrier = _LAST_BARRIER - [x for x in role.parent.ops if isinstance(x, pipe.RoleOp)].index(role)
+            vote = f"bar.red.or.pred any, {barrier}, {32 * role.warps.value.data}, above;"
+            return f"any_above({f[op.source]}, {f[op.limit]}, {vote!r})"
         case attn.AnyAboveOp():
             return f"any_above({f[op.source]}, {f[op.limit]})"
     return None
@@ -226,6 +230,37 @@ def _barrier(f: Function, op: hw.BarrierOp) -> str:
     return f"{f[op.barriers]}.index({f.bare(op.index)})"
 
 
+def _matrices(f: Function, op: hw.MmaOp | tmem.MmaOp) -> tuple[str, str]:
+    transposed = ".permute((1, 0))"
+    a, b = f[op.a], f[op.b]
+    if isinstance(op, tmem.MmaOp) and op.depth != shape_of(op.b)[axis := int(op.transpose_b is not None)]:
+        b += f".slice({op.offset.value.data}, {op.depth}, {axis})"
+    return a + transposed * bool(op.transpose_a), b + transposed * bool(op.transpose_b)
+
+
+def _tensor_memory(f: Function, op: Operation) -> str | None:
+    def described(element: str, shape: Sequence[int]) -> str:
+        return f"{element}, {list(shape)}, blackwell.TensorMemoryLayout({tuple(shape)}, 1)"
+
+    match op:
+        case tmem.AllocateOp():
+            return f"blackwell.allocate_tensor_memory({described('gl.float32', (tmem.LANES, op.columns.value.data))})"
+        case tmem.ViewOp():
+            columns = f"{f[op.memory]}.slice({op.column.value.data}, {tmem.columns_of(op.result)})"
+            return f"{columns}._reinterpret({described(dtype(op.result), shape_of(op.result))})"
+        case tmem.LoadOp():
+            return f"{f[op.view]}.load({f.layout(op.result)})"
+        case tmem.StoreOp():
+            return f"{f[op.view]}.store({f[op.value]})"
+        case tmem.MmaOp():
+            return f"blackwell.tcgen05_mma({', '.join(_matrices(f, op))}, {f[op.target]}, use_acc={f[op.accumulate]})"
+        case tmem.CommitOp():
+            return f"blackwell.tcgen05_commit({_barrier(f, op)})"
+        case tmem.FenceOp():
+            return f'ptx("tcgen05.fence::{op.kind.data}_thread_sync;")'
+    return None
+
+
 def _hardware(f: Function, op: Operation) -> str | None:
     match op:
         case hw.BufferOp():
@@ -260,14 +295,14 @@ def _hardware(f: Function, op: Operation) -> str | None:
         case hw.FenceOp():
             return "hopper.fence_async_shared()"
         case hw.MmaOp():
-            a, b = (
-                f[x] + (".permute((1, 0))" if flag else "")
-                for x, flag in ((op.a, op.transpose_a), (op.b, op.transpose_b))
-            )
+            a, b = _matrices(f, op)
             fresh = ", use_acc=False" if number(op.accumulator) == 0 else ""
             return f"hopper.warpgroup_mma({a}, {b}, {f[op.accumulator]}{fresh}, is_async=True)"
         case hw.MmaWaitOp():
             return f"hopper.warpgroup_mma_wait({op.pending.value.data}, deps=[{f.listed(op.inputs)}])"
+        case hw.PinOp() if isinstance(grid := op.source.owner, tile.GridOp):
+            register = "ctaid" if isinstance(grid, tile.ProgramIdOp) else "nctaid"
+            return f'ptx("mov.u32 $0, %{register}.{"xyz"[grid.axis.value.data]};")'
         case hw.PinOp():
             pack = 4 // element_bytes(op.result)
             return f'gl.inline_asm_elementwise("", "=r,0", [{f[op.source]}], {dtype(op.result)}, False, {pack})'
@@ -275,7 +310,7 @@ def _hardware(f: Function, op: Operation) -> str | None:
             return "split_block()"
         case hw.TurnOp():
             instruction = "bar.sync" if isinstance(op, hw.AwaitTurnOp) else "bar.arrive"
-            return f'ptx("{instruction} {_FIRST_TURN_BARRIER + op.consumer.value.data}, 256;")'
+            return f'ptx("{instruction} {_LAST_BARRIER - 1 + op.consumer.value.data}, 256;")'
     return None
 
 

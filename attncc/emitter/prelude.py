@@ -5,7 +5,7 @@ import torch
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia import blackwell, hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor"""
 
@@ -20,11 +20,11 @@ def ptx(text: gl.constexpr):
 """,
     "any_above": '''
 @gluon.jit
-def any_above(x, limit):
+def any_above(x, limit, vote: gl.constexpr = gl.constexpr("vote.sync.any.pred any, above, -1;")):
     """Whether an element that this warp holds is above the limit, or NaN."""
     ptx("mov.pred above, 0;")
     gl.inline_asm_elementwise("setp.gtu.or.f32 above, $1, $2, above;", "=r,f,f", [x, limit], gl.int32, False, 1)
-    return ptx("{ .reg .pred any; vote.sync.any.pred any, above, -1; selp.u32 $0, 1, 0, any; }") != 0
+    return ptx("{ .reg .pred any; " + vote + " selp.u32 $0, 1, 0, any; }") != 0
 ''',
     "split_block": '''
 @gluon.jit
@@ -47,6 +47,11 @@ def reduce_add(descriptor, coordinates, source, _semantic=None):
     kind = tl.core.ir.DESCRIPTOR_REDUCE_KIND.ADD
     _semantic.builder.create_async_tma_reduce(kind, descriptor.handle, coordinates, source.handle)
 ''',
+    "packed": """
+@gluon.jit
+def packed(text: gl.constexpr, constraints: gl.constexpr, args):
+    return gl.inline_asm_elementwise(text, constraints, args, gl.float32, True, 2)
+""",
     "halves": """
 @gluon.jit
 def halves(x, SHAPE: gl.constexpr, ORDER: gl.constexpr):

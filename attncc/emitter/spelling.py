@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import f32, i1, i32
 from xdsl.ir import Attribute, SSAValue
 
-from attncc.dialects.functions import COMPARISONS, FUNCTIONS
+from attncc.dialects.functions import COMPARISONS, FUNCTIONS, PACKED
 from attncc.dialects.layout import BlockedLayout, MmaLayout, OperandLayout, SliceLayout
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.tile import ConstantOp
@@ -28,7 +28,19 @@ _OPERATORS = {
     **{"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>", "shru": ">>"},
 }
 
+
+def _packed(kind: str) -> str:
+    """Pairs of floats go into 64-bit registers, which costs nothing once ptxas has put them side by side."""
+    names = "abc"[: FUNCTIONS[kind].arity]
+    moves = "".join(f"mov.b64 {name}, {{${2 * i + 2}, ${2 * i + 3}}}; " for i, name in enumerate(names))
+    instruction = f"{kind}{'.rn' if kind == 'fma' else ''}.f32x2 d, {', '.join(names)};"
+    text = f"{{ .reg .b64 a, b, c, d; {moves}{instruction} mov.b64 {{$0, $1}}, d; }}"
+    arguments = f'"{text}", "=f,=f{",f,f" * len(names)}"'.replace("{", "{{").replace("}", "}}")
+    return f"packed({arguments}, ({', '.join('{}' for _ in names)}))"
+
+
 _TEMPLATES = {
+    **{packed: _packed(kind) for kind, packed in PACKED.items()},
     **{kind: f"{{}} {operator} {{}}" for kind, operator in _OPERATORS.items()},
     **dict.fromkeys(("min", "minu"), "gl.minimum({}, {})"),
     **dict.fromkeys(("max", "maxu"), "gl.maximum({}, {})"),

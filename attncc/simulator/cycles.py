@@ -17,7 +17,7 @@ from attncc.dialects.control import users
 from attncc.dialects.layout import Layout
 from attncc.dialects.types import is_float, layout_of, shape_of, size_in_bytes
 from attncc.simulator.machine import Trace
-from attncc.simulator.role import Event
+from attncc.simulator.state import Event
 
 Activity = Literal["copy", "matmul", "vector", "wait"]
 TENSOR_CORES, COPIES = "tensor cores", "copies"

@@ -18,8 +18,9 @@ from attncc.dialects.syntax import source_line
 from attncc.dialects.types import DescriptorType, PointerType, is_integer, numpy_type
 from attncc.errors import DeadlockError, RaceError, SimulationError
 from attncc.simulator.memory import Descriptor, GlobalMemory
-from attncc.simulator.role import Cta, Event, Role, Steps, Waiting
+from attncc.simulator.role import run
 from attncc.simulator.settings import Settings
+from attncc.simulator.state import Cta, Event, Role, Steps, Waiting
 
 Grid = tuple[int, int, int]
 Trace = dict[str, list[Event]]
@@ -66,14 +67,14 @@ def simulate(
         values = {parameter: _converted(parameter, value) for parameter, value in given}
         indices = itertools.product(*map(range, reversed(ctas)))
         waiting = (_start(kernel, Cta((x, y, z), ctas, memory), values, trace) for z, y, x in indices)
-        _run(waiting, settings)
+        _schedule(waiting, settings)
     if queue.item():
         raise SimulationError("the kernel leaves its queue's counter at a value other than 0")
 
 
 def _start(kernel: tile.KernelOp, cta: Cta, values: dict[Any, Any], trace: Trace | None) -> tuple[Cta, list[_Task]]:
     roles, main = pipe.roles_of(kernel), Role("the program", 4, cta, dict(values))
-    steps = main.run([op for op in kernel.body.block.ops if op not in roles])
+    steps = run(main, [op for op in kernel.body.block.ops if op not in roles])
     if not roles:
         return cta, [_Task(main, steps)]
     for _ in steps:  # only allocations precede the roles
@@ -82,20 +83,20 @@ def _start(kernel: tile.KernelOp, cta: Cta, values: dict[Any, Any], trace: Trace
     for op in roles:
         events = None if trace is None else trace.setdefault(op.kind.data, [])
         role = Role(op.kind.data, op.warps.value.data, cta, dict(main.values), events)
-        tasks.append(_Task(role, role.run(list(op.body.block.ops))))
+        tasks.append(_Task(role, run(role, list(op.body.block.ops))))
     return cta, tasks
 
 
-def _run(waiting: Iterator[tuple[Cta, list[_Task]]], settings: Settings) -> None:
+def _schedule(waiting: Iterator[tuple[Cta, list[_Task]]], settings: Settings) -> None:
     order = random.Random(settings.seed)
     resident = list(itertools.islice(waiting, settings.sms))
     while resident:
         cta, tasks = entry = order.choice(resident)
         ready = [task for task in tasks if task.waiting is None or task.waiting.ready()]
-        if cta.copies and not tasks:
+        if cta.pending and not tasks:
             raise RaceError("the CTA ends while a copy into its shared memory is in flight")
-        if cta.copies and (not ready or order.random() < 0.2):
-            cta.copies.pop(order.randrange(len(cta.copies)))()
+        if cta.pending and (not ready or order.random() < 0.2):
+            cta.pending.pop(order.randrange(len(cta.pending)))()
         elif ready:
             _advance(order.choice(ready), tasks, steps=order.randint(1, 8))
         elif tasks:

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from attncc.target import SM90, Target, target_named
+
 
 @dataclass(frozen=True)
 class Settings:
     sms: int = 3
     seed: int = 0
+    target: Target = SM90
 
 
 _DEFAULT = Settings()
@@ -17,11 +20,11 @@ current = ContextVar("simulation", default=_DEFAULT)
 
 
 @contextlib.contextmanager
-def simulation(sms: int = Settings.sms, seed: int = Settings.seed) -> Iterator[None]:
-    """Set the number of SMs, and the seed of the order of events, for launches on CPU tensors."""
+def simulation(sms: int = Settings.sms, seed: int = Settings.seed, arch: str = "sm90") -> Iterator[None]:
+    """Set the number of SMs, the seed of the order of events and the chip, for launches on CPU tensors."""
     if sms < 1:
         raise ValueError(f"the simulator needs at least one SM, not {sms}")
-    token = current.set(Settings(sms, seed))
+    token = current.set(Settings(sms, seed, target_named(arch)))
     try:
         yield
     finally:

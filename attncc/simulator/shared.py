@@ -84,6 +84,7 @@ class Barrier:
 
     name: str
     arrivals: int
+    guards_tensor_memory: bool = False
     phase: int = 0
     arrived: int = 0
     bytes_due: int = 0

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from xdsl.ir import Block, Operation
 
-from attncc.dialects import attn, hw, tile
+from attncc.dialects import attn, hw, pipe, tile
 from attncc.dialects.functions import Array, evaluate, widened
 from attncc.dialects.layout import ConvertOp
 from attncc.dialects.syntax import from_attribute
@@ -20,6 +20,11 @@ def multiply(op: tile.MatmulOp, a: Array, b: Array, accumulator: Array) -> Array
     a, b = (widened(x).astype(np.result_type(widened(x), widened(accumulator))) for x in (a, b))
     product = (a.T if op.transpose_a else a) @ (b.T if op.transpose_b else b)
     return (product + widened(accumulator)).astype(accumulator.dtype)
+
+
+def multiply_into(op: pipe.IssueOp, a: Array, b: Array, target: Array, accumulate: Array) -> Array:
+    a, b = widened(a.T if op.transpose_a else a), widened(b.T if op.transpose_b else b)
+    return a @ b[op.offset.value.data :][: op.depth] + (target if accumulate else 0)
 
 
 def _halve(arrays: Arrays, axis: int, combine: Callable[[Arrays, Arrays], Arrays]) -> Arrays:

@@ -68,6 +68,8 @@ def _loops_in_program(op: Operation) -> Iterator[Operation]:
 
 def is_program_loop(op: Operation) -> bool:
     """Whether each run of this loop's body is another program of the grid."""
+    if tile.PAIR in op.attributes:
+        return True
     return isinstance(op, scf.WhileOp) and any(isinstance(inner, tile.ClaimOp) for inner in op.after_region.ops)
 
 

@@ -1,0 +1,105 @@
+"""What a CTA and each of its roles have, while they run."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+
+from attncc.dialects import hw
+from attncc.dialects.functions import Array
+from attncc.dialects.syntax import source_line
+from attncc.errors import RaceError
+from attncc.simulator.memory import GlobalMemory
+from attncc.simulator.shared import Access, Clock
+
+
+class Waiting(NamedTuple):
+    ready: Callable[[], bool]
+    what: str
+
+
+Steps = Generator[Waiting | None, None, Sequence[Any]]
+"""Yields what it waits for, or None merely to let others run. Returns an op's results."""
+
+
+class Event(NamedTuple):
+    """An op that ran, with those of its operands that are integers. `signal` names the phase that it waited for or contributed to."""
+
+    op: Operation
+    scalars: tuple[int, ...]
+    signal: Hashable = None
+
+
+@dataclass(eq=False)
+class Cta:
+    index: tuple[int, int, int]
+    grid: tuple[int, int, int]
+    memory: GlobalMemory
+    pending: list[Callable[[], None]] = field(default_factory=list)
+    """Copies into shared memory, and commits, that have yet to land."""
+    turns_given: list[int] = field(default_factory=lambda: [0, 0])
+    turns_taken: list[int] = field(default_factory=lambda: [0, 0])
+
+
+@dataclass(eq=False)
+class Message:
+    """A tile in a channel that has not been lowered."""
+
+    data: Array
+    released_by: set["Role"] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class Future:
+    op: hw.MmaOp
+    operands: Sequence[Any]
+    value: Array = None
+
+
+@dataclass(eq=False)
+class TensorCores:
+    """Stands as the actor for a role's matmuls into tensor memory, so that only a commit can tell of them."""
+
+    issued: int = 0
+    commits: deque[Callable[[], None]] = field(default_factory=deque)
+
+
+@dataclass(eq=False)
+class Role:
+    name: str
+    warps: int
+    cta: Cta
+    values: dict[SSAValue, Any]
+    events: list[Event] | None = None
+    op: Operation | None = None
+    clock: Clock = field(default_factory=Clock)
+    matmuls: deque[Future] = field(default_factory=deque)
+    copies_out: list[tuple[hw.CopyOutOp, Sequence[Any]]] = field(default_factory=list)
+    tensor_cores: TensorCores = field(default_factory=TensorCores)
+    unfenced: dict[str, Operation] = field(default_factory=dict)
+    """The last wait that lacks a fence "after" it, and the last access to tensor memory that lacks one "before"."""
+
+    def contents(self, value: Any) -> Any:
+        """An operand that must be in registers, or in a slot that this role holds."""
+        if isinstance(value, Future):
+            raise RaceError(f"the accumulator of the matmul at {source_line(value.op)} is touched in flight")
+        if isinstance(value, Message):
+            if self in value.released_by:
+                raise RaceError(f"{self.name} uses a slot that it has released")
+            return value.data
+        return value
+
+    def note(self, signal: Hashable) -> None:
+        if self.events is not None:
+            self.events[-1] = self.events[-1]._replace(signal=signal)
+
+    def access(self, op: Operation, asynchronous: bool) -> Access:
+        return Access(self, self.clock.tick(self), asynchronous, op)
+
+    def finish(self) -> None:
+        issuing = self.clock.get(self.tensor_cores, 0) < self.tensor_cores.issued
+        unfinished = {"a matmul": self.matmuls, "a copy out of shared memory": self.copies_out, "a commit": issuing}
+        for what in filter(unfinished.get, unfinished):
+            raise RaceError(f"{self.name} ends while {what} is in flight")

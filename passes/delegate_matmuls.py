@@ -1,0 +1,204 @@
+"""Hand the matmuls, and the upkeep of their accumulators, to roles of their own, for `attn-assign-roles`.
+
+An accumulator becomes a channel in tensor memory, and a flag that says whether a matmul has written it yet. One
+that is rescaled goes to its keeper and back between matmuls. Any other stays with the MMA role until it is read.
+"""
+
+import contextlib
+from collections.abc import Hashable, Sequence
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import f32, i1
+from xdsl.ir import Operation, SSAValue
+
+from attncc.dialects import attn, hw, pipe, tile
+from attncc.dialects.builder import Builder, named
+from attncc.dialects.control import ancestors, defining_op, erase, join_of
+from attncc.dialects.pipe import CONSUMER, CORRECTION, EPILOGUE, MMA
+from attncc.dialects.types import element_of, is_tile, shape_of, tensor
+from attncc.passes.analysis.accumulators import Accumulator, accumulators, scaled
+from attncc.passes.analysis.match import number
+from attncc.passes.analysis.memory import Load, Write, may_overlap
+from attncc.passes.analysis.slices import dependents
+from attncc.passes.cut_columns import cut_columns, piece_of
+from attncc.passes.handover import Handover
+from attncc.passes.route_tiles import new_channel
+
+_OPERAND_COLUMNS = 64
+"""A left operand is handed over in pieces, so that the matmul of one runs under the exponentials of the next."""
+
+_KEEPER_COLUMNS = 32
+"""An accumulator passes through its keeper's registers in pieces, so that the correction role needs few."""
+
+Kept = tuple[SSAValue, SSAValue]
+"""An accumulator's channel and flag."""
+
+
+def delegate_matmuls(handover: Handover) -> None:
+    remark = handover.router.remark
+    for dot in (dot for found in accumulators(handover.kernel) if not found.resident for dot in found.dots):
+        remark(dot, "the sum of this matmul is also used on the way, so it is kept in registers", False)
+        total, uses = dot.accumulator, set(dot.result.uses)
+        dot.operands[2] = Builder.before(dot).constant(0, total.type)
+        handover.computed.add(added := Builder.after(dot).add(total, dot.result))
+        dot.result.replace_uses_with_if(added, uses.__contains__)
+    _Delegation(handover).run()
+
+
+def _flag(b: Builder, value: SSAValue) -> SSAValue:
+    return value if join_of(value) else b.constant(number(value) != 0, i1)
+
+
+def _read(b: Builder, slot: SSAValue, column: int, width: int) -> SSAValue:
+    type_ = tensor(element_of(slot), (shape_of(slot)[0], width))
+    return named(b.value(pipe.ReadOp, type_, slot, column=column), slot.name_hint)
+
+
+class _Delegation:
+    def __init__(self, handover: Handover):
+        self.handover, self.kernel = handover, handover.kernel
+        self.reusable: dict[Hashable, list[tuple[SSAValue, set[Operation | None]]]] = {}
+
+    def run(self) -> None:
+        steered, found = self.handover.relay_control(), accumulators(self.kernel)
+        finals = [value for accumulator in found if accumulator.carried for value in accumulator.finals]
+        epilogue = [] if steered else self._epilogue(finals)
+        left: dict[SSAValue, Kept] = {}
+        for accumulator in found:
+            left |= self._delegate(accumulator, CORRECTION if accumulator.carried and epilogue else CONSUMER)
+        if epilogue:
+            self._finish(epilogue, left)
+
+    def _epilogue(self, finals: Sequence[SSAValue]) -> list[Operation]:
+        """The ops that follow from the accumulators, if the correction role can do them a few columns at a time."""
+        following, computed = dependents(finals), self.handover.computed
+        ops = [op for op in self.kernel.walk() if not following.isdisjoint(op.operands)]
+        if len({op.parent for op in (*ops, *map(defining_op, finals))}) != 1 or len(set(map(shape_of, finals))) != 1:
+            return []
+        others = [op for op in self.kernel.walk() if isinstance(op, Load | Write) and op not in ops]
+
+        def suits(op: Operation) -> bool:
+            if not isinstance(op, tile.StoreBoxOp):
+                inputs = (x for x in op.operands if x in computed and x not in following)
+                return isinstance(op, tile.ElementwiseOp) and all(shape_of(x)[1:] in ((), (1,)) for x in inputs)
+            ordered = any(may_overlap(op, other, self.handover.router.overlapping) for other in others)
+            return op.descriptor.owner is self.kernel.body.block and computed.isdisjoint(op.coordinates) and not ordered
+
+        return ops if all(map(suits, ops)) else []
+
+    def _channel(self, dot: tile.DotOp, like: SSAValue, name: str | None, purpose: Hashable) -> SSAValue:
+        """A channel for tiles that are used at once. Matmuls in different loops share one."""
+        loop = next((op for op in ancestors(dot) if isinstance(op, scf.ForOp)), None)
+        candidates = self.reusable.setdefault((like.type, purpose), [])
+        if not any(loop not in loops for _, loops in candidates):
+            candidates.append((new_channel(self.kernel, dot.location, like, name, tensor_memory=True), set()))
+        channel, loops = next(candidate for candidate in candidates if loop not in candidate[1])
+        loops.add(loop)
+        return channel
+
+    def _delegate(self, accumulator: Accumulator, keeper: str) -> dict[SSAValue, Kept]:
+        """Returns the final values that are left for the correction role to read."""
+        first, rescaled, handover = accumulator.dots[0], accumulator.rescaled, self.handover
+        channel = self._channel(first, first.result, first.result.name_hint, len(accumulator.values) > 1 and first)
+        if accumulator.carried:
+            pipe.declaration(channel).set_flag("kept")
+        additions = [(dot, *scaled(dot)) for dot in accumulator.dots]
+        for join in accumulator.joins:
+            join.set_sources([_flag(Builder.before(op), op.operands[index]) for op, index in join.ports])
+            join.retype(i1)
+        for dot, total, factor in additions:
+            self._multiply(dot, (channel, _flag(Builder.before(dot), total)), factor, keeper if rescaled else None)
+
+        def open_unused(b: Builder) -> None:
+            for cls in (pipe.AcquireOp, pipe.PublishOp) if rescaled else (pipe.AcquireOp,):
+                handover.by(b.create(cls, channel), MMA)
+
+        left = {}
+        for value in accumulator.finals:
+            uses, dot = set(value.uses), value.owner
+            b = Builder.before(dot) if isinstance(dot, tile.DotOp) else Builder.after_definition(value)
+            with handover.site(b, value):
+                started = _flag(b, value)
+                b.when(b.negate(started), open_unused)
+                if not rescaled:
+                    handover.by(b.create(pipe.PublishOp, channel), MMA)
+                if keeper == CORRECTION:
+                    left[value] = channel, started
+                    continue
+                with handover.holding(b, channel, keeper) as slot:
+                    read = _read(b, slot, 0, shape_of(slot)[1])
+            handover.computed.add(result := b.select(started, read, 0.0))
+            value.replace_uses_with_if(named(result, value.name_hint), uses.__contains__)
+        return left
+
+    def _multiply(self, dot: tile.DotOp, kept: Kept, factor: SSAValue | None, keeper: str | None) -> None:
+        handover, (channel, started) = self.handover, kept
+        pieces = cut_columns(dot.a, min(dot.depth, _OPERAND_COLUMNS)) if is_tile(dot.a) else [dot.a]
+        with handover.site(Builder.before(dot), dot.result) as b:
+            if keeper:
+                self._rescale(b, kept, None if factor is None else handover.relay(b, factor, keeper), keeper)
+            acquires = b.map("or", b.negate(started), keeper is not None)
+            b.when(acquires, lambda b: handover.by(b.create(pipe.AcquireOp, channel), MMA))
+            for index, a in enumerate(pieces):
+                with contextlib.ExitStack() as stack:
+                    if index:
+                        b.create(hw.SplitBlockOp)  # or ptxas would start this piece before handing over the last
+                    if is_tile(a):
+                        b.create(pipe.PutOp, own := self._channel(dot, a, "operand", index), a)
+                        a = stack.enter_context(handover.holding(b, own, MMA))
+                    adds, offset = b.map("or", started, index > 0), index * _OPERAND_COLUMNS
+                    op = b.create(pipe.MultiplyOp, a, dot.b, channel, adds, types=(), blocks=(), offset=offset)
+                    handover.by(op, MMA).properties.update(dot.properties)
+            if keeper:
+                handover.by(b.create(pipe.PublishOp, channel), MMA)
+
+    def _rescale(self, b: Builder, kept: Kept, factor: SSAValue | None, keeper: str) -> None:
+        """The trip through registers is made only if some row's factor is not 1."""
+        channel, started = kept
+        width, moved = min(shape_of(channel)[1], _KEEPER_COLUMNS), b.constant(False, i1)
+        if factor is not None and is_tile(factor):  # all four warps must agree, since a store ends with a barrier
+            change = b.map("abs", b.sub(factor, 1.0))
+            moved = b.value(attn.AnyAboveOp, i1, change, b.constant(0.0, f32), together=True)
+        elif factor is not None:
+            moved = b.map("ne", factor, 1.0)
+
+        def scale(b: Builder, slot: SSAValue) -> None:
+            for column in range(0, shape_of(slot)[1], width):
+                piece = b.mul(_read(b, slot, column, width), 1.0 if factor is None else factor)
+                self.handover.by(b.create(pipe.UpdateOp, slot, piece, column=column), keeper)
+
+        def visit(b: Builder) -> None:
+            with self.handover.holding(b, channel, keeper) as slot:
+                b.when(named(moved, "moved"), lambda b: scale(b, slot))
+
+        b.when(started, visit)
+
+    def _finish(self, ops: Sequence[Operation], finals: dict[SSAValue, Kept]) -> None:
+        """The correction role computes the outputs piece by piece, and the epilogue role stores them."""
+        handover, stores = self.handover, [op for op in ops if isinstance(op, tile.StoreBoxOp)]
+        columns = shape_of(stores[0].value)[1]
+        width = min(columns, _KEEPER_COLUMNS)
+        inputs = dict.fromkeys(x for op in ops for x in op.operands if x not in finals and x.owner not in ops)
+        with handover.site(Builder.before(stores[-1]), stores[-1].value) as b, contextlib.ExitStack() as stack:
+            relayed = {x: handover.relay(b, x, CORRECTION) for x in inputs if x in handover.computed}
+            slots = {x: stack.enter_context(handover.holding(b, kept[0], CORRECTION)) for x, kept in finals.items()}
+            outputs: dict[object, SSAValue] = {}
+            for index, column in enumerate(range(0, columns, width)):
+                made = {x: b.select(finals[x][1], _read(b, slot, column, width), 0.0) for x, slot in slots.items()}
+                made |= relayed
+                for store in stores:
+                    piece = piece_of(b, store.value, index, width, ops, made)
+                    if piece.type not in outputs:
+                        outputs[piece.type] = new_channel(self.kernel, store.location, piece, "output")
+                    handover.by(b.create(pipe.PutOp, outputs[piece.type], piece), CORRECTION)
+                    self._send(b, store, outputs[piece.type], column)
+        for store in stores:
+            erase(store)
+        handover.router.remark(stores[0], "the correction role finishes this, and the epilogue role stores it", True)
+
+    def _send(self, b: Builder, store: tile.StoreBoxOp, channel: SSAValue, column: int) -> None:
+        descriptor = self.kernel.with_box(store.descriptor, (*shape_of(store.descriptor)[:-1], shape_of(channel)[1]))
+        *outer, first = store.coordinates
+        with self.handover.holding(b, channel, EPILOGUE) as slot:
+            send = b.create(pipe.SendOp, slot, descriptor, *outer, b.add(first, column), kind=store.kind)
+            self.handover.by(send, EPILOGUE)

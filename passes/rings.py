@@ -1,0 +1,127 @@
+"""What a channel becomes, for `attn-insert-barriers`: slots, with a full and an empty mbarrier for each."""
+
+from xdsl.ir import Operation, SSAValue
+
+from attncc.dialects import hw, pipe, tmem
+from attncc.dialects.builder import Builder, named
+from attncc.dialects.control import erase, replace, users
+from attncc.dialects.types import (
+    BarriersType,
+    BufferType,
+    SlotType,
+    ViewType,
+    element_bytes,
+    shape_of,
+    size_in_bytes,
+    tile_of,
+)
+
+
+def _is_freed_by_reply(channel: pipe.ChannelOp) -> bool:
+    """Whether a tile that comes back always tells the writer that the slot is free, as weights do for scores.
+
+    It is enough to look at the consumer: unless a channel is `ahead`, the MMA role keeps to the same order.
+    """
+    ops = [op for op in users(channel.result) if isinstance(op, pipe.PutOp | pipe.ReleaseOp)]
+    own = [op for op in ops if (role := pipe.role_around(op)) and pipe.is_consumer(role)]
+
+    def passes(other: pipe.ChannelOp) -> bool:
+        return bool(other.tensor_memory) and not other.kept and not other.ahead
+
+    def has_reply(op: pipe.PutOp | pipe.ReleaseOp) -> bool:
+        putting, other = isinstance(op, pipe.PutOp), op
+        while (other := other.prev_op if putting else other.next_op) is not None:
+            if any(channel.result in inner.operands for inner in other.walk()):
+                break
+            if isinstance(other, pipe.GetOp if putting else pipe.PutOp) and passes(pipe.declaration(other.channel)):
+                return True
+        return False
+
+    return passes(channel) and all(map(has_reply, own))
+
+
+class Ring:
+    """Slots in shared memory."""
+
+    def __init__(self, channel: pipe.ChannelOp, slots: int):
+        self.name = (channel.result.name_hint or "tile").removesuffix("_channel")
+        self.channel, self.slots, self.tile = channel, slots, tile_of(channel.result)
+        self.filled_by = next(type(op) for op in users(channel.result) if isinstance(op, pipe.AnyPutOp))
+        b = Builder.before(channel)
+
+        def barriers(suffix: str, arrivals: int) -> SSAValue:
+            options = {"slots": slots, "arrivals": arrivals, "tensor_memory": channel.tensor_memory}
+            return named(b.value(hw.BarriersOp, BarriersType(), **options), f"{self.name}_{suffix}")
+
+        self.storage = self._allocate(b)
+        self.full = barriers("full", 32 * channel.writer.warps.value.data if self.filled_by is pipe.PutGatherOp else 1)
+        self.empty = None if _is_freed_by_reply(channel) else barriers("empty", channel.readers.value.data)
+
+    def _allocate(self, b: Builder) -> SSAValue:
+        buffer = b.value(hw.BufferOp, BufferType(self.tile), slots=self.slots, column_major=self.channel.column_major)
+        return named(buffer, f"{self.name}_ring")
+
+    def position(self, b: Builder, count: SSAValue) -> tuple[SSAValue, SSAValue]:
+        """The slot of the `count`-th tile, and the parity of its lap."""
+        index = named(b.map("remu", count, self.slots), f"{self.name}_index")
+        return index, b.map("and", b.map("divu", count, self.slots), 1)
+
+    def slot(self, b: Builder, index: SSAValue) -> SSAValue:
+        return named(b.value(hw.SlotOp, SlotType(self.tile), self.storage, index), self.name)
+
+    def use(self, op: Operation, position: int) -> None:
+        """Lower an op's use of a slot, which has become an index."""
+        b = Builder.before(op)
+        op.operands[position] = self.slot(b, op.operands[position])
+        if isinstance(op, pipe.SendOp):
+            b.create(hw.CopyOutOp, *op.operands, kind=op.kind)
+            b.create(hw.CopyOutWaitOp)
+            erase(op)
+
+    def fill(self, b: Builder, op: pipe.AnyPutOp, index: SSAValue) -> None:
+        slot = self.slot(b, index)
+        if isinstance(op, pipe.PutBoxOp):
+            b.create(hw.ArriveOp, self.full, index, bytes=size_in_bytes(slot))
+            b.create(hw.CopyInOp, self.full, index, slot, *op.operands[1:])
+        elif isinstance(op, pipe.PutGatherOp):
+            b.create(hw.GatherInOp, self.full, index, slot, op.pointers, op.mask, axis=op.axis, run=op.run)
+        else:
+            b.create(hw.WriteOp, slot, op.operands[1])
+            if len(shape_of(slot)) == 2:  # only a matrix can go to the tensor cores or the copy engine
+                b.create(hw.FenceOp)
+            b.create(hw.ArriveOp, self.full, index)
+
+
+class Columns(Ring):
+    """One slot in tensor memory."""
+
+    def __init__(self, channel: pipe.ChannelOp, memory: SSAValue):
+        self.memory = memory
+        super().__init__(channel, 1)
+
+    def _allocate(self, b: Builder) -> SSAValue:
+        return self.memory
+
+    def view(self, b: Builder, like: SSAValue, column: int = 0) -> SSAValue:
+        assert self.channel.column is not None
+        start = self.channel.column.value.data + column * element_bytes(like) // 4
+        return named(b.value(tmem.ViewOp, ViewType(tile_of(like)), self.memory, column=start), f"{self.name}_columns")
+
+    def slot(self, b: Builder, index: SSAValue) -> SSAValue:
+        return self.view(b, self.channel.result)
+
+    def use(self, op: Operation, position: int) -> None:
+        b = Builder.before(op)
+        if isinstance(op, pipe.ReadOp):
+            view = self.view(b, op.result, op.column.value.data if op.column else 0)
+            replace(op, [named(b.value(tmem.LoadOp, op.result.type, view), op.result.name_hint)])
+        elif isinstance(op, pipe.UpdateOp):
+            b.create(tmem.StoreOp, self.view(b, op.value, op.column.value.data), op.value)
+            erase(op)
+        else:
+            super().use(op, position)
+
+    def fill(self, b: Builder, op: pipe.AnyPutOp, index: SSAValue) -> None:
+        if isinstance(op, pipe.PutOp):
+            b.create(tmem.StoreOp, self.slot(b, index), op.value)
+            b.create(hw.ArriveOp, self.full, index)
