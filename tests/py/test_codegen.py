@@ -7,7 +7,9 @@ import sys
 import pytest
 from support import EXAMPLES, ROOT, problem
 
-from attncc.passes.pipeline import PASSES
+from attncc import Schedule
+from attncc.passes.pipeline import pipeline
+from attncc.target import SM90
 
 
 def compiled(name, **options):
@@ -40,7 +42,7 @@ def test_the_causal_kernel_has_every_stage(dtype):
     roles = [(role.name, role.warps, role.registers) for role in kernel.report.roles]
     assert roles == [("consumer0", 4, 240), ("consumer1", 4, 240), ("producer", 1, 24)]
     assert kernel.report.spilled_bytes == 0
-    assert list(kernel.ir) == ["import", *PASSES]
+    assert list(kernel.ir) == ["import", *(step.name for step in pipeline(Schedule(), SM90))]
     assert kernel.cubin.startswith(b"\x7fELF")
     for instruction in (
         ".target sm_90a",

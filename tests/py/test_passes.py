@@ -8,7 +8,7 @@ from xdsl.parser import Parser
 from attncc import Schedule
 from attncc.dialects import make_context
 from attncc.lowering import IMPORTED, Options, kernel_of, run_pipeline
-from attncc.passes.pipeline import PASSES
+from attncc.passes.pipeline import pipeline
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings
 from attncc.target import SM90
@@ -29,7 +29,7 @@ def test_values_are_right_after_every_pass(name):
         assert_matches_reference(name, made)
 
     run_pipeline(module, Options(SM90, Schedule()), check)
-    assert stages == [IMPORTED, *PASSES]
+    assert stages == [IMPORTED, *(step.name for step in pipeline(Schedule(), SM90))]
 
 
 @pytest.mark.parametrize(
