@@ -125,7 +125,7 @@ class _Assigner(OnDemand[Layout]):
                 return [result] * len(usual)
             case pipe.PutGatherOp():
                 return [_blocked(shape_of(op.pointers), self.warps, op.axis.value.data, op.run.value.data)] * len(usual)
-            case tile.PieceOp() if len(shape := shape_of(op.source)) != 2:
+            case tile.PieceOp() if len(shape := shape_of(op.source)) != 2 or shape[0] == 1:
                 return [_blocked(shape, self.warps, len(shape) - 1, shape[-1])]
             case tile.StoreOp():
                 return [self._usual(op.value)] * len(usual)

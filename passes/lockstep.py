@@ -68,7 +68,7 @@ class _Lockstep:
                 lanes[1].values.update(zip(op.results, copy.results, strict=True))
             else:
                 for lane in lanes:
-                    if site is op and not has_effect(op):
+                    if site is op and not has_effect(op) and not op.regions:
                         _masked(b, op, lane.values, lane.on)
                     else:
                         _guarded(b, [op, *rest], lane)

@@ -15,7 +15,7 @@ from attncc.passes.analysis.linear import Linear, is_index, linear
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.memory import Load, may_see_write
 from attncc.passes.analysis.recurrence import reindex
-from attncc.passes.analysis.slices import dependents, is_pure, needed_by
+from attncc.passes.analysis.slices import dependents, has_effect, is_pure, needed_by
 from attncc.passes.analysis.uniformity import is_matmul_operand, is_shareable, varying
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.split_rows import split_in_parts, stand_in_for_part
@@ -69,7 +69,8 @@ class PairProgramsPass(KernelPass):
         data += [op for op in loads if len(shape_of(op.result)) > 1 or may_see_write(op, kernel, self.overlapping)]
         computed = dependents(op.results[0] for op in data)
         for op in kernel.walk():
-            if isinstance(op, scf.WhileOp) or (isinstance(op, scf.ForOp) and number(op.step) != 1):
+            holds_data = any(inner in data or has_effect(inner) for inner in op.walk())
+            if (isinstance(op, scf.WhileOp) and holds_data) or (isinstance(op, scf.ForOp) and number(op.step) != 1):
                 raise DeclinedError(op, "two programs cannot take this loop in lockstep")
             if isinstance(op, Control) and not computed.isdisjoint(steering(op)) and any(x in data for x in op.walk()):
                 raise DeclinedError(op, "this depends on computed tiles, so two programs cannot take it in lockstep")
