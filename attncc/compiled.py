@@ -116,7 +116,7 @@ class CompiledKernel:
         key = cache.key_for(self._trace, self._options)
         if record := cache.load(key):
             built = _Built.from_json(record)
-            self._options = replace(self._options, reserve=built.reserve)
+            self._set_reserve(built.reserve)
             return built
         with paused_collector():
             built = self._build()
@@ -134,6 +134,10 @@ class CompiledKernel:
         scratch = assembly.binary.shared_bytes - sum(channel.bytes for channel in report.channels)
         if scratch <= self._options.reserve:
             raise ResourceError(f"the kernel needs {assembly.binary.shared_bytes} bytes of shared memory")
-        self._options = replace(self._options, reserve=scratch)
-        del self._lowered
+        self._set_reserve(scratch)
         return self._build()
+
+    def _set_reserve(self, reserve: int) -> None:
+        if reserve != self._options.reserve:
+            self._options = replace(self._options, reserve=reserve)
+            vars(self).pop("_lowered", None)

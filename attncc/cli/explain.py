@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from attncc.passes.base import Remark
-from attncc.simulator.cycles import COPIES, TENSOR_CORES, Timeline
+from attncc.simulator.timeline import COPIES, TENSOR_CORES, Timeline
 
 _COLOURS = {"copy": "#e69f00", "matmul": "#0072b2", "vector": "#009e73", "wait": "#d9d9d9"}
 _SECOND_CONSUMER = "#56b4e9"
@@ -37,6 +37,8 @@ def _roles(timeline: Timeline) -> list[str]:
 def summary(timeline: Timeline) -> str:
     lines = [f"modelled, not measured: {timeline.cycles:.0f} cycles on one SM"]
     lines.append(f"  tensor cores busy {timeline.share(TENSOR_CORES, 'matmul'):.0%}")
+    if loop := timeline.main_loop():
+        lines.append(f"  main loop: {loop[0]:.0f} cycles a step, tensor cores busy {loop[1]:.0%}")
     for role in _roles(timeline):
         lines.append(
             f"  {role} computes {timeline.share(role, 'vector'):.0%} and waits {timeline.share(role, 'wait'):.0%}"
@@ -53,7 +55,8 @@ def draw(timeline: Timeline, title: str, path: Path) -> None:
         second = [span.activity == "matmul" and span.role == "consumer1" for span in spans]
         colours = [_SECOND_CONSUMER if other else _COLOURS[s.activity] for s, other in zip(spans, second, strict=True)]
         bars = [(span.start, span.end - span.start) for span in spans]
-        axes.broken_barh(bars, (row - 0.4, 0.8), facecolors=colours, edgecolor="white", linewidth=0.3)
+        edge = "white" if lane in (COPIES, TENSOR_CORES) else "face"
+        axes.broken_barh(bars, (row - 0.4, 0.8), facecolors=colours, edgecolor=edge, linewidth=0.3)
     axes.set_yticks(range(len(lanes)), lanes)
     axes.set(
         xlim=(0, min(timeline.cycles, _SHOWN_CYCLES)),
@@ -62,6 +65,7 @@ def draw(timeline: Timeline, title: str, path: Path) -> None:
         title=title,
     )
     handles = [Patch(color=_COLOURS[activity], label=label) for activity, label in _LEGEND.items()]
-    handles.insert(2, Patch(color=_SECOND_CONSUMER, label="matmul of consumer1"))
+    if any(span.activity == "matmul" and span.role == "consumer1" for span in timeline.spans):
+        handles.insert(2, Patch(color=_SECOND_CONSUMER, label="matmul of consumer1"))
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
     figure.savefig(path, dpi=110)

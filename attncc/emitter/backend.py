@@ -58,7 +58,7 @@ def _run_tool(tool: Any, arguments: list[str], source: Path, content: bytes) -> 
     return subprocess.run([tool.path, *arguments, str(source)], capture_output=True, text=True, check=False)
 
 
-def _assemble(ptx: str, target: Target) -> tuple[bytes, str]:
+def run_ptxas(ptx: str, target: Target) -> tuple[bytes, str]:
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         arguments = ["-lineinfo", "-v", f"--gpu-name=sm_{target.capability}a", "-o", str(cubin)]
@@ -68,9 +68,10 @@ def _assemble(ptx: str, target: Target) -> tuple[bytes, str]:
         return cubin.read_bytes(), done.stderr
 
 
-def disassemble(cubin: bytes) -> str:
+def disassemble(cubin: bytes, with_lines: bool = False) -> str:
+    tool = (knobs.nvidia.nvdisasm, ["-c", "-g", "-hex"]) if with_lines else (knobs.nvidia.cuobjdump, ["-sass"])
     with tempfile.TemporaryDirectory() as folder:
-        return _run_tool(knobs.nvidia.cuobjdump, ["-sass"], Path(folder, "kernel.cubin"), cubin).stdout
+        return _run_tool(*tool, Path(folder, "kernel.cubin"), cubin).stdout
 
 
 def _parameters(kernel: KernelOp, tensor_maps: list[dict[str, Any]]) -> tuple[Parameter, ...]:
@@ -87,16 +88,21 @@ def _parameters(kernel: KernelOp, tensor_maps: list[dict[str, Any]]) -> tuple[Pa
     return tuple(parameters)
 
 
-def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
+def to_ptx(module: GluonModule, target: Target) -> tuple[str, dict[str, Any]]:
+    """The PTX, and Triton's metadata."""
     backend, capability = backend_for(target), target.capability
     options = backend.parse_options({**module.options, "enable_fp_fusion": True, "sanitize_overflow": False})
     hints = {(index,): [["tt.divisibility", n]] for index, n in enumerate(module.divisors) if n > 1}
     metadata: dict[str, Any] = {}
+    ir = build_module(GluonASTSource(_load(module), module.signature, {}, hints), target, options)
+    ir = backend.make_llir(backend.gluon_to_ttgir(ir, metadata, options, capability), metadata, options, capability)
+    return backend.make_ptx(ir, metadata, options, capability), metadata
+
+
+def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
     try:
-        ir = build_module(GluonASTSource(_load(module), module.signature, {}, hints), target, options)
-        ir = backend.make_llir(backend.gluon_to_ttgir(ir, metadata, options, capability), metadata, options, capability)
-        ptx = backend.make_ptx(ir, metadata, options, capability)
-        cubin, log = _assemble(ptx, target)
+        ptx, metadata = to_ptx(module, target)
+        cubin, log = run_ptxas(ptx, target)
     except (RuntimeError, triton.CompilationError) as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -107,5 +113,5 @@ def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
             f"Triton's back end refused the scheduled kernel: {reason}", source_line(kernel), way_out
         ) from error
     parameters = _parameters(kernel, metadata["tensordesc_meta"])
-    binary = Binary(metadata["name"], capability, 32 * metadata["num_warps"], metadata["shared"], parameters)
+    binary = Binary(metadata["name"], target.capability, 32 * metadata["num_warps"], metadata["shared"], parameters)
     return Assembly(ptx, cubin, log, binary)

@@ -1,9 +1,11 @@
 """A lowered kernel as a Python module that needs only Triton and PyTorch."""
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from attncc import abi
 from attncc.dialects import attn, pipe, tile
@@ -22,6 +24,26 @@ class GluonModule:
     signature: dict[str, str]
     divisors: list[int]
     options: dict[str, int]
+    bodies: dict[str, Function]
+    """Those of the entry and the roles, by name."""
+
+    @functools.cached_property
+    def _places(self) -> list[tuple[str, int]]:
+        """For each line, the function that it is in and its index there."""
+        places, name, start = [], "", 0
+        for number, line in enumerate(self.text.splitlines()):
+            if line.startswith("def "):
+                name, start = line[4 : line.index("(")], number + 1
+            places.append((name, number - start))
+        return places
+
+    def op_at(self, stack: Sequence[int]) -> Operation | None:
+        """The op for a stack of line numbers, outermost first."""
+        op, body = None, None
+        for name, index in (self._places[line - 1] for line in stack if line):
+            if body := self.bodies.get(name, body):
+                op, body = body.origins.get(index, (op, None))
+        return op
 
 
 def _signature_type(parameter: SSAValue) -> str:
@@ -39,9 +61,9 @@ def _options(roles: list[pipe.RoleOp]) -> dict[str, int]:
     return {"num_warps": roles[0].warps.value.data, "maxnreg": math.ceil(total / len(groups) / 8) * 8}
 
 
-def _role(module: Module, entry: Function, role: pipe.RoleOp, name: str) -> tuple[str, str]:
+def _role(f: Function, entry: Function, role: pipe.RoleOp, name: str) -> tuple[str, str]:
     """A role's function, and its entry in `warp_specialize`."""
-    f, captured = Function(module), list(dict.fromkeys(inputs_of(role)))
+    captured = list(dict.fromkeys(inputs_of(role)))
     parameters = [f.declare(value) for value in captured]
     emit_block(f, role.body.block)
     return f.source(name, parameters), f"({name}, ({''.join(f'{entry[value]}, ' for value in captured)}))"
@@ -84,7 +106,10 @@ def emit_gluon(kernel: tile.KernelOp) -> GluonModule:
     for op in kernel.body.block.ops:
         if op not in roles:
             emit_op(f, op)
-    functions, partitions = zip(*(_role(module, f, *pair) for pair in zip(roles, role_names, strict=True)), strict=True)
+    bodies = {name: Function(module) for name in role_names}
+    written = (_role(bodies[name], f, role, name) for role, name in zip(roles, role_names, strict=True))
+    functions, partitions = zip(*written, strict=True)
+    f.op = kernel
     with f.block("gl.warp_specialize("):
         with f.block("["):
             for partition in partitions:
@@ -112,4 +137,5 @@ def emit_gluon(kernel: tile.KernelOp) -> GluonModule:
         signature=dict(zip(names, map(_signature_type, parameters), strict=True)),
         divisors=[kernel.divisor(parameter) for parameter in parameters],
         options=options,
+        bodies={entry: f, **bodies},
     )

@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from attncc.dialects import attn, hw, pipe, tile, tmem
 from attncc.dialects.control import inputs_of, joins, terminator
 from attncc.dialects.layout import ConvertOp
-from attncc.dialects.syntax import from_attribute, source_line
+from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import FutureType, element_bytes, element_of, is_tile, shape_of
 from attncc.emitter import spelling
 from attncc.emitter.spelling import dtype
@@ -29,7 +29,7 @@ def emit_block(f: Function, block: Block) -> None:
 
 
 def emit_op(f: Function, op: Operation) -> None:
-    f.where = source_line(op)
+    f.op = op
     match op:
         case scf.ForOp():
             _for(f, op)
@@ -65,6 +65,7 @@ def _loop_body(f: Function, block: Block, name: str) -> Sequence[SSAValue]:
     inner.line(f"return {', '.join(inner[value] for value in returned)}")
     function = f.module.function(name, inner.source("@name", parameters))
     f.assign(returned, f"{function}({', '.join(f[value] for value in captured)})")
+    f.note_call(inner)
     return yielded
 
 

@@ -6,9 +6,10 @@ import keyword
 import re
 from collections.abc import Iterator, Sequence
 
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects.layout import OperandLayout, SliceLayout
+from attncc.dialects.syntax import source_line
 from attncc.dialects.tile import ConstantOp
 from attncc.dialects.types import layout_of
 from attncc.emitter import spelling
@@ -67,16 +68,23 @@ class Function:
         self.module, self.names = module, Names(module.names)
         self.variables: dict[SSAValue, str] = {}
         self.lines: list[str] = []
+        self.origins: dict[int, tuple[Operation | None, Function | None]] = {}
+        """By the index of a line: the op that it is written for, and the loop body that it calls."""
         self.depth = 1
-        self.where: SourceLine | None = None
+        self.op: Operation | None = None
         self._announced: SourceLine | None = None
 
     def line(self, text: str) -> None:
-        if self.where and self.where[:2] != (self._announced or ())[:2]:
-            self._announced = self.where
-            quoted = self.where.text.strip()[:90].encode("ascii", "replace").decode()
-            self.lines.append(f"{'    ' * self.depth}# {self.where.line}: {re.sub(r'[^ -~]', ' ', quoted)}".rstrip())
+        if (where := source_line(self.op)) and where[:2] != (self._announced or ())[:2]:
+            self._announced = where
+            quoted = where.text.strip()[:90].encode("ascii", "replace").decode()
+            self.lines.append(f"{'    ' * self.depth}# {where.line}: {re.sub(r'[^ -~]', ' ', quoted)}".rstrip())
+        self.origins[len(self.lines)] = self.op, None
         self.lines.append("    " * self.depth + text)
+
+    def note_call(self, body: "Function") -> None:
+        """Say that the last line calls `body`. Equal bodies share their text, but not their ops."""
+        self.origins[len(self.lines) - 1] = self.op, body
 
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:

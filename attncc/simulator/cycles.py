@@ -1,86 +1,42 @@
-"""A cycle model of one sm90 SM, replayed over what the simulator saw its roles do.
+"""A cycle model of one SM, replayed over what the simulator saw its roles do.
 
-It knows the throughput of each unit and a few latencies. It does not know ptxas's schedule, the caches or the
-other SMs, so it ranks schedules and shows who waits for whom; it does not predict a benchmark.
+It knows the instructions that each op became, the throughput of each unit and a few latencies. It does not know
+the caches or the other SMs, so it ranks schedules and shows who waits for whom; it does not predict a benchmark.
 """
 
+import functools
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
+from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from attncc.dialects import attn, hw, pipe, tile
-from attncc.dialects.control import users
-from attncc.dialects.layout import Layout
-from attncc.dialects.types import is_float, layout_of, shape_of, size_in_bytes
+from attncc.dialects import hw, pipe, tile, tmem
+from attncc.dialects.control import Loop
+from attncc.dialects.types import SlotType, shape_of, size_in_bytes
 from attncc.simulator.machine import Trace
 from attncc.simulator.state import Event
+from attncc.simulator.timeline import COPIES, TENSOR_CORES, Activity, Span, Timeline
+from attncc.simulator.units import occupancy
+from attncc.target import Target
 
-Activity = Literal["copy", "matmul", "vector", "wait"]
-TENSOR_CORES, COPIES = "tensor cores", "copies"
+Code = Mapping[Operation, Sequence[tuple[str, int]]]
+"""The opcode and the stall count of each op's machine instructions."""
 
-_FLOP_PER_CYCLE = 4096
+_SHARED_BYTES_PER_CYCLE = 128
 _COPY_BYTES_PER_CYCLE = 64
 _COPY_LATENCY = 900
 _MATMUL_LATENCY = 60
-_LOAD_LATENCY = 300
-_SYNC = 25
-"""A barrier operation, or a branch."""
+_SIGNAL_LATENCY = 25
+_LATENCIES = {tile.LoadOp: 300, tile.ClaimOp: 300, pipe.ReadOp: 30, tmem.LoadOp: 30, tmem.StoreOp: 30}
+_SLICE = 64
+"""Cycles of arithmetic after which another role may claim the units."""
 
-_CYCLES = {"fma": 1, "alu": 2, "special": 8}
-"""For which one instruction of one warp occupies each unit. Units overlap, but all share one issue slot."""
-
-_SPECIAL = {"exp", "exp2", "log", "log2", "rcp", "div", "div_rn", "sqrt", "sqrt_rn", "rsqrt", "sin", "cos", "erf"}
-
-
-@dataclass(frozen=True)
-class Span:
-    lane: str
-    activity: Activity
-    start: float
-    end: float
-    role: str
-
-
-@dataclass
-class Timeline:
-    spans: list[Span] = field(default_factory=list)
-
-    @property
-    def cycles(self) -> float:
-        return max((span.end for span in self.spans), default=0)
-
-    def share(self, lane: str, activity: Activity) -> float:
-        busy = sum(span.end - span.start for span in self.spans if (span.lane, span.activity) == (lane, activity))
-        return busy / self.cycles if self.cycles else 0
-
-
-def _is_addition(op: Operation) -> bool:
-    return isinstance(op, tile.MapOp) and op.kind.data in ("add", "sub")
-
-
-def _instructions(op: Operation) -> tuple[str, float]:
-    """The unit that an op runs on, and how many instructions each thread issues for it."""
-    values = [*op.results[:1], *op.operands]
-    counts = [layout.elements_per_thread(shape_of(x)) for x in values if isinstance(layout := layout_of(x), Layout)]
-    count = max(counts, default=1)
-    if isinstance(op, tile.LibdeviceOp | tile.AssemblyOp):
-        return "special", count
-    if isinstance(op, pipe.ReadOp | hw.WriteOp):
-        return "alu", count / 4
-    if not isinstance(op, tile.MapOp | tile.ReduceOp | attn.FoldOp):
-        return "alu", count if isinstance(op, tile.CombineOp | attn.AnyAboveOp | tile.LoadOp | tile.StoreOp) else 0
-    kind, on_floats = op.kind.data, is_float(op.operands[-1])
-    if kind == "mul" and on_floats and all(map(_is_addition, users(op.result))):
-        return "fma", 0
-    if kind in _SPECIAL and on_floats:
-        return "special", count
-    if kind in ("add", "sub", "mul", "mul_rn", "fma") and on_floats:
-        return "fma", count
-    return "alu", count / 2 if kind == "cast" and on_floats else count
+_Waiting = hw.WaitOp | hw.AwaitTurnOp
+_Matmul = hw.MmaOp | tmem.MmaOp
+_Synchronising = hw.BarrierOp | hw.TurnOp | _Matmul | hw.MmaWaitOp | hw.CopyOutOp | hw.CopyOutWaitOp | scf.YieldOp
 
 
 @dataclass
@@ -90,30 +46,72 @@ class _Clock:
     name: str
     events: deque[Event]
     now: float = 0
+    work: deque[tuple[float, Mapping[str, float]]] = field(default_factory=deque)
+    """Slices of arithmetic to do before the next event: the least that each takes, and its use of each unit."""
+    arrived: bool = False
+    """Whether `work` has had the instructions of the next event."""
     matmuls: deque[float] = field(default_factory=deque)
     copied_out: float = 0
 
 
 class _Replay:
-    def __init__(self, trace: Trace):
-        self.timeline = Timeline()
+    def __init__(self, trace: Trace, code: Code, target: Target):
+        self.code, self.target, self.timeline = code, target, Timeline()
         self.clocks = [_Clock(name, deque(events)) for name, events in trace.items()]
         self.free: dict[str, float] = defaultdict(float)
         self.signalled: dict[Hashable, float] = defaultdict(float)
-        self.due = Counter(e.signal for events in trace.values() for e in events if e.signal and not _waits(e.op))
+        events = (event for events in trace.values() for event in events)
+        self.due = Counter(event.signal for event in events if event.signal and not isinstance(event.op, _Waiting))
+        self.cost, self.is_main = functools.cache(self._cost), functools.cache(_is_main_loop)
 
     def run(self) -> Timeline:
         """Always advance the role that is furthest behind, so that units are claimed in order of time."""
-        while ready := [clock for clock in self.clocks if clock.events and self._can_go(clock.events[0])]:
+        while ready := [clock for clock in self.clocks if self._can_go(clock)]:
             clock = min(ready, key=lambda clock: clock.now)
-            if _synchronises(clock.events[0].op):
-                self._synchronise(clock, clock.events.popleft())
-            else:
+            if clock.work:
                 self._compute(clock)
+            elif clock.arrived:
+                self._synchronise(clock, clock.events.popleft())
+                clock.arrived = False
+            else:
+                self._decode(clock)
         return self.timeline
 
-    def _can_go(self, event: Event) -> bool:
-        return not (_waits(event.op) and self.due[event.signal])
+    def _can_go(self, clock: _Clock) -> bool:
+        if clock.work or not clock.events:
+            return bool(clock.work)
+        return not (clock.arrived and isinstance(clock.events[0].op, _Waiting) and self.due[clock.events[0].signal])
+
+    def _cost(self, op: Operation) -> tuple[int, Counter[str]]:
+        """One warp of each warpgroup shares a quarter of the SM. A loop's own instructions run at each step's end."""
+        ends_step = isinstance(op, scf.YieldOp) and isinstance(op.parent_op(), Loop)
+        instructions = () if isinstance(op, Loop) else self.code.get((ends_step and op.parent_op()) or op, ())
+        role, busy = pipe.role_around(op), Counter[str]()
+        for opcode, _ in instructions:
+            for _ in range(math.ceil(role.warps.value.data / 4) if role else 1):
+                busy.update(occupancy(opcode))
+        latency = _LATENCIES.get(type(op), 0) if instructions else 0  # pyright: ignore[reportCallIssue, reportArgumentType]
+        return sum(max(stall, 1) for _, stall in instructions) + latency, busy
+
+    def _decode(self, clock: _Clock) -> None:
+        """ptxas mixes the instructions between two synchronisations, so they are spread evenly."""
+        stalls, busy = 0, Counter[str]()
+        while clock.events and not clock.arrived:
+            op = clock.events[0].op
+            own_stalls, own_busy = self.cost(op)
+            stalls += own_stalls
+            busy.update(own_busy)
+            clock.arrived = isinstance(op, _Synchronising | tmem.LoadOp | scf.ForOp)
+            if not clock.arrived:
+                clock.events.popleft()
+        if slices := math.ceil(max(stalls, *busy.values(), 0) / _SLICE):
+            clock.work.extend([(stalls / slices, {unit: cycles / slices for unit, cycles in busy.items()})] * slices)
+
+    def _compute(self, clock: _Clock) -> None:
+        stalls, busy = clock.work.popleft()
+        for unit, cycles in busy.items():
+            self.free[unit] = max(self.free[unit], clock.now) + cycles
+        self._spend(clock, "vector", max([clock.now + stalls, *(self.free[unit] for unit in busy)]))
 
     def _occupy(self, unit: str, activity: Activity, clock: _Clock, cycles: float) -> float:
         start = max(self.free[unit], clock.now)
@@ -126,52 +124,43 @@ class _Replay:
             self.timeline.spans.append(Span(clock.name, activity, clock.now, until, clock.name))
             clock.now = until
 
-    def _compute(self, clock: _Clock) -> None:
-        """A run of arithmetic takes as long as its busiest unit, which the other roles share."""
-        issued, latency = defaultdict[str, float](float), 0
-        while clock.events and not _synchronises(clock.events[0].op):
-            op = clock.events.popleft().op
-            unit, count = _instructions(op)
-            issued[unit] += count
-            latency += _LOAD_LATENCY if isinstance(op, tile.LoadOp | tile.ClaimOp) else _SYNC if op.regions else 0
-        busy = {unit: count * _CYCLES[unit] for unit, count in issued.items()} | {"issue": sum(issued.values())}
-        end = clock.now + busy["issue"]
-        for unit, cycles in busy.items():
-            if cycles and clock.name != pipe.PRODUCER:
-                self.free[unit] = max(self.free[unit], clock.now) + cycles
-                end = max(end, self.free[unit])
-        self._spend(clock, "vector", end + latency)
+    def _matmul_cycles(self, op: _Matmul) -> float:
+        """The slower of its arithmetic and its reads of shared memory."""
+        rows, columns = shape_of(op.result if isinstance(op, hw.MmaOp) else op.target)
+        elements = op.depth * (columns + rows * isinstance(op.a.type, SlotType))
+        return max(2 * rows * columns * op.depth / self.target.flop_per_cycle, 2 * elements / _SHARED_BYTES_PER_CYCLE)
 
     def _synchronise(self, clock: _Clock, event: Event) -> None:
         op, done = event.op, clock.now
         match op:
-            case hw.MmaOp():
-                cycles = 2 * math.prod(shape_of(op.result)) * op.depth / _FLOP_PER_CYCLE
-                clock.matmuls.append(self._occupy(TENSOR_CORES, "matmul", clock, cycles) + _MATMUL_LATENCY)
+            case scf.ForOp() if self.is_main(op):
+                self.timeline.runs[op].append([])
+            case scf.YieldOp() if self.is_main(loop := op.parent_op()):
+                self.timeline.runs[loop][-1].append(clock.now)
+            case hw.MmaOp() | tmem.MmaOp():
+                clock.matmuls.append(self._occupy(TENSOR_CORES, "matmul", clock, self._matmul_cycles(op)))
             case hw.MmaWaitOp():
                 while len(clock.matmuls) > op.pending.value.data:
-                    self._spend(clock, "wait", clock.matmuls.popleft())
+                    self._spend(clock, "wait", clock.matmuls.popleft() + _MATMUL_LATENCY)
+            case tmem.CommitOp() if clock.matmuls:
+                done = max(done, clock.matmuls[-1] + _MATMUL_LATENCY)
             case hw.CopyInOp() | hw.GatherInOp() | hw.CopyOutOp():
                 done = self._occupy(COPIES, "copy", clock, size_in_bytes(op.slot) / _COPY_BYTES_PER_CYCLE)
                 clock.copied_out = done if isinstance(op, hw.CopyOutOp) else clock.copied_out
                 done += _COPY_LATENCY
             case hw.CopyOutWaitOp():
                 self._spend(clock, "wait", clock.copied_out)
-        if _waits(op):
+        if isinstance(op, _Waiting):
             self._spend(clock, "wait", self.signalled[event.signal])
         elif event.signal:
             self.due[event.signal] -= 1
-            self.signalled[event.signal] = max(self.signalled[event.signal], done + _SYNC)
-        clock.now += _SYNC
+            self.signalled[event.signal] = max(self.signalled[event.signal], done + _SIGNAL_LATENCY)
 
 
-def _waits(op: Operation) -> bool:
-    return isinstance(op, hw.WaitOp | hw.AwaitTurnOp)
+def _is_main_loop(op: Operation | None) -> bool:
+    inside = list(op.body.walk()) if isinstance(op, scf.ForOp) else []
+    return any(isinstance(x, _Matmul) for x in inside) and not any(isinstance(x, Loop) for x in inside)
 
 
-def _synchronises(op: Operation) -> bool:
-    return isinstance(op, hw.BarrierOp | hw.TurnOp | hw.MmaOp | hw.MmaWaitOp | hw.CopyOutOp | hw.CopyOutWaitOp)
-
-
-def replay(trace: Trace) -> Timeline:
-    return _Replay(trace).run()
+def replay(trace: Trace, code: Code, target: Target) -> Timeline:
+    return _Replay(trace, code, target).run()

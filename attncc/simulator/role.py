@@ -38,6 +38,8 @@ def run(role: Role, ops: Sequence[Operation]) -> Steps:
 def _block(role: Role, block: Block, args: Sequence[Any]) -> Steps:
     role.values.update(zip(block.args, args, strict=True))
     yield from run(role, list(block.ops)[:-1])
+    if role.events is not None:
+        role.events.append(Event(terminator(block), ()))
     return [role.values[operand] for operand in terminator(block).operands]
 
 

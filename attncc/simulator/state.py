@@ -25,7 +25,7 @@ Steps = Generator[Waiting | None, None, Sequence[Any]]
 
 
 class Event(NamedTuple):
-    """An op that ran, with those of its operands that are integers. `signal` names the phase that it waited for or contributed to."""
+    """An op that ran, with its integer operands. `signal` names the phase that it waited for or contributed to."""
 
     op: Operation
     scalars: tuple[int, ...]

@@ -1,0 +1,67 @@
+"""Which machine instructions each op became."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from xdsl.ir import Operation
+
+from attncc.dialects.tile import KernelOp
+from attncc.emitter.backend import disassemble, run_ptxas, to_ptx
+from attncc.emitter.gluon import emit_gluon
+from attncc.target import Target
+
+Instruction = tuple[str, int]
+"""An opcode, and the cycles before its warp may issue again."""
+
+_LOC = re.compile(r"\.loc\s+\d+ \d+ \d+\s*// (.*)")
+_FRAME = re.compile(r"attncc_\w+\.py:(\d+)")
+_LISTING = re.compile(
+    r'//## File "[^"]*", line (?P<line>\d+)|(?P<label>\.L_\w+):'
+    r"|/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<operands>.*)\n\s*/\* 0x(?P<high>[0-9a-f]{16})"
+)
+_STALL_BIT = 41
+"""Where the four bits of the stall count start, in an instruction's second word."""
+
+
+def instructions_by_op(kernel: KernelOp, target: Target) -> dict[Operation, list[Instruction]]:
+    """A cubin keeps only the innermost line of an inlined call, whereas the PTX has the whole stack in comments.
+
+    So the kernel is assembled with line numbers that count ops. ptxas moves instructions, and gives those that it
+    adds the line of a neighbour. So each basic block goes whole to the block of the IR from which most of it comes.
+    """
+    module, numbers = emit_gluon(kernel), dict[Operation | None, int]()
+
+    def renumber(loc: re.Match[str]) -> str:
+        op = module.op_at([int(line) for line in reversed(_FRAME.findall(loc[1]))])
+        return f".loc 1 {numbers.setdefault(op, len(numbers) + 1)} 0"
+
+    cubin, _ = run_ptxas(_LOC.sub(renumber, to_ptx(module, target)[0]), target)
+    found = defaultdict(list)
+    for block in _basic_blocks(disassemble(cubin, with_lines=True), [None, *numbers]):
+        ops = [op for op, _ in block if op and not op.regions] or [op for op, _ in block if op]
+        for home, _ in Counter(op.parent for op in ops).most_common(1):
+            owner = next(op for op in ops if op.parent is home)
+            for op, instruction in block:
+                owner = op if op and op.parent is home else owner
+                found[owner].append(instruction)
+    return dict(found)
+
+
+def _basic_blocks(
+    listing: str, ops: Sequence[Operation | None]
+) -> Iterator[list[tuple[Operation | None, Instruction]]]:
+    """All but those in which a wait is retried, and the lone jumps back from there."""
+    block, op, label = [], None, ""
+    for match in _LISTING.finditer(listing):
+        if match["line"]:
+            op = ops[int(match["line"])]
+        elif match["label"]:
+            yield block
+            block, label = [], match["label"]
+        else:
+            block.append((op, (match["opcode"], int(match["high"], 16) >> _STALL_BIT & 15)))
+            if match["opcode"].startswith(("BRA", "BRX", "EXIT")):
+                spins = f"({label})" in match["operands"] and len(block) <= 3
+                yield [] if spins or len(block) == 1 else block
+                block, label = [], ""
