@@ -3,13 +3,20 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from attncc.dialects import hw, pipe
+from xdsl.ir import SSAValue
+
+from attncc.dialects import hw, pipe, tmem
 from attncc.dialects.control import find, users
-from attncc.dialects.types import element_of, shape_of, size_in_bytes
+from attncc.dialects.tile import KernelOp
+from attncc.dialects.types import ViewType, element_of, shape_of, size_in_bytes
 from attncc.emitter.backend import Assembly
 from attncc.errors import SourceLine
 from attncc.lowering import Lowered
 from attncc.passes.base import Remark
+from attncc.passes.pair_programs import PairProgramsPass
+
+_SHRINKING = ("driver", PairProgramsPass.name)
+"""Where one of these declines, the schedule is smaller than was asked for."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,16 @@ class ChannelReport:
 
 
 @dataclass(frozen=True)
+class ColumnsReport:
+    """A tile in tensor memory."""
+
+    name: str
+    tile: str
+    first: int
+    count: int
+
+
+@dataclass(frozen=True)
 class Report:
     kernel: str
     arch: str
@@ -41,6 +58,7 @@ class Report:
     serialised: bool
     """Whether ptxas gave up on overlapping the matmuls."""
     remarks: tuple[Remark, ...]
+    tensor_memory: tuple[ColumnsReport, ...] = ()
 
     @property
     def specialised(self) -> bool:
@@ -64,13 +82,16 @@ class Report:
             assembly.spilled_bytes,
             assembly.serialised,
             tuple(lowered.remarks),
+            _columns(kernel),
         )
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         remarks = (Remark(**{**r, "where": r["where"] and SourceLine(*r["where"])}) for r in fields["remarks"])
         roles, channels = (RoleReport(**r) for r in fields["roles"]), (ChannelReport(**c) for c in fields["channels"])
-        return cls(**{**fields, "roles": tuple(roles), "channels": tuple(channels), "remarks": tuple(remarks)})
+        columns = (ColumnsReport(**c) for c in fields["tensor_memory"])
+        nested = {"roles": roles, "channels": channels, "remarks": remarks, "tensor_memory": columns}
+        return cls(**fields | {name: tuple(items) for name, items in nested.items()})
 
     def __str__(self) -> str:
         if not self.specialised:
@@ -79,14 +100,29 @@ class Report:
         lines += [f"{role.name:<14}{role.warps:>5}  {role.registers:>9}" for role in self.roles]
         lines += ["", f"{'channel':<14}{'tile':<16}stages   bytes  roles"]
         lines += [f"{c.name:<14}{c.tile:<16}{c.stages:>6}  {c.bytes:>6}  {c.roles}" for c in self.channels]
+        lines += ["", f"{'tensor memory':<14}{'tile':<16}columns"] if self.tensor_memory else []
+        lines += [f"{c.name:<14}{c.tile:<16}{c.first} to {c.first + c.count - 1}" for c in self.tensor_memory]
         lines += ["", f"shared memory: {self.shared_bytes} bytes", f"spills: {self.spilled_bytes} bytes"]
         lines += ["ptxas serialised the matmuls"] if self.serialised else []
-        return "\n".join(lines + [f"note: {remark.text}" for remark in self.remarks if remark.origin == "driver"])
+        notes = [remark for remark in self.remarks if remark.origin in _SHRINKING and not remark.applied]
+        return "\n".join(lines + [f"note: {remark.text}" for remark in notes])
+
+
+def _tile(value: SSAValue) -> str:
+    return "x".join(map(str, (*shape_of(value), element_of(value))))
+
+
+def _columns(kernel: KernelOp) -> tuple[ColumnsReport, ...]:
+    found = {}
+    for view in (x for op in find(kernel, tmem.MmaOp) for x in (op.target, op.a) if isinstance(x.type, ViewType)):
+        assert isinstance(view.owner, tmem.ViewOp)
+        name, first = (view.name_hint or "tile").removesuffix("_columns"), view.owner.column.value.data
+        found[first, name] = ColumnsReport(name, _tile(view), first, tmem.columns_of(view))
+    return tuple(sorted(found.values(), key=lambda columns: (columns.first, -columns.count)))
 
 
 def _channel(buffer: hw.BufferOp) -> ChannelReport:
     value, slots = buffer.result, buffer.slots.value.data
     roles = sorted({role.kind.data for role in map(pipe.role_around, users(value)) if role})
-    tile = "x".join(map(str, (*shape_of(value), element_of(value))))
     name = (value.name_hint or "tile").removesuffix("_ring")
-    return ChannelReport(name, tile, slots, slots * size_in_bytes(value), ", ".join(roles))
+    return ChannelReport(name, _tile(value), slots, slots * size_in_bytes(value), ", ".join(roles))

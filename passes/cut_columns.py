@@ -1,7 +1,7 @@
 """Compute a matrix a few columns at a time, so that it never has to be in registers whole."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
@@ -22,7 +22,7 @@ def piece_of(b: Builder, value: SSAValue, index: int, width: int, ops: Collectio
     return made.get(value, value)
 
 
-def cut_columns(value: SSAValue, width: int) -> list[SSAValue]:
+def cut_columns(value: SSAValue, widths: Sequence[int]) -> list[SSAValue]:
     """The pieces of a matrix. The ops that serve only it, and folds of their results, are done by piece too."""
     ops: list[Operation] = []
     block = value.owner.parent if isinstance(value.owner, Operation) else None
@@ -31,10 +31,10 @@ def cut_columns(value: SSAValue, width: int) -> list[SSAValue]:
             readers = [user for user in users(op.result) if not isinstance(user, attn.FoldOp)]
             if op is value.owner or (readers and all(user in ops for user in readers)):
                 ops.append(op)
-    made: list[dict[SSAValue, SSAValue]] = [{} for _ in range(shape_of(value)[1] // width)]
+    made: list[dict[SSAValue, SSAValue]] = [{} for _ in widths]
 
     def pieces(b: Builder, value: SSAValue) -> list[SSAValue]:
-        return [piece_of(b, value, index, width, ops, known) for index, known in enumerate(made)]
+        return [piece_of(b, value, sum(widths[:i]) // width, width, ops, made[i]) for i, width in enumerate(widths)]
 
     for op in reversed(ops):
         own = pieces(Builder.before(op), op.results[0])

@@ -24,8 +24,8 @@ from attncc.passes.cut_columns import cut_columns, piece_of
 from attncc.passes.handover import Handover
 from attncc.passes.route_tiles import new_channel
 
-_OPERAND_COLUMNS = 64
-"""A left operand is handed over in pieces, so that the matmul of one runs under the exponentials of the next."""
+_OPERAND_COLUMNS = 32
+"""The depth of the last piece of a left operand."""
 
 _KEEPER_COLUMNS = 32
 """An accumulator passes through its keeper's registers in pieces, so that the correction role needs few."""
@@ -43,6 +43,14 @@ def delegate_matmuls(handover: Handover) -> None:
         handover.computed.add(added := Builder.after(dot).add(total, dot.result))
         dot.result.replace_uses_with_if(added, uses.__contains__)
     _Delegation(handover).run()
+
+
+def _widths(depth: int) -> list[int]:
+    """A left operand is handed over in pieces, so that the matmul of one runs under the exponentials of the next.
+
+    Nothing hides the matmul of the last, so that is short.
+    """
+    return [depth] if depth <= _OPERAND_COLUMNS else [depth // 2, *_widths(depth // 2)]
 
 
 def _flag(b: Builder, value: SSAValue) -> SSAValue:
@@ -133,7 +141,7 @@ class _Delegation:
 
     def _multiply(self, dot: tile.DotOp, kept: Kept, factor: SSAValue | None, keeper: str | None) -> None:
         handover, (channel, started) = self.handover, kept
-        pieces = cut_columns(dot.a, min(dot.depth, _OPERAND_COLUMNS)) if is_tile(dot.a) else [dot.a]
+        pieces = cut_columns(dot.a, _widths(dot.depth)) if is_tile(dot.a) else [dot.a]
         with handover.site(Builder.before(dot), dot.result) as b:
             if keeper:
                 self._rescale(b, kept, None if factor is None else handover.relay(b, factor, keeper), keeper)
@@ -146,7 +154,7 @@ class _Delegation:
                     if is_tile(a):
                         b.create(pipe.PutOp, own := self._channel(dot, a, "operand", index), a)
                         a = stack.enter_context(handover.holding(b, own, MMA))
-                    adds, offset = b.map("or", started, index > 0), index * _OPERAND_COLUMNS
+                    adds, offset = b.map("or", started, index > 0), sum(_widths(dot.depth)[:index])
                     op = b.create(pipe.MultiplyOp, a, dot.b, channel, adds, types=(), blocks=(), offset=offset)
                     handover.by(op, MMA).properties.update(dot.properties)
             if keeper:

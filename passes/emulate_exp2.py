@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
@@ -42,9 +43,9 @@ class EmulateExp2Pass(KernelPass):
             if not _tolerates_error(op.result):
                 self.remark(op, "this exponential is not just rounded to 16 bits or summed, so it stays exact", False)
                 continue
-            b = Builder.before(op)
-            runs = b.map("and", b.map("shr", b.value(tile.RangeOp, tensor(i32, shape[1:])), 3), 7)
-            exact = b.expand(b.map("lt", runs, 8 - self.eighths), 0)
+            b, group = Builder.before(op), min(shape[1] // _RUN, 8)
+            runs = b.map("and", b.map("shr", b.value(tile.RangeOp, tensor(i32, shape[1:])), 3), group - 1)
+            exact = b.expand(b.map("lt", runs, group - math.ceil(self.eighths * group / 8)), 0)
             emulated = polynomial_exp2(b, op.args[0], attn.BOUNDED in op.attributes)
             replace(op, [named(b.select(exact, b.like(op, op.operands).result, emulated), op.result.name_hint)])
             self.remark(op, f"{self.eighths} in 8 of these exponentials are computed by a polynomial")

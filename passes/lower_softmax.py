@@ -67,7 +67,7 @@ class LowerSoftmaxPass(KernelPass):
             if _MODES.index(mode) >= _MODES.index(self.mode):
                 mode, reason = self.mode, ""
             self.remark(op, f"rescaling is {mode}" + (reason and f", because {reason}"))
-            _Lowering(op, mode).lower(in_registers)
+            _Lowering(op, mode, in_registers).lower()
 
 
 def _narrowings(op: attn.SoftmaxOp) -> list[SSAValue]:
@@ -120,10 +120,13 @@ def _times_rows(b: Builder, value: SSAValue, factors: SSAValue) -> SSAValue:
 
 
 class _Lowering:
-    def __init__(self, op: attn.SoftmaxOp, mode: Rescale):
+    """An accumulator that will not be `in_registers` is left to be rescaled where it is, by another role."""
+
+    def __init__(self, op: attn.SoftmaxOp, mode: Rescale, in_registers: bool):
         loop = op.parent_op()
         assert isinstance(loop, scf.ForOp)
         self.op, self.loop, self.mode, self.b = op, loop, mode, Builder.before(op)
+        self.in_registers = in_registers
         self.base, gain = _unscaled(self.b, op.scores)
         self.gain = named(self.b.mul(gain, op.gain), "gain")
         self.scale = named(self.b.mul(self.gain, op.unit), "scale")
@@ -179,12 +182,14 @@ class _Lowering:
 
         # All that is rare, a negative scale included, goes behind one branch: each that is taken costs about 2%.
         margins = self._exponents(b, peaks, old)
-        kept = [old, old, huge, b.add(excess, self._rounding(b, margins))]
+        noted = b.add(excess, self._rounding(b, margins))
+        kept = [old, old, huge, noted if self.in_registers else excess]
         grew = b.value(attn.AnyAboveOp, i1, margins, b.constant(self.limit - _LAZY_MARGIN, f32))
         for reason in (first, huge, falling, self.mode == "eager"):
             grew = b.map("or", grew, reason)
-        raised, finite, *rest = b.if_(named(grew, "grew"), move, lambda _: kept)
-        return [raised, finite, grew, *rest]
+        raised, finite, huge, moved = b.if_(named(grew, "grew"), move, lambda _: kept)
+        # Where another role waits for the weights, a select lets the note be taken after they have been handed over.
+        return [raised, finite, grew, huge, moved if self.in_registers else b.select(grew, moved, noted)]
 
     def _undo_rounding(self, excess: SSAValue) -> None:
         """Scale the accumulators as if the denominator had summed the rounded weights. It stays exact itself."""
@@ -204,10 +209,9 @@ class _Lowering:
                 result, uses = total.join.targets[1], set(total.join.targets[1].uses)
                 result.replace_uses_with_if(_times_rows(b, result, factors), uses.__contains__)
 
-    def lower(self, in_registers: bool) -> None:
-        """An accumulator that will not be `in_registers` is left to be rescaled where it is, by another role."""
+    def lower(self) -> None:
         op, b, hopeful = self.op, self.b, self.mode == "optimistic"
-        sums = [total.join.targets[0] for total in self.sums if in_registers or not total.products]
+        sums = [total.join.targets[0] for total in self.sums if self.in_registers or not total.products]
         rescaled, readers = [users(total)[0] for total in sums], users(op.weights) if hopeful else []
         state = [self._variable("first", True), self._variable("wary", True), self._variable("huge", False)]
         state.append(self._variable("excess", 0.0, self.folded))

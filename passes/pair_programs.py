@@ -45,7 +45,7 @@ class PairProgramsPass(KernelPass):
         with self.unless_declined():
             rows = {shape_of(dot.result)[0] for dot in find(kernel, tile.DotOp)}
             if rows not in ({LANES}, {2 * LANES}):
-                raise DeclinedError(kernel, f"only programs whose matmuls all have {LANES} rows are paired")
+                raise DeclinedError(kernel, f"a CTA runs one program, since not all matmuls have {LANES} rows")
             self._check_lockstep(kernel)
             if rows == {2 * LANES}:
                 split_in_parts(kernel, 2, LANES, self.overlapping)
@@ -54,7 +54,7 @@ class PairProgramsPass(KernelPass):
                 return
             shared = [_align(kernel.clone(), axis) for axis in range(3)]
             if not any(shared):
-                raise DeclinedError(kernel, "no two neighbouring programs are known to stream the same tiles")
+                raise DeclinedError(kernel, "a CTA runs one program, since no two are known to stream the same tiles")
             axis = shared.index(max(shared))
             _align(kernel, axis)
             _pair(kernel, axis)

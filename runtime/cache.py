@@ -32,7 +32,8 @@ def _tools() -> str:
     package = Path(attncc.__file__).parent
     files = sorted(Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
     source = _digest(b"".join(file.read_bytes() for file in files if file.suffix == ".py"))
-    return f"{source} {triton.__version__} {knobs.nvidia.ptxas.version} {metadata.version('xdsl')}"
+    assemblers = knobs.nvidia.ptxas.version, knobs.nvidia.ptxas_blackwell.version
+    return f"{source} {triton.__version__} {assemblers} {metadata.version('xdsl')}"
 
 
 def key_for(*parts: object) -> str:

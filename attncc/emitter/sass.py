@@ -41,9 +41,10 @@ def instructions_by_op(kernel: KernelOp, target: Target) -> dict[Operation, list
     for block in _basic_blocks(disassemble(cubin, with_lines=True), [None, *numbers]):
         ops = [op for op, _ in block if op and not op.regions] or [op for op, _ in block if op]
         for home, _ in Counter(op.parent for op in ops).most_common(1):
-            owner = next(op for op in ops if op.parent is home)
+            owners = [op for op in ops if op.parent is home]
+            owner = owners[0]
             for op, instruction in block:
-                owner = op if op and op.parent is home else owner
+                owner = op if op and op in owners else owner
                 found[owner].append(instruction)
     return dict(found)
 

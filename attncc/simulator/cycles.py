@@ -83,10 +83,8 @@ class _Replay:
         return not (clock.arrived and isinstance(clock.events[0].op, _Waiting) and self.due[clock.events[0].signal])
 
     def _cost(self, op: Operation) -> tuple[int, Counter[str]]:
-        """One warp of each warpgroup shares a quarter of the SM. A loop's own instructions run at each step's end."""
-        ends_step = isinstance(op, scf.YieldOp) and isinstance(op.parent_op(), Loop)
-        instructions = () if isinstance(op, Loop) else self.code.get((ends_step and op.parent_op()) or op, ())
-        role, busy = pipe.role_around(op), Counter[str]()
+        """One warp of each warpgroup shares a quarter of the SM."""
+        instructions, role, busy = self.code.get(op, ()), pipe.role_around(op), Counter[str]()
         for opcode, _ in instructions:
             for _ in range(math.ceil(role.warps.value.data / 4) if role else 1):
                 busy.update(occupancy(opcode))
