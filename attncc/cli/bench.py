@@ -13,6 +13,7 @@ from triton.runtime.errors import OutOfResources
 
 from attncc.cli.compare import max_error, tolerance
 from attncc.cli.problem import Problem, Size, UsageError, from_inputs, make_inputs, member
+from attncc.kernel import target_for
 from attncc.runtime import timing
 from attncc.schedule import Schedule
 
@@ -24,9 +25,10 @@ Runner = Callable[[], torch.Tensor]
 """Launches a candidate, and returns its first output."""
 
 
-def _fa3(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
-    attend = importlib.import_module("fa3_fwd_interface").flash_attn_func
-    return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), causal=causal).transpose(1, 2)
+def _flash(module: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
+    attend = importlib.import_module(module).flash_attn_func
+    output = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), causal=causal)
+    return (output[0] if isinstance(output, tuple) else output).transpose(1, 2)
 
 
 def _cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
@@ -34,7 +36,12 @@ def _cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> t
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
 
 
-LIBRARIES = {"fa3": _fa3, "cudnn": _cudnn}
+LIBRARIES = {
+    "fa3": functools.partial(_flash, "fa3_fwd_interface"),
+    "fa4": functools.partial(_flash, "flash_attn.cute"),
+    "cudnn": _cudnn,
+}
+_PEERS = {"sm90": ("fa3", "cudnn"), "sm100": ("fa4", "cudnn")}
 
 
 def _runners(module: ModuleType, problem: Problem, schedule: Schedule, causal: dict[str, bool]) -> dict[str, Runner]:
@@ -51,10 +58,10 @@ def _runners(module: ModuleType, problem: Problem, schedule: Schedule, causal: d
 def _matching_libraries(inputs: dict[str, Any], expected: torch.Tensor, skipped: dict[str, str]) -> dict[str, bool]:
     """The libraries whose plain attention, causal or not, is what the reference computes."""
     found = {}
-    for name, attend in LIBRARIES.items():
+    for name in _PEERS[target_for(expected.device).name]:
         try:
             for causal in (True, False) if all(x in inputs for x in "qkv") else ():
-                output = attend(inputs["q"], inputs["k"], inputs["v"], causal)
+                output = LIBRARIES[name](inputs["q"], inputs["k"], inputs["v"], causal)
                 if output.shape == expected.shape and max_error(output, expected) <= tolerance(output, expected):
                     found[name] = causal
             if name not in found:

@@ -20,7 +20,7 @@ from attncc.modelling import model
 from attncc.schedule import Schedule
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings, simulation
-from attncc.target import TARGETS, target_named
+from attncc.target import SM90, TARGETS
 
 _SUFFIXES = {"ttir": "ttir", "gluon": "gluon.py", "ptx": "ptx", "cubin": "cubin", "sass": "sass"}
 
@@ -42,6 +42,7 @@ class _Input:
     def __init__(self, options: Namespace):
         path, _, name = (options.file, "", "kernel") if Path(options.file).exists() else options.file.rpartition(":")
         self.options, self.path, self.name = options, Path(path or options.file), name if path else "kernel"
+        options.arch = options.arch or _gpu_arch() or SM90.name
         self.module: ModuleType = problem.load_module(self.path)
         self.bare = bool(options.arg or options.const)
         self.size = Size(options.batch, options.heads, options.length)
@@ -93,10 +94,13 @@ def compile_(options: Namespace) -> int:
     return 0
 
 
-def _device(options: Namespace) -> str:
-    capabilities = {target.capability: name for name, target in TARGETS.items()}
+def _gpu_arch() -> str | None:
     major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
-    suits = capabilities.get(10 * major + minor) == target_named(options.arch).name
+    return next((name for name, target in TARGETS.items() if target.capability == 10 * major + minor), None)
+
+
+def _device(options: Namespace) -> str:
+    suits = _gpu_arch() == options.arch
     if options.device == "cuda" and not suits:
         raise UsageError(f"there is no {options.arch} GPU here", way_out="leave out --device to use the simulator")
     return options.device or ("cuda" if suits else "cpu")

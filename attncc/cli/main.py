@@ -33,7 +33,7 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
 
 def _add_kernel(parser: argparse.ArgumentParser, heads: int, length: int) -> None:
     parser.add_argument("file", metavar="FILE[:NAME]", help="a file shaped like the examples, or one kernel in a file")
-    parser.add_argument("--arch", choices=TARGETS, default="sm90")
+    parser.add_argument("--arch", choices=TARGETS, help="default: that of the GPU, or else sm90")
     parser.add_argument("--strict", action="store_true", help="fail rather than step down to stock Triton")
     for name, default in (("batch", 1), ("heads", heads), ("length", length)):
         parser.add_argument(f"--{name}", type=_positive, default=default, help="for make_inputs (default %(default)s)")
@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_kernel(explain, heads=1, length=1024)
     explain.add_argument("-o", "--output", default="out", metavar="DIR", help="for the picture (default out)")
 
-    bench = command("bench", "bench_", "time kernels beside FlashAttention-3, cuDNN and stock Triton")
+    bench = command("bench", "bench_", "time kernels beside FlashAttention, cuDNN and stock Triton")
     bench.add_argument("files", nargs="*", default=["examples/causal.py"], metavar="FILE")
     bench.add_argument(
         "--shape", action="append", type=_shape, metavar="B,H,L", help="default 2,32,8192; may be repeated"

@@ -3,23 +3,38 @@ import os
 import pytest
 import torch
 
-HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+import attncc
+from attncc.target import TARGETS
+
+CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+HAS_GPU = CAPABILITY in [divmod(target.capability, 10) for target in TARGETS.values()]
+ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not HAS_GPU:
-            item.add_marker(pytest.mark.skip(reason="needs an sm90 GPU"))
+            item.add_marker(pytest.mark.skip(reason="needs an sm90 or sm100 GPU"))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests share a cache of their own, unless the caller has named one."""
-    os.environ.setdefault("ATTNCC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    """Tests share a cache of their own, across workers too, unless the caller has named one."""
+    folder = tmp_path_factory.getbasetemp()
+    os.environ.setdefault(
+        "ATTNCC_CACHE_DIR", str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "cache")
+    )
     torch.set_num_threads(1)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", ON_GPU])
 def device(request):
     """The simulator, then the GPU."""
     return request.param
+
+
+@pytest.fixture(params=[*TARGETS, ON_GPU])
+def any_device(request):
+    """The simulator as each chip, then the GPU."""
+    with attncc.simulation(arch=request.param if request.param in TARGETS else None):
+        yield "cpu" if request.param in TARGETS else request.param

@@ -14,6 +14,7 @@ from attncc.cli.compare import max_error
 from attncc.cli.problem import Size, from_inputs, load_module, make_inputs
 from attncc.frontend.importer import import_kernel
 from attncc.frontend.trace import specialise, trace
+from attncc.kernel import target_for
 from attncc.lowering import kernel_of
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings
@@ -84,6 +85,10 @@ def run_unscheduled(kernel, grid, args, constants, device):
     else:
         module, call = imported(kernel, args, constants)
         simulate(kernel_of(module), call.args, call.grid(grid), Settings())
+
+
+def arch_of(device):
+    return target_for(torch.empty(0, device=device).device).name
 
 
 def remarks(compiled):

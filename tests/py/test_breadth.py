@@ -3,7 +3,7 @@
 import pytest
 import torch
 from breadth_kernels import KERNELS
-from support import assert_close, box, nans, randn, remarks, run_unscheduled
+from support import arch_of, assert_close, box, nans, randn, remarks, run_unscheduled
 
 import attncc
 
@@ -35,7 +35,8 @@ def arguments(device):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_kernel(name, device):
+def test_kernel(name, any_device):
+    device = any_device
     kernel = attncc.jit(KERNELS[name], strict=True)
     (args, outputs), (twin_args, expected) = arguments(device), arguments(device)
     compiled = kernel[GRID](*args)
@@ -43,5 +44,5 @@ def test_kernel(name, device):
     assert any(output.nan_to_num(1).ne(1).any() for output in expected)
     for actual, wanted in zip(outputs, expected, strict=True):
         assert_close(actual, wanted, torch.bfloat16)
-    assert EXPECTED.get(name, "") in remarks(compiled)
+    assert arch_of(device) != "sm90" or EXPECTED.get(name, "") in remarks(compiled)
     assert not compiled.report.serialised

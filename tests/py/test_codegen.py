@@ -5,16 +5,16 @@ import subprocess
 import sys
 
 import pytest
-from support import EXAMPLES, ROOT, problem
+from support import EXAMPLES, ROOT, arch_of, box, problem, randn
 
 from attncc import Schedule
 from attncc.passes.pipeline import pipeline
 from attncc.target import SM90
 
 
-def compiled(name, **options):
+def compiled(name, arch="sm90", **options):
     made = problem(name, **options)
-    return made.kernel.compile(*made.args, **made.constants)
+    return made.kernel.compile(*made.args, arch=arch, **made.constants)
 
 
 def main_loops(sass):
@@ -53,6 +53,24 @@ def test_the_causal_kernel_has_every_stage(dtype):
         assert instruction in kernel.ptx
 
 
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_sm100_multiplies_into_tensor_memory(name):
+    kernel = compiled(name, "sm100")
+    assert ".target sm_100a" in kernel.ptx
+    assert "UTCHMMA" in kernel.sass
+    assert "HGMMA" not in kernel.sass
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_the_causal_kernel_has_every_sm100_role_and_does_not_spill(head_dim):
+    made, tile = problem("causal"), box(randn(2, 256, head_dim), 128)
+    kernel = made.kernel.compile(*[tile] * 4, *made.args[4:], arch="sm100", **made.constants | {"D": head_dim})
+    roles = [role.name for role in kernel.report.roles]
+    assert roles == ["consumer0", "consumer1", "correction", "mma", "epilogue", "producer"]
+    assert kernel.report.spilled_bytes == 0
+    assert "FFMA2" in kernel.sass
+
+
 STANDALONE = """
 import sys
 sys.modules["attncc"] = sys.modules["xdsl"] = None
@@ -70,7 +88,7 @@ assert (o - exact).abs().max() < 2**-7 * exact.abs().max()
 
 @pytest.mark.gpu
 def test_the_emitted_gluon_runs_without_attncc(tmp_path):
-    (tmp_path / "emitted.py").write_text(compiled("causal", length=1000).gluon)
+    (tmp_path / "emitted.py").write_text(compiled("causal", arch_of("cuda"), length=1000).gluon)
     subprocess.run([sys.executable, "-c", STANDALONE], cwd=tmp_path, check=True)
 
 

@@ -27,6 +27,16 @@ def test_is_right_with_more_tiles_than_sms(name, device):
     assert_matches_reference(name, made)
 
 
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_is_right_on_sm100_in_many_orders(name):
+    """An odd number of row tiles leaves a pair with one program."""
+    for seed in range(12):
+        made = problem(name, length=(1, 200, 640, 384, 300, 129)[seed % 6], dtype="fp16" if seed == 3 else "bf16")
+        with attncc.simulation(sms=1 + seed % 3, seed=seed, arch="sm100"):
+            made.launch()
+        assert_matches_reference(name, made)
+
+
 def test_max_logit_is_the_true_maximum_where_a_stale_one_would_differ(device):
     made = problem("max_logit", length=512, device=device)
     made.inputs["k"][:, :, :128] *= (

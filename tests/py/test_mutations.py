@@ -1,29 +1,33 @@
-"""Every wait, arrive and fence is needed, and the simulator notices when one is missing."""
+"""Every wait, arrive, commit and fence is needed, and the simulator notices when one is missing."""
 
 import pytest
 from support import imported, problem
 
 from attncc import DeadlockError, RaceError, Schedule
-from attncc.dialects import hw
+from attncc.dialects import hw, tmem
 from attncc.dialects.control import replace
 from attncc.dialects.syntax import source_line
 from attncc.lowering import Options, lower
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings
-from attncc.target import SM90
+from attncc.target import TARGETS
 
 SYNCHRONISATION = hw.WaitOp | hw.ArriveOp | hw.FenceOp | hw.MmaWaitOp | hw.CopyOutWaitOp | hw.TurnOp
+SYNCHRONISATION |= tmem.CommitOp | tmem.FenceOp
 
 
 def sites(kernel):
     return [op for op in kernel.walk() if isinstance(op, SYNCHRONISATION)]
 
 
-@pytest.mark.parametrize(("name", "length"), [("causal", 384), ("matmul", 384), ("pointers", 384)])
-def test_removing_any_synchronisation_is_reported(name, length):
-    made = problem(name, heads=2, length=length)
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("name", ["causal", "matmul", "pointers"])
+def test_removing_any_synchronisation_is_reported(name, arch):
+    made = problem(name, heads=2, length=512 if arch == "sm100" else 384)
+    if name != "matmul":
+        made.inputs["q"] *= 64  # so that accumulators are rescaled
     module, call = imported(made.kernel, made.args, made.constants)
-    kernel, grid = lower(module, Options(SM90, Schedule(stages=2))).kernel, call.grid(made.grid)
+    kernel, grid = lower(module, Options(TARGETS[arch], Schedule(stages=2))).kernel, call.grid(made.grid)
     simulate(kernel, call.args, grid, Settings(sms=1))
 
     unnoticed = []

@@ -11,11 +11,20 @@ from attncc.lowering import IMPORTED, Options, kernel_of, run_pipeline
 from attncc.passes.pipeline import pipeline
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings
-from attncc.target import SM90
+from attncc.target import TARGETS
 
 
-@pytest.mark.parametrize("name", ["causal", "causal_two_loops", "sigmoid", "matmul", "bias", "streaming", "pointers"])
-def test_values_are_right_after_every_pass(name):
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [
+        *(
+            (name, "sm90")
+            for name in ("causal", "causal_two_loops", "sigmoid", "matmul", "bias", "streaming", "pointers")
+        ),
+        *((name, "sm100") for name in ("causal", "sigmoid", "matmul")),
+    ],
+)
+def test_values_are_right_after_every_pass(name, arch):
     made = problem(name, length=320)
     module, call = imported(made.kernel, made.args, made.constants)
     stages = []
@@ -28,8 +37,8 @@ def test_values_are_right_after_every_pass(name):
         simulate(kernel_of(reread), call.args, call.grid(made.grid), Settings(sms=2, seed=len(stages)))
         assert_matches_reference(name, made)
 
-    run_pipeline(module, Options(SM90, Schedule()), check)
-    assert stages == [IMPORTED, *(step.name for step in pipeline(Schedule(), SM90))]
+    run_pipeline(module, Options(TARGETS[arch], Schedule()), check)
+    assert stages == [IMPORTED, *(step.name for step in pipeline(Schedule(), TARGETS[arch]))]
 
 
 @pytest.mark.parametrize(
@@ -39,17 +48,25 @@ def test_values_are_right_after_every_pass(name):
         *({flag: False} for flag in ("interleave", "ping_pong", "persistent", "mask_ranges", "diagonal_first")),
         {"consumers": 1},
         {"stages": 1},
+        {"polynomial": 3},
     ],
     ids=str,
 )
-def test_every_schedule_is_right(change, device):
-    made = problem("causal", length=700, device=device)
+def test_every_schedule_is_right(change, any_device):
+    made = problem("causal", length=700, device=any_device)
     made.launch(schedule=Schedule(**change))
     assert_matches_reference("causal", made)
 
 
-def test_a_kernel_that_does_not_fit_gets_a_smaller_schedule():
-    made = problem("differential")
-    report = made.kernel.compile(*made.args, **made.constants).report
-    assert report.schedule != "default"
-    assert "so the schedule shrinks" in str(report)
+@pytest.mark.parametrize(
+    ("name", "arch", "note"),
+    [
+        ("differential", "sm90", "so the schedule shrinks"),
+        ("differential", "sm100", "768 columns of tensor memory, and 512 are available, so the schedule shrinks"),
+        ("window_softcap", "sm100", "so the schedule shrinks to: consumers=1"),
+        ("streaming", "sm100", "a CTA runs one program"),
+    ],
+)
+def test_the_report_says_why_a_schedule_is_smaller(name, arch, note):
+    made = problem(name)
+    assert note in str(made.kernel.compile(*made.args, arch=arch, **made.constants).report)

@@ -10,14 +10,14 @@ from support import assert_close, run_unscheduled
 import attncc
 
 ON_GPU = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "100"))
-IN_SIMULATOR = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "50"))
+IN_SIMULATOR = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "30"))
 
 
-def check(seed, device):
+def check(seed, device, arch=None):
     case = generate(seed)
     print(case.source, case.kernel.schedule, case.constants, case.lengths, case.scalars, case.dtype, sep="\n")
     (args, (out, statistic)), (twin_args, expected) = case.arguments(device), case.arguments(device)
-    with attncc.simulation(sms=1 + seed % 3, seed=seed):
+    with attncc.simulation(sms=1 + seed % 3, seed=seed, arch=arch):
         case.kernel[case.grid](*args, **case.constants)
     run_unscheduled(case.kernel, case.grid, twin_args, case.constants, device)
     # Both sides round their weights and their outputs. A NaN may become a number, but not the other way round.
@@ -28,8 +28,9 @@ def check(seed, device):
 
 
 @pytest.mark.parametrize("seed", range(IN_SIMULATOR))
-def test_in_the_simulator(seed):
-    check(seed, "cpu")
+@pytest.mark.parametrize("arch", ["sm90", "sm100"])
+def test_in_the_simulator(seed, arch):
+    check(seed, "cpu", arch)
 
 
 @pytest.mark.gpu

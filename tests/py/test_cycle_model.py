@@ -1,0 +1,37 @@
+"""The model is deterministic, so what it says of the causal kernel's main loop is a fact about the generated code."""
+
+import functools
+
+from support import problem
+
+from attncc import Schedule
+from attncc.dialects import tile
+from attncc.emitter.sass import instructions_by_op
+from attncc.modelling import model
+from attncc.target import SM90, SM100
+
+
+@functools.cache
+def tensor_use(target, **schedule):
+    made = problem("causal", heads=1, length=2048)
+    call = made.kernel.bind(made.args, {**made.constants, "schedule": Schedule(**schedule)})
+    return model(made.kernel.prepare(call, target, {}, assemble=False), call, call.grid(made.grid)).main_loop()[1]
+
+
+def test_sm100_keeps_the_tensor_cores_busy():
+    assert 0.85 <= tensor_use(SM100) < 1
+
+
+def test_the_polynomial_and_conditional_rescaling_both_help_on_sm100():
+    assert tensor_use(SM100, polynomial=0) < tensor_use(SM100)
+    assert tensor_use(SM100, softmax="eager") < tensor_use(SM100)
+
+
+def test_instructions_are_traced_to_their_ops():
+    made = problem("sigmoid")
+    kernel = made.kernel.compile(*made.args, **made.constants)
+    code = instructions_by_op(kernel._lowered.kernel, SM90)
+    counts = {op: sum(opcode == "MUFU.EX2" for opcode, _ in instructions) for op, instructions in code.items()}
+    exponentials = [op for op in code if isinstance(op, tile.MapOp) and op.kind.data == "exp2"]
+    assert sum(counts.values()) == kernel.sass.count("MUFU.EX2")
+    assert [counts[op] for op in exponentials] == [64] * 4  # two consumers, each with its first step peeled
