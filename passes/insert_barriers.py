@@ -80,9 +80,10 @@ class InsertBarriersPass(KernelPass):
 def _rings(kernel: tile.KernelOp, plan: MemoryPlan) -> dict[SSAValue, Ring]:
     rings = {channel.result: Ring(channel, slots) for channel, slots in plan.slots.items()}
     channels = [channel for channel in find(kernel, pipe.ChannelOp) if channel.tensor_memory]
-    if any(channel.column is None for channel in channels):
+    ends = [c.column.value.data + tmem.columns_of(c.result) for c in channels if c.column is not None]
+    if len(ends) < len(channels):
         raise CompileError("a channel in tensor memory has no columns", way_out="run attn-allocate-tensor-memory first")
-    if ends := [channel.column.value.data + tmem.columns_of(channel.result) for channel in channels if channel.column]:
+    if ends:
         columns = max(1 << (max(ends) - 1).bit_length(), 32)
         memory = Builder.at_start(kernel.body.block).value(tmem.AllocateOp, TensorMemoryType(), columns=columns)
         rings |= {channel.result: Columns(channel, named(memory, "tensor_memory")) for channel in channels}

@@ -58,6 +58,8 @@ class OrderMatmulsPass(KernelPass):
         delayed, first = _channels(last, loop), _channels(leading, loop)
         if not counts_from_zero(loop):
             raise DeclinedError(loop, "the loop does not count from 0 in steps of 1")
+        if find(loop, pipe.ReadOp):
+            raise DeclinedError(early[0], "the course of a step depends on a consumer's results")
         if not last or not leading or not delayed.isdisjoint(_channels(early, loop)):
             raise DeclinedError(early[0], "no matmul of a step can start before those of the previous step")
         if not ahead and all(channel.part is None for channel in first):

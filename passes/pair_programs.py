@@ -10,7 +10,7 @@ from attncc.dialects.builder import Builder, Operand, named
 from attncc.dialects.control import Control, defined_in, find, replace, steering
 from attncc.dialects.syntax import to_attribute
 from attncc.dialects.tmem import LANES
-from attncc.dialects.types import shape_of, size_in_bytes
+from attncc.dialects.types import DescriptorType, shape_of, size_in_bytes
 from attncc.passes.analysis.linear import Linear, is_index, linear
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.memory import Load, may_see_write
@@ -69,6 +69,8 @@ class PairProgramsPass(KernelPass):
         data += [op for op in loads if len(shape_of(op.result)) > 1 or may_see_write(op, kernel, self.overlapping)]
         computed = dependents(op.results[0] for op in data)
         for op in kernel.walk():
+            if any(isinstance(result.type, DescriptorType) for result in op.results):
+                raise DeclinedError(op, "two programs cannot choose their descriptors in lockstep")
             holds_data = any(inner in data or has_effect(inner) for inner in op.walk())
             if (isinstance(op, scf.WhileOp) and holds_data) or (isinstance(op, scf.ForOp) and number(op.step) != 1):
                 raise DeclinedError(op, "two programs cannot take this loop in lockstep")
