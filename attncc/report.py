@@ -90,8 +90,8 @@ class Report:
         remarks = (Remark(**{**r, "where": r["where"] and SourceLine(*r["where"])}) for r in fields["remarks"])
         roles, channels = (RoleReport(**r) for r in fields["roles"]), (ChannelReport(**c) for c in fields["channels"])
         columns = (ColumnsReport(**c) for c in fields["tensor_memory"])
-        nested = {"roles": roles, "channels": channels, "remarks": remarks, "tensor_memory": columns}
-        return cls(**fields | {name: tuple(items) for name, items in nested.items()})
+        fields = {**fields, "tensor_memory": tuple(columns)}
+        return cls(**{**fields, "roles": tuple(roles), "channels": tuple(channels), "remarks": tuple(remarks)})
 
     def __str__(self) -> str:
         if not self.specialised:

@@ -11,7 +11,7 @@ from attncc.cli.problem import Size, from_inputs, make_inputs
 from attncc.modelling import model
 
 NAMES = ("causal", "full", "max_logit", "sigmoid", "window_softcap", "bias")
-LENGTH, HEADS_PER_SM = 1024, 4
+LENGTH, HEADS_PER_SM = 4096, 1
 
 
 @triton.jit

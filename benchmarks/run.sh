@@ -9,6 +9,7 @@ bench examples/causal.py examples/causal_two_loops.py --shape 2,32,8192 --shape 
   -o "$results/causal.json"
 bench examples/causal.py --q-scale 4 -o "$results/q_times_4.json"
 bench examples/causal.py --q-scale 32 -o "$results/q_times_32.json"
+bench examples/causal.py benchmarks/head_dim_64.py --schedule polynomial=1 -o "$results/polynomial.json"
 bench examples/full.py benchmarks/head_dim_{64,256}.py \
   examples/{window_softcap,sigmoid,bias,max_logit,matmul,dropout,power,streaming,differential,pointers}.py \
   -o "$results/variants.json"

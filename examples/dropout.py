@@ -15,7 +15,7 @@ TRITON_OPTIONS = dict(num_warps=8, num_stages=3)
 @triton.jit
 def random_byte(seed, head, row, col):
     x = ((seed + head * 7919 + row * 104729) ^ (col * 1299709)) * 0x2C1B3C6D
-    return (x >> 23) & 255
+    return (x >> 24) + 128
 
 
 @attncc.jit(strict=True)

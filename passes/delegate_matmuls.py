@@ -184,7 +184,7 @@ class _Delegation:
     def _finish(self, ops: Sequence[Operation], finals: dict[SSAValue, Kept]) -> None:
         """The correction role computes the outputs piece by piece, and the epilogue role stores them."""
         handover, stores = self.handover, [op for op in ops if isinstance(op, tile.StoreBoxOp)]
-        columns = shape_of(stores[0].value)[1]
+        (columns,) = {shape_of(channel)[1] for channel, _ in finals.values()}
         width = min(columns, _KEEPER_COLUMNS)
         inputs = dict.fromkeys(x for op in ops for x in op.operands if x not in finals and x.owner not in ops)
         with handover.site(Builder.before(stores[-1]), stores[-1].value) as b, contextlib.ExitStack() as stack:

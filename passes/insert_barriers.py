@@ -69,8 +69,8 @@ class InsertBarriersPass(KernelPass):
             self.remark(channel, f"a ring of {slots} slot(s) of {size_in_bytes(channel.result)} bytes")
         for role in roles:
             _lower_role(role, rings)
-            _merge_fences(role)
             _fence_tensor_memory(role)
+            _merge_fences(role)
             if find(role, tmem.CommitOp):
                 _drain(role, Builder.before(roles[0]))
         for ring in rings.values():
@@ -173,22 +173,26 @@ def _lower_role(role: pipe.RoleOp, rings: dict[SSAValue, Ring]) -> None:
                 replace(op, [b.constant(0)])
 
 
+def _guards_tensor_memory(op: Operation) -> bool:
+    return isinstance(op, hw.BarrierOp) and "tensor_memory" in defining_op(op.barriers).properties
+
+
 def _fence_tensor_memory(role: pipe.RoleOp) -> None:
-    """Put a fence between each run of accesses and the barriers on either side that guard them."""
-
-    def is_first(op: Operation | None, step: Callable[[Operation], Operation | None], barrier: type) -> bool:
-        while op is not None and (op := step(op)) is not None and not isinstance(op, tmem.Access):
-            if any(
-                isinstance(x, barrier) and "tensor_memory" in defining_op(x.operands[0]).properties for x in op.walk()
-            ):
-                return True
-        return op is None
-
-    for op in [op for op in role.walk() if isinstance(op, tmem.Access)]:
-        if is_first(op, lambda op: op.prev_op, hw.WaitOp):
-            Builder.before(op).create(tmem.FenceOp, kind="after")
-        if not isinstance(op, tmem.MmaOp) and is_first(op, lambda op: op.next_op, hw.ArriveOp):
+    """Put a fence after each wait for tensor memory, and after each run of accesses from which an arrival follows."""
+    for op in list(role.walk()):
+        if isinstance(op, hw.WaitOp) and _guards_tensor_memory(op):
+            Builder.after(op).create(tmem.FenceOp, kind="after")
+        elif isinstance(op, tmem.LoadOp | tmem.StoreOp) and _ends_run(op):
             Builder.after(op).create(tmem.FenceOp, kind="before")
+
+
+def _ends_run(access: Operation) -> bool:
+    op = access.next_op
+    while op is not None and not isinstance(op, tmem.Access):
+        if any(isinstance(inner, hw.ArriveOp) and _guards_tensor_memory(inner) for inner in op.walk()):
+            break
+        op = op.next_op
+    return not isinstance(op, tmem.Access)
 
 
 def _drain(role: pipe.RoleOp, top: Builder) -> None:
@@ -201,12 +205,14 @@ def _drain(role: pipe.RoleOp, top: Builder) -> None:
 
 def _merge_fences(role: pipe.RoleOp) -> None:
     """One fence serves for several waits in a row."""
-    for fence in find(role, hw.FenceOp):
+    fences = hw.FenceOp | tmem.FenceOp
+    for fence in [op for op in role.walk() if isinstance(op, fences)]:
         op = fence.next_op
-        while op is not None and (is_pure(op) or isinstance(op, hw.WaitOp)):
+        while op is not None and (is_pure(op) or isinstance(op, hw.WaitOp | fences)):
+            if (op.name, op.properties) == (fence.name, fence.properties):
+                erase(fence)
+                break
             op = op.next_op
-        if isinstance(op, hw.FenceOp):
-            erase(fence)
 
 
 def _stage_stores(kernel: tile.KernelOp, plan: MemoryPlan, top: Builder) -> None:

@@ -68,7 +68,7 @@ class AnyAboveOp(Op):
     """Whether an element is above the limit, or NaN, in the rows that this warp holds.
 
     Warps may disagree. So both sides of a branch on it must be right for rows that are under the limit, and
-    neither may do anything that involves another warp. With `together`, the role's warps wait for each other, and agree.
+    neither may do anything that involves another warp. With `together`, the role's warps meet, and agree.
     """
 
     name = "attn.any_above"

@@ -84,7 +84,7 @@ def _commit(role: Role, barrier: Barrier) -> None:
 
 
 def run_tensor(role: Role, op: Operation, args: Sequence[Any]) -> Sequence[Any]:
-    if isinstance(op, tmem.Access) and (wait := role.unfenced.get("after")):
+    if isinstance(op, tmem.Access | tmem.CommitOp) and (wait := role.unfenced.get("after")):
         raise RaceError(f"a fence is missing between the wait at {source_line(wait)} and this use of tensor memory")
     match op:
         case tmem.AllocateOp():

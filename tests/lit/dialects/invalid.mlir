@@ -1,6 +1,6 @@
 // RUN: attncc-opt %s --split-input-file --verify-diagnostics | filecheck %s
 
-// A case for each message of a verifier, in the order tile, attn, pipe, layout, hw.
+// A case for each message of a verifier, in the order tile, attn, pipe, layout, hw, tmem.
 
 // CHECK: expected an entry for each of 2 parameters
 tile.kernel bad_kernel() <divisors = [1]> {
@@ -343,4 +343,50 @@ tile.kernel bad_mma_wait() {
 // CHECK: turns are for consumers 0 and 1, not 2
 tile.kernel bad_give_turn() {
   hw.give_turn() <consumer = 2>
+}
+
+// -----
+
+// CHECK: an allocation is a power of 2 from 32 to 512 columns, not 96
+tile.kernel bad_allocate() {
+  %memory = tmem.allocate() <columns = 96> : !tmem.memory
+}
+
+// -----
+
+// CHECK: a view has 64 or 128 rows, not shape (32, 32)
+tile.kernel bad_view() {
+  %memory = tmem.allocate() <columns = 32> : !tmem.memory
+  %s = tmem.view(%memory) <column = 0> : !tmem.view<tensor<32x32xf32>>
+}
+
+// -----
+
+// CHECK: the view ends at column 48, past its allocation
+tile.kernel bad_view() {
+  %memory = tmem.allocate() <columns = 32> : !tmem.memory
+  %s = tmem.view(%memory) <column = 16> : !tmem.view<tensor<128x64xf16>>
+}
+
+// -----
+
+// CHECK: cannot multiply (128, 16) by (32, 32), from row 32, into (128, 32)
+tile.kernel bad_issue() {
+^bb0(%a: !tmem.view<tensor<128x16xf16>>, %b: !pipe.slot<tensor<32x32xf16>>, %c: !tmem.view<tensor<128x32xf32>>, %adds: i1):
+  tmem.mma(%a, %b, %c, %adds) <offset = 32>
+}
+
+// -----
+
+// CHECK: has no tensor<128x32xf32> from column 48
+tile.kernel bad_update() {
+^bb0(%slot: !pipe.slot<tensor<128x64xf32>>, %x: tensor<128x32xf32>):
+  pipe.update(%slot, %x) <column = 48>
+}
+
+// -----
+
+// CHECK: a fence is `before` or `after`, not during
+tile.kernel bad_fence() {
+  tmem.fence during()
 }
