@@ -172,24 +172,45 @@ class _Lowering:
         old, falling = self.op.maximum, b.map("lt", self.gain, 0.0)
         peaks = named(b.value(attn.FoldOp, self.folded, self.base, kind="max"), "peaks")
 
+        def noted(b: Builder, own: SSAValue, raised: SSAValue, huge: SSAValue, moved: SSAValue) -> SSAValue:
+            return b.add(moved, b.select(huge, 0.0, self._rounding(b, self._exponents(b, own, _finite(b, raised)))))
+
         def move(b: Builder) -> Values:
             (own,) = b.if_(
                 falling, lambda b: [b.value(attn.FoldOp, self.folded, self.base, kind="min")], lambda _: [peaks]
             )
             raised, huge, moved = self._raise(b, b.mul(own, self.gain), old, excess)
-            rounding = self._rounding(b, self._exponents(b, own, _finite(b, raised)))
-            return [raised, _finite(b, raised), huge, b.add(moved, b.select(huge, 0.0, rounding))]
+            return [raised, _finite(b, raised), huge, noted(b, own, raised, huge, moved) if self.in_registers else own]
 
         # All that is rare, a negative scale included, goes behind one branch: each that is taken costs about 2%.
-        margins = self._exponents(b, peaks, old)
-        noted = b.add(excess, self._rounding(b, margins))
-        kept = [old, old, huge, noted if self.in_registers else excess]
+        largest = peaks if self.in_registers else b.expand(b.reduce("max", peaks, 1), 1)
+        margins = self._exponents(b, largest, old)
+        kept = [old, old, huge, b.add(excess, self._rounding(b, margins)) if self.in_registers else peaks]
         grew = b.value(attn.AnyAboveOp, i1, margins, b.constant(self.limit - _LAZY_MARGIN, f32))
         for reason in (first, huge, falling, self.mode == "eager"):
             grew = b.map("or", grew, reason)
-        raised, finite, huge, moved = b.if_(named(grew, "grew"), move, lambda _: kept)
-        # Where another role waits for the weights, a select lets the note be taken after they have been handed over.
-        return [raised, finite, grew, huge, moved if self.in_registers else b.select(grew, moved, noted)]
+        raised, finite, huge, last = b.if_(named(grew, "grew"), move, lambda _: kept)
+        if not self.in_registers:  # another role waits for the weights, and out of the branch the note can follow them
+            last = noted(b, last, raised, huge, _times_rows(b, excess, self._rescale(b, old, raised)))
+        return [raised, finite, grew, huge, last]
+
+    def _either_form(self, b: Builder, exact: SSAValue, raised: SSAValue, finite: SSAValue) -> SSAValue:
+        """The exponents. Their multiply-add is best left after the branch, where it runs beside the exponentials.
+
+        But scores from tensor memory land in fixed registers, and ptxas would copy those that pass through a branch.
+        """
+        unit = self.op.unit
+        if not self.in_registers:
+            return b.if_(
+                exact,
+                lambda b: [b.mul(self._shifted(b, raised), unit)],
+                lambda b: [self._exponents(b, self.base, finite)],
+            )[0]
+        fused = [self.base, self.scale, b.mul(finite, unit)]
+        x, scale, offset = b.if_(
+            exact, lambda b: [self._shifted(b, raised), unit, b.constant(0.0, finite.type)], lambda _: fused
+        )
+        return b.sub(b.mul(x, scale), b.expand(offset, 1))
 
     def _undo_rounding(self, excess: SSAValue) -> None:
         """Scale the accumulators as if the denominator had summed the rounded weights. It stays exact itself."""
@@ -225,13 +246,8 @@ class _Lowering:
         )
         # A huge maximum needs the exact form. A step that can be redone leaves that to the redo.
         redoable = b.map("and", b.negate(first), hopeful)
-        fused = [self.base, self.scale, b.mul(finite, op.unit)]
-        x, scale, offset = b.if_(
-            b.map("and", huge, b.negate(redoable)),
-            lambda b: [self._shifted(b, raised), op.unit, b.constant(0.0, finite.type)],
-            lambda _: fused,
-        )
-        weights = named(b.map("exp2", b.sub(b.mul(x, scale), b.expand(offset, 1))), op.weights.name_hint)
+        exponents = self._either_form(b, b.map("and", huge, b.negate(redoable)), raised, finite)
+        weights = named(b.map("exp2", exponents), op.weights.name_hint)
         if not hopeful:
             defining_op(weights).attributes[attn.BOUNDED] = UnitAttr()
         masses = b.value(attn.FoldOp, self.folded, weights, kind="add")

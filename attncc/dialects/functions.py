@@ -100,7 +100,7 @@ FUNCTIONS = {
 }
 
 PACKED = {kind: f"{kind}_x2" for kind in ("add", "sub", "mul", "fma")}
-"""The same functions of float32, computed two elements to an instruction."""
+"""The same functions of float32, computed two elements to an instruction. ptxas would fuse a packed `mul_rn`."""
 
 FUNCTIONS |= {packed: FUNCTIONS[kind] for kind, packed in PACKED.items()}
 

@@ -12,19 +12,22 @@ from attncc.target import SM90, SM100
 
 
 @functools.cache
-def tensor_use(target, **schedule):
+def on_sm100(**schedule):
     made = problem("causal", heads=1, length=2048)
     call = made.kernel.bind(made.args, {**made.constants, "schedule": Schedule(**schedule)})
-    return model(made.kernel.prepare(call, target, {}, assemble=False), call, call.grid(made.grid)).main_loop()[1]
+    return model(made.kernel.prepare(call, SM100, {}, assemble=False), call, call.grid(made.grid))
 
 
 def test_sm100_keeps_the_tensor_cores_busy():
-    assert 0.85 <= tensor_use(SM100) < 1
+    assert 0.85 <= on_sm100().main_loop()[1] < 1
 
 
-def test_the_polynomial_and_conditional_rescaling_both_help_on_sm100():
-    assert tensor_use(SM100, polynomial=0) < tensor_use(SM100)
-    assert tensor_use(SM100, softmax="eager") < tensor_use(SM100)
+def test_the_polynomial_shortens_the_step():
+    assert on_sm100().main_loop()[0] < 0.95 * on_sm100(polynomial=0).main_loop()[0]
+
+
+def test_conditional_rescaling_relieves_the_correction_role():
+    assert on_sm100().share("correction", "vector") < 0.6 * on_sm100(softmax="eager").share("correction", "vector")
 
 
 def test_instructions_are_traced_to_their_ops():
