@@ -11,13 +11,13 @@ from typing import Any, overload
 import torch
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime.errors import OutOfResources
-from triton.runtime.jit import JITCallable, JITFunction, MockTensor, create_function_from_signature
+from triton.runtime.jit import JITCallable, JITFunction, MockTensor
 
 from attncc.compiled import CompiledKernel
 from attncc.dialects.types import DescriptorType
 from attncc.errors import CompileError, LaunchError, ResourceError, StepDownWarning, UnsupportedError, diagnostic
 from attncc.frontend.captures import Captures
-from attncc.frontend.trace import backend_for, definition_line, flattened, specialise, trace
+from attncc.frontend.trace import binder_for, definition_line, flattened, specialise, trace
 from attncc.lowering import Options
 from attncc.runtime import checks, cuda
 from attncc.runtime.signature import classifier
@@ -90,7 +90,7 @@ class Kernel(JITFunction):
 
     @functools.cached_property
     def _binder(self) -> Callable[..., Any]:
-        return create_function_from_signature(self.signature, self.params, backend_for(SM90))
+        return binder_for(self, SM90)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         try:

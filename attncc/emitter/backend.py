@@ -72,7 +72,7 @@ def disassemble(cubin: bytes) -> str:
         return _run_tool(knobs.nvidia.cuobjdump, ["-sass"], Path(folder, "kernel.cubin"), cubin).stdout
 
 
-def _parameters(kernel: KernelOp, tensor_maps: list[dict[str, Any]]) -> tuple[Parameter, ...]:
+def parameters_of(kernel: KernelOp, tensor_maps: list[dict[str, Any]]) -> tuple[Parameter, ...]:
     parameters, maps = [], iter(tensor_maps)
     for value in kernel.body.block.args:
         if isinstance(value.type, DescriptorType):
@@ -105,6 +105,6 @@ def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
         raise UnsupportedError(
             f"Triton's back end refused the scheduled kernel: {reason}", source_line(kernel), way_out
         ) from error
-    parameters = _parameters(kernel, metadata["tensordesc_meta"])
+    parameters = parameters_of(kernel, metadata["tensordesc_meta"])
     binary = Binary(metadata["name"], capability, 32 * metadata["num_warps"], metadata["shared"], parameters)
     return Assembly(ptx, cubin, log, binary)

@@ -2,17 +2,17 @@
 
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import triton
-from triton._C.libtriton import ir  # pyright: ignore[reportMissingImports]
+from triton._C.libtriton import ir, native_specialize_impl  # pyright: ignore[reportMissingImports]
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
-from triton.runtime.jit import JITFunction, get_jit_fn_file_line
+from triton.runtime.jit import JITFunction, create_function_from_signature, get_jit_fn_file_line
 
 from attncc.errors import CompileError, SourceLine
 from attncc.target import Target
@@ -46,6 +46,29 @@ def flattened(values: Any) -> Iterator[Any]:
             yield from flattened(value)
         else:
             yield value
+
+
+def binder_for(function: JITFunction, target: Target) -> Callable[..., Any]:
+    """Triton's binder of arguments, but with `do_not_specialize` reaching into tuples, where Triton ignores it."""
+    backend = backend_for(target)
+    bind = create_function_from_signature(function.signature, function.params, backend)
+    exempt = [param for param in function.params if param.do_not_specialize and not param.is_constexpr]
+
+    def unspecialised(value: Any) -> tuple[Any, Any]:
+        if not isinstance(value, tuple):
+            return native_specialize_impl(backend, value, False, False, False)
+        parts = [unspecialised(item) for item in value]
+        types, keys = ([part[side] for part in parts] for side in range(2))
+        return (type(value)(*types) if hasattr(value, "_fields") else tuple(types)), tuple(keys)
+
+    def binder(*args: Any, **kwargs: Any) -> Any:
+        bound, specialisation, options = bind(*args, **kwargs)
+        for param in exempt:
+            if isinstance(bound[param.name], tuple):
+                specialisation[param.num] = unspecialised(bound[param.name])
+        return bound, specialisation, options
+
+    return binder
 
 
 @dataclass(frozen=True)
