@@ -7,7 +7,9 @@ from attncc.errors import (
     AttnccError,
     CompileError,
     DeadlockError,
+    GradientError,
     LaunchError,
+    ModError,
     RaceError,
     ResourceError,
     SimulationError,
@@ -18,8 +20,11 @@ from attncc.schedule import Schedule
 from attncc.simulator.settings import simulation
 
 if TYPE_CHECKING:
+    from attncc import compat
     from attncc.compiled import CompiledKernel
     from attncc.kernel import Kernel, jit
+    from attncc.library.api import LiveTiles, attention, live_tiles, packed_attention
+    from attncc.library.huggingface import register_transformers
     from attncc.report import Report
     from attncc.tuning import autotune
 
@@ -28,8 +33,11 @@ __all__ = [
     "CompileError",
     "CompiledKernel",
     "DeadlockError",
+    "GradientError",
     "Kernel",
     "LaunchError",
+    "LiveTiles",
+    "ModError",
     "RaceError",
     "Report",
     "ResourceError",
@@ -37,16 +45,25 @@ __all__ = [
     "SimulationError",
     "StepDownWarning",
     "UnsupportedError",
+    "attention",
     "autotune",
+    "compat",
     "jit",
+    "live_tiles",
+    "packed_attention",
+    "register_transformers",
     "simulation",
 ]
 
 # These import PyTorch and Triton, which `attncc-opt` has no use for.
 _MODULES = {"CompiledKernel": "compiled", "Kernel": "kernel", "jit": "kernel", "Report": "report", "autotune": "tuning"}
+_MODULES |= dict.fromkeys(("LiveTiles", "attention", "live_tiles", "packed_attention"), "library.api")
+_MODULES |= {"register_transformers": "library.huggingface", "compat": "compat"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'attncc' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"attncc.{_MODULES[name]}"), name)
+    module = importlib.import_module(f"attncc.{_MODULES[name]}")
+    globals()[name] = module if name == _MODULES[name] else getattr(module, name)
+    return globals()[name]

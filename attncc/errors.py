@@ -53,6 +53,14 @@ class ResourceError(UnsupportedError):
     """The kernel needs more shared memory or registers than the chip has."""
 
 
+class ModError(CompileError):
+    """A `score_mod` or `mask_mod` does something that cannot be done inside a kernel."""
+
+
+class GradientError(AttnccError, NotImplementedError):
+    """A gradient is asked of attention that has only a forward pass."""
+
+
 class LaunchError(AttnccError, ValueError):
     """The arguments, the grid or the device cannot be used. Nothing was launched."""
 

@@ -7,9 +7,10 @@ from xdsl.ir import SSAValue
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import Join, defined_in, find, joins, replace, terminator
-from attncc.dialects.types import element_of, is_integer
+from attncc.dialects.types import element_of, is_integer, is_tile
 from attncc.passes.analysis.linear import is_index
 from attncc.passes.analysis.match import either_order, kind_of, number, operands
+from attncc.passes.analysis.slices import first_effect
 from attncc.passes.base import KernelPass
 from attncc.passes.tidy import tidy
 
@@ -22,6 +23,7 @@ class CountLoopsPass(KernelPass):
     After:   scf.for %j = 0 to (%hi - %lo + 63) >> 6 { %n = %lo + 64 * %j;  %p = offset %k, %j * %stride ... }
 
     Steps can then be skipped or reordered by changing the count alone. A `while` that counts becomes a `for`.
+    A scalar that every step loads anew is loaded once, before the loop, where it can bound a mask.
     """
 
     name = "attn-count-loops"
@@ -33,6 +35,22 @@ class CountLoopsPass(KernelPass):
         tidy(kernel)
         for loop in find(kernel, scf.ForOp):
             _count(loop)
+        tidy(kernel)
+        for loop in reversed(find(kernel, scf.ForOp)):
+            while _hoist_loads(loop):
+                tidy(kernel)
+
+
+def _hoist_loads(loop: scf.ForOp) -> bool:
+    loads = [op for op in loop.body.block.ops if isinstance(op, tile.LoadOp) and not is_tile(op.result)]
+    invariant = [op for op in loads if not any(defined_in(operand, loop) for operand in op.operands)]
+    if loop.parent is None or first_effect(loop):
+        return False
+    for load in invariant:
+        b = Builder.before(loop)
+        load.operands[1] = b.map("and", load.mask, b.map("lt", loop.lb, loop.ub))
+        b.insert(load)
+    return bool(invariant)
 
 
 def _increment(argument: SSAValue, yielded: SSAValue, loop: scf.ForOp | scf.WhileOp) -> SSAValue | None:

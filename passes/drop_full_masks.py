@@ -1,3 +1,4 @@
+import functools
 from dataclasses import dataclass
 
 from xdsl.ir import Operation
@@ -9,7 +10,7 @@ from attncc.dialects.types import is_float, is_tile
 from attncc.passes.analysis.intervals import Intervals, masks_in
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.memory import in_loop
-from attncc.passes.analysis.slices import recompute
+from attncc.passes.analysis.slices import first_effect, recompute
 from attncc.passes.base import KernelPass
 from attncc.passes.fold import simplified
 
@@ -21,7 +22,7 @@ class DropFullMasksPass(KernelPass):
     Before:  %y = select(%keep, %x, %fill)        After:  %y = scf.if (all of %keep, by its bounds) { %x }
                                                                else { select(%keep, %x, %fill) }
 
-    The mask is computed inside the branch. Where the first step is the only partial one, peeling it leaves a loop
+    The mask is computed inside the branch, loads and all. Where the first step is the only partial one, peeling it leaves a loop
     with no branch at all. The numbers do not change.
     """
 
@@ -40,7 +41,7 @@ class DropFullMasksPass(KernelPass):
                 continue
 
             def masked(b: Builder, op: tile.MapOp = op) -> Values:
-                keep = recompute(b, op.args[0], {}, _is_index_tile)
+                keep = recompute(b, op.args[0], {}, functools.partial(_is_repeatable, op))
                 return b.like(op, [keep, *op.args[1:]]).results
 
             self.remark(op, "the mask is applied only to tiles that it may cut")
@@ -48,6 +49,10 @@ class DropFullMasksPass(KernelPass):
             replace(op, [named(result, op.result.name_hint)])
 
 
-def _is_index_tile(op: Operation) -> bool:
+def _is_repeatable(select: Operation, op: Operation) -> bool:
+    """Index arithmetic on tiles, and the loads that feed it if no write comes between."""
+    if isinstance(op, tile.LoadOp):
+        loop = select.parent_op()
+        return is_tile(op.result) and loop is not None and op.parent is select.parent and not first_effect(loop)
     cheap = isinstance(op, tile.MapOp | tile.RangeOp | tile.ExpandOp | tile.BroadcastOp)
     return cheap and is_tile(op.results[0]) and not is_float(op.results[0])

@@ -11,6 +11,7 @@ from attncc.dialects.control import find, replace, users
 from attncc.dialects.syntax import source_line
 from attncc.dialects.types import DescriptorType, element_bytes, element_of, is_integer, shape_of, tensor
 from attncc.errors import UnsupportedError
+from attncc.passes.analysis.linear import linear, never_negative
 from attncc.passes.analysis.match import kind_of, number, operands
 from attncc.passes.base import DeclinedError, KernelPass
 
@@ -18,6 +19,9 @@ _GRANULE = 16
 """A descriptor's base and strides are multiples of this many bytes."""
 
 _MAX_RANK = 5
+
+_FAR, _WRAPPING = 2**30, 2**34
+"""A size that no tensor reaches, and the stride at which that many steps wrap round the address space."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +32,9 @@ class HoistDescriptorsPass(KernelPass):
              %d = tile.describe(%base, %n, %w, %w, %one)            %granule = tile.map shr(%head_offset, %three)
              %x = tile.load_box(%d, %row, %zero)                    %x = tile.load_box(%k_desc, %granule, %row, %zero)
 
-    A base that varies by program becomes a leading dimension with a stride of 16 bytes. Where the sizes or strides
-    vary too, the accesses go through masked pointers.
+    A base that varies by program becomes a leading dimension with a stride of 16 bytes. One size may vary too, as a
+    packed sequence's length does: it becomes a fixed size whose end is moved to the sequence's end. Where more
+    varies, the accesses go through masked pointers.
     """
 
     name = "attn-hoist-descriptors"
@@ -71,21 +76,39 @@ def _hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operat
     box = shape_of(op.result)
     if not isinstance(base, BlockArgument) or base.block is not kernel.body.block:
         raise DeclinedError(op, "the base is no offset from one argument, so pointers are used")
-    if None in (*sizes, *strides) or (offsets and len(box) == _MAX_RANK):
+    ragged = [axis for axis, size in enumerate(sizes[:-1]) if size is None]
+    added = len(ragged) + bool(ragged or offsets)
+    if None in (sizes[-1], *strides) or len(ragged) > 1 or len(box) + added > _MAX_RANK:
         raise DeclinedError(op, "the host cannot work out the sizes and strides, so pointers are used")
+    if not all(never_negative(linear(access.operands[axis - len(box)])) for access in accesses for axis in ragged):
+        raise DeclinedError(op, "a size varies by program and a box may start before 0, so pointers are used")
 
-    argument, leading = kernel.source(base)[1], []
+    b, argument, leading = Builder.before(op), kernel.source(base)[1], []
+    granules: Source = ("granules", argument)
+    outer: list[tuple[Source, Source | None]] = []
+    for axis in ragged:
+        # Row r is addressed as row `_FAR - length + r` from the sequence's end, where the copy engine's own bounds
+        # check stops it. `_FAR` steps along one more dimension take the `_FAR` rows off again, modulo 2^64.
+        length = b.map("min", b.map("max", op.sizes[axis], 0), _FAR)
+        offsets.append(b.mul(b.cast(length, i64), b.cast(op.strides[axis], i64)))
+        for access in accesses:
+            position = len(access.operands) - len(box) + axis
+            access.operands[position] = Builder.before(access).add(access.operands[position], b.sub(_FAR, length))
+        sizes[axis], granules = ("constant", _FAR), ("add", granules, strides[axis])
+        outer.append((("constant", _FAR + 1), ("sub", ("constant", _WRAPPING), strides[axis])))
+        leading.append(b.constant(_FAR))
     if offsets:
-        b, per_granule = Builder.before(op), _GRANULE // element_bytes(op.result)
-        total = b.constant(0, i64)
+        per_granule, total = _GRANULE // element_bytes(op.result), b.constant(0, i64)
         for offset in offsets:
             total = b.add(total, b.cast(offset, i64))
-        leading = [b.cast(b.map("shr", total, per_granule.bit_length() - 1), i32)]
-        box, sizes, strides = (1, *box), [("granules", argument), *sizes], [("constant", per_granule), *strides]
-    source = ("describe", argument, tuple(sizes), tuple(strides), "nan" if op.pad_nan else "zero")
-    descriptor = kernel.parameter(DescriptorType(tensor(element_of(op.result), box)), source, op.result.name_hint)
+        outer.append((granules, ("constant", per_granule)))
+        leading.append(b.cast(b.map("shr", total, per_granule.bit_length() - 1), i32))
+    sizes, strides = zip(*outer, *zip(sizes, strides, strict=True), strict=True)
+    source = ("describe", argument, sizes, strides, "nan" if op.pad_nan else "zero")
+    type_ = DescriptorType(tensor(element_of(op.result), (1,) * added + box))
+    descriptor = kernel.parameter(type_, source, op.result.name_hint)
     for access in accesses:
-        first = len(access.operands) - len(shape_of(op.result))
+        first = len(access.operands) - len(box)
         access.operands = [descriptor, *access.operands[1:first], *leading, *access.operands[first:]]
 
 

@@ -1,0 +1,181 @@
+"""The element level: attention whose masks and biases are ordinary functions."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from attncc.errors import LaunchError, ModError
+from attncc.library import ops
+from attncc.library.mods.record import explain_error, mask_inputs, record
+from attncc.library.mods.tape import MaskMod, ScoreMod
+from attncc.library.request import BLOCK, Inputs, Options, Request
+
+
+@dataclass(frozen=True, eq=False)
+class LiveTiles:
+    """A mask, with the tiles in which it keeps anything. Pass it as `mask_mod` to as many layers as share the mask."""
+
+    mask_mod: MaskMod
+    sizes: tuple[int | None, int | None, int, int]
+    """The batch, the heads and the two lengths that it holds for. None stands for any number."""
+    lists: list[torch.Tensor]
+    block: tuple[int, int] = (BLOCK, BLOCK)
+
+
+def live_tiles(
+    mask_mod: MaskMod, batch: int, heads: int, q_len: int, kv_len: int, device: torch.device | str
+) -> LiveTiles:
+    """Search a mask once. The result holds until the tensors that the mask reads change."""
+    for name, size in dict(batch=batch, heads=heads, q_len=q_len, kv_len=kv_len).items():
+        _whole(name, size, 0)
+    device = torch.empty(0, device=device).device
+    try:
+        tape = record(None, mask_mod, device)
+        used = mask_inputs(tape)
+    except ModError as error:
+        raise explain_error(error, None, mask_mod, device) from None
+    batch_size, head_count = batch if "b" in used else None, heads if "h" in used else None
+    sizes = [1 if batch_size is None else batch, 1 if head_count is None else heads, q_len, kv_len]
+    lists = ops.live_tiles(tape.tensors, tape.integers, tape.floats, tape.text, sizes, device)
+    return LiveTiles(mask_mod, (batch_size, head_count, q_len, kv_len), lists)
+
+
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | LiveTiles | None = None,
+    return_lse: bool = False,
+    kv_lengths: torch.Tensor | None = None,
+    page_table: torch.Tensor | None = None,
+    splits: int | None = None,
+) -> Any:
+    """Softmax attention on [batch, heads, length, dim] tensors. Returns the output, and with `return_lse` the LSE too.
+
+    A score is `q . k * scale`, then `softcap * tanh(score / softcap)`, then `score_mod` of that. `causal` and `window`
+    put the last query at the last key, and a query's window is its own key and the `window - 1` before it. `sinks`
+    holds one more score for each head, which has no value. A row with no key gives 0.
+
+    For a KV cache, `kv_lengths` says how many keys each sequence has. With `page_table`, of shape [batch, pages],
+    k and v are pools of shape [pages, heads, page size, dim]. `splits` overrides how many programs share a row's keys.
+    """
+    check_ranks("[batch, heads, length, dim]", q=q, k=k, v=v)
+    splits = None if splits is None else _whole("splits", splits, 1)
+    inputs = Inputs(q, k, v, sinks, kv_lengths, page_table)
+    out, lse = attend(inputs, _band(causal, window), scale, softcap, score_mod, mask_mod, splits)
+    return (out, lse) if return_lse else out
+
+
+def packed_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    q_offsets: torch.Tensor,
+    kv_offsets: torch.Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    return_lse: bool = False,
+    page_table: torch.Tensor | None = None,
+) -> Any:
+    """`attention` on sequences that lie end to end in [tokens, heads, dim] tensors. The LSE is [heads, tokens].
+
+    Sequence b has the queries from `q_offsets[b]` up to `q_offsets[b + 1]`, and likewise its keys. The mods' indices
+    count from its start. With `page_table`, k and v are pools, and `kv_offsets` gives only the lengths.
+    """
+    inputs = packed_inputs(q, k, v, q_offsets, q_offsets if kv_offsets is None else kv_offsets, page_table, sinks)
+    out, lse = attend(inputs, _band(causal, window), scale, softcap, score_mod, mask_mod)
+    return (out[0].transpose(0, 1), lse[0]) if return_lse else out[0].transpose(0, 1)
+
+
+def packed_inputs(q: Any, k: Any, v: Any, q_offsets: Any, kv_offsets: Any, page_table: Any, sinks: Any) -> Inputs:
+    check_ranks("[tokens, heads, dim]", q=q)
+    check_ranks("[sequences + 1]", q_offsets=q_offsets, kv_offsets=kv_offsets)
+    check_ranks("[tokens, heads, dim]" if page_table is None else "[pages, heads, page size, dim]", k=k, v=v)
+    q, k, v = [x.transpose(0, 1)[None] if x.ndim == 3 else x for x in (q, k, v)]
+    return Inputs(q, k, v, sinks, None, page_table, q_offsets, kv_offsets)
+
+
+def check_ranks(layout: str, **tensors: Any) -> None:
+    rank = layout.count(",") + 1
+    for name, x in tensors.items():
+        if not isinstance(x, torch.Tensor) or x.ndim != rank:
+            found = f"one of shape {list(x.shape)}" if isinstance(x, torch.Tensor) else f"a {type(x).__name__}"
+            raise LaunchError(f"`{name}` must be a tensor of shape {layout}, not {found}")
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(type(value), "__index__") or value < least:
+        raise LaunchError(f"`{name}` must be an integer of at least {least}, not {value!r}")
+    return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)  # pyright: ignore[reportReturnType]
+
+
+def _band(causal: bool, window: int | None) -> tuple[int | None, int | None]:
+    return (None, 0 if causal else None) if window is None else (_whole("window", window, 1) - 1, 0)
+
+
+def _check_tiles(tiles: LiveTiles, inputs: Inputs) -> None:
+    if inputs.q_offsets is not None:
+        raise LaunchError("live tiles are for batches that are not packed", way_out="pass the `mask_mod` itself")
+    pages = 1 if inputs.page_table is None else inputs.page_table.shape[-1]
+    sizes = (*inputs.q.shape[:3], inputs.k.shape[2] * pages)
+    for theirs, ours in zip(tiles.sizes, sizes, strict=True):
+        if theirs is not None and theirs != ours:
+            raise LaunchError(f"the mask is for a batch, heads and lengths of {tiles.sizes}, and the call has {sizes}")
+
+
+def make_request(
+    inputs: Inputs,
+    band: tuple[int | None, int | None],
+    scale: float | None,
+    softcap: float | None,
+    score_mod: ScoreMod | None,
+    mask_mod: MaskMod | LiveTiles | None,
+    splits: int | None = None,
+) -> Request:
+    """`band` is how many keys a query sees before and after its own position."""
+    for name, x in zip(Inputs._fields[3:], inputs[3:], strict=True):
+        if x is not None and not isinstance(x, torch.Tensor):
+            raise LaunchError(f"`{name}` must be a tensor, not a {type(x).__name__}")
+    for name, x in (("scale", scale), ("softcap", softcap)):
+        if x is not None and not isinstance(x, (int, float, torch.SymFloat)):
+            raise LaunchError(f"`{name}` must be a Python number, not a {type(x).__name__}")
+    device, lists, block = inputs.q.device, [], (BLOCK, BLOCK)
+    if device.type in ("cuda", "cpu") and torch.is_autocast_enabled(device.type):
+        inputs = Inputs(*[x.to(torch.get_autocast_dtype(device.type)) for x in inputs[:3]], *inputs[3:])
+    if isinstance(mask_mod, LiveTiles):
+        _check_tiles(mask_mod, inputs)
+        lists, block, mask_mod = mask_mod.lists, mask_mod.block, mask_mod.mask_mod
+    tape = record(score_mod, mask_mod, device)
+    options = Options(tape.text, scale, softcap, *band, splits, *block)
+    return Request(inputs, options, lists, tape.tensors, tape.integers, tape.floats)
+
+
+def attend(
+    inputs: Inputs,
+    band: tuple[int | None, int | None],
+    scale: float | None,
+    softcap: float | None,
+    score_mod: ScoreMod | None,
+    mask_mod: MaskMod | LiveTiles | None,
+    splits: int | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    try:
+        return ops.attention(make_request(inputs, band, scale, softcap, score_mod, mask_mod, splits))
+    except ModError as error:
+        mask = mask_mod.mask_mod if isinstance(mask_mod, LiveTiles) else mask_mod
+        raise explain_error(error, score_mod, mask, inputs.q.device) from None

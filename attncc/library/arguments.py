@@ -1,0 +1,103 @@
+"""What the library's kernels are given. A field that is None compiles its feature out."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import triton.language as tl
+
+# In a kernel: a scalar, a tile or a pointer. On the host: the number or the tensor that becomes one.
+if TYPE_CHECKING:
+    Value = Any
+else:
+    Value = tl.tensor  # Triton evaluates annotations, and accepts only its own types
+
+
+class TileLists(NamedTuple):
+    """For each block of queries, the blocks of keys that a mask cuts and those that it leaves whole.
+
+    This is the layout of FlexAttention's `BlockMask`, except that the list of cut blocks may be shorter than its
+    count. Its last entry then starts a run of consecutive blocks.
+    """
+
+    cut_counts: Value
+    cut: Value
+    whole_counts: Value
+    whole: Value
+
+
+class Tensors(NamedTuple):
+    q: Value
+    k: Value
+    v: Value
+    out: Value
+    lse: Value
+    sinks: Value
+    kv_lengths: Value
+    page_table: Value
+    work: Value
+    """For a packed batch, the fields of a `Work` for each program."""
+    lists: TileLists | Any
+    captured: tuple[Value, ...]
+
+
+class Strides(NamedTuple):
+    batch: Value
+    head: Value
+    row: Value
+
+
+class ListLayout(NamedTuple):
+    batch_stride: Value
+    head_stride: Value
+    cut_width: Value
+    whole_width: Value
+
+
+class Scalars(NamedTuple):
+    q_len: Value
+    kv_len: Value
+    """The most keys that a sequence can have."""
+    before: Value = None
+    """How many keys a query sees before its own position."""
+    after: Value = None
+    lists: ListLayout | Any = None
+    scale: Value = None
+    softcap: Value = None
+    batch: Value = None
+    group: Value = None
+    """Query heads for each head of keys."""
+    stacked: Value = None
+    """Query heads that share a tile."""
+    splits: Value = None
+    pages: Value = None
+    table_stride: Value = None
+    q: Strides | Any = None
+    k: Strides | Any = None
+    v: Strides | Any = None
+    out: Strides | Any = None
+    lse: Strides | Any = None
+
+
+class Work(NamedTuple):
+    """A tile of queries, and where its sequence lies."""
+
+    b: Value
+    first_row: Value
+    q_start: Value
+    q_len: Value
+    kv_start: Value
+    kv_len: Value
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The constants of a compilation."""
+
+    head_dim: int
+    value_dim: int
+    rows: int
+    keys: int
+    page_size: int | None
+    list_rows: int
+    list_keys: int
+    """The size of the blocks that `TileLists` speak of."""

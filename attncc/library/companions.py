@@ -1,0 +1,100 @@
+"""The small kernels around attention. They have no matmul to schedule, so Triton's own back end compiles them."""
+
+import triton
+import triton.language as tl
+
+from attncc.library import tiles
+from attncc.library.arguments import Scalars, Strides, Tensors, Value
+from attncc.library.kernels import NEVER, UNSPECIALISED
+from attncc.library.unscheduled import unscheduled
+
+MOST_SPLITS = tl.constexpr(64)
+_SCANNED = tl.constexpr(256)
+_KEPT, _HIDDEN = tl.constexpr(1), tl.constexpr(2)
+
+
+@triton.jit
+def _either(a: Value, b: Value) -> Value:
+    return a | b
+
+
+@unscheduled(warps=8, do_not_specialize=UNSPECIALISED)
+def find_live_tiles(
+    t: Tensors, numbers: Value, layouts: Value, n: Scalars, mask_mod: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Evaluate the mask block by block, and list the blocks in which it keeps something."""
+    work, h = tiles.locate(t, n, tl.program_id(0) * BLOCK), tl.program_id(1)
+    row, q_idx = tiles.list_row(t, n, work, h, BLOCK), work.first_row + tl.arange(0, BLOCK)[:, None]
+    end = work.kv_len
+    if n.after is not None:
+        end = tl.minimum(work.first_row + BLOCK + (work.kv_len - work.q_len) + n.after, end)
+
+    whole_count, cut_count, run_start = 0, 0, 0
+    for block in range(tiles.first_key(n, work) // BLOCK, tl.cdiv(end, BLOCK)):
+        kv_idx = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+        keep = mask_mod(work.b, h, q_idx, kv_idx, (t.captured, layouts, numbers))
+        counted = tiles.in_band(n, work, q_idx, kv_idx) & (q_idx < work.q_len)
+        found = tl.reduce(tl.reduce(tl.where(counted, tl.where(keep, _KEPT, _HIDDEN), 0), 1, _either), 0, _either)
+        if (found & _KEPT) != 0:
+            if cut_count >= n.lists.cut_width:  # the list is full, so its last entry's run grows to this block
+                cut_count = n.lists.cut_width + block - run_start
+            elif (found == _KEPT) & (whole_count < n.lists.whole_width):
+                tl.store(t.lists.whole + row * n.lists.whole_width + whole_count, block)
+                whole_count += 1
+            else:
+                tl.store(t.lists.cut + row * n.lists.cut_width + cut_count, block)
+                cut_count, run_start = cut_count + 1, block
+    tl.store(t.lists.whole_counts + row, whole_count)
+    tl.store(t.lists.cut_counts + row, cut_count)
+
+
+@triton.jit
+def _span(offsets: Value, sequence: Value, present: Value, total: Value) -> Value:
+    """The start and length of a packed sequence, clamped so that wrong offsets cannot lead outside the tensors."""
+    start = tl.minimum(tl.maximum(tl.load(offsets + sequence, present, 0), 0), total).to(tl.int32)
+    end = tl.minimum(tl.maximum(tl.load(offsets + sequence + 1, present, 0), start), total).to(tl.int32)
+    return start, end - start
+
+
+@unscheduled(warps=4, do_not_specialize=["sizes"])
+def order_work(work: Value, q_offsets: Value, kv_offsets: Value, sizes: Value, ROWS: tl.constexpr) -> None:
+    """Write a `Work` for each tile of one sequence. Programs run from the last slot down: most keys first."""
+    sequences, slots, queries, keys, longest = sizes
+    b, lanes = tl.program_id(0), tl.arange(0, _SCANNED)
+    q_start, q_len = _span(q_offsets, b, True, queries)
+    kv_start, kv_len = _span(kv_offsets, b, True, keys)
+    ahead = 0
+    for first in range(0, sequences, _SCANNED):
+        other = first + lanes
+        other_queries = _span(q_offsets, other, other < sequences, queries)[1]
+        other_keys = _span(kv_offsets, other, other < sequences, keys)[1]
+        earlier = (other_keys > kv_len) | ((other_keys == kv_len) & (other < b))
+        ahead += tl.sum(tl.where(earlier, tl.cdiv(other_queries, ROWS), 0))
+
+    count = tl.cdiv(q_len, ROWS)
+    for first in range(0, count, _SCANNED):
+        tile = first + lanes
+        slot = slots - ahead - count + tile
+        fields = b, tile * ROWS, q_start, q_len, kv_start, tl.minimum(kv_len, longest)
+        for field in tl.static_range(tiles.WORK_FIELDS):
+            tl.store(work + slot * tiles.WORK_FIELDS + field, fields[field], (tile < count) & (slot >= 0))
+
+
+@unscheduled(warps=4, do_not_specialize=["strides", "splits"])
+def merge_splits(
+    parts: Value, part_lse: Value, out: Value, lse: Value, strides: Strides, splits: Value, DIM: tl.constexpr
+) -> None:
+    """Weigh each split's output by its share of the denominator. The grid is (queries, heads, batch)."""
+    q_idx, h, b = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    row = (b.to(tl.int64) * tl.num_programs(1) + h) * tl.num_programs(0) + q_idx
+    split, columns = tl.arange(0, MOST_SPLITS), tl.arange(0, tiles.padded(DIM))
+    rows = row + split.to(tl.int64) * tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)
+    logs = tl.load(part_lse + rows, split < splits, NEVER)
+    values = tl.load(parts + rows[:, None] * DIM + columns, (split < splits)[:, None] & (columns < DIM), 0.0)
+
+    top = tl.max(logs)
+    weights = tl.exp(logs - tl.where(top == NEVER, 0.0, top))
+    total = tl.sum(weights)
+    merged = tl.sum(values * weights[:, None], 0) / tl.where(total == 0.0, 1.0, total)
+    tl.store(tiles.address(out, strides, b, h, q_idx) + columns, merged, columns < DIM)
+    tl.store(lse + row, top + tl.log(total))

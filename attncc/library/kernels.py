@@ -1,0 +1,148 @@
+"""The two attention kernels. They share a loop, and differ in what the rows of a tile are.
+
+Both take the tensors `t`, the numbers that the mods use, the sizes and strides of the tensors that the mods have
+captured, the other scalars `n`, the mods themselves and a `Tiling`.
+"""
+
+import triton
+import triton.language as tl
+
+from attncc.kernel import jit
+from attncc.library import tiles
+from attncc.library.arguments import Scalars, Tensors, Value, Work
+
+NEVER = tl.constexpr(float("-inf"))
+
+UNSPECIALISED = ["numbers", "n"]
+"""No length or stride causes a compilation, except that those of captured tensors fall into alignment classes."""
+
+
+@triton.jit
+def _tanh(x: Value) -> Value:
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def _attend(
+    query: Value,
+    h: Value,
+    q_idx: Value,
+    first_head: Value,
+    split: Value,
+    work: Work,
+    t: Tensors,
+    n: Scalars,
+    captured: Value,
+    score_mod: Value,
+    mask_mod: Value,
+    T: Value,
+) -> Value:
+    """The online softmax of a tile of queries over its share of the keys. `h` and `q_idx` are those of its rows."""
+    kv_head, first, end = first_head // n.group, 0, tl.cdiv(work.kv_len, T.keys)
+    if t.lists is not None:
+        STEPS: tl.constexpr = T.list_keys // T.keys
+        row = tiles.list_row(t, n, work, first_head, T.list_rows)
+        whole_count = tl.load(t.lists.whole_counts + row)
+        end = (whole_count + tl.load(t.lists.cut_counts + row)) * STEPS
+    if split is not None:
+        if t.lists is None:
+            first = tiles.first_key(n, work) // T.keys
+        share = tl.cdiv(end - first, n.splits)
+        first = tl.maximum(first + split * share, 0)
+        end = tl.minimum(first + share, end)
+
+    m, l = tl.full([T.rows], NEVER, tl.float32), tl.full([T.rows], 0.0, tl.float32)
+    acc = tl.full([T.rows, tiles.padded(T.value_dim)], 0.0, tl.float32)
+    for step in range(first, end):
+        start, whole = step * T.keys, False
+        if t.lists is not None:
+            block = tiles.listed_block(t, n, row, step // STEPS, whole_count)
+            start, whole = tl.maximum(block * STEPS + step % STEPS, 0) * T.keys, step // STEPS < whole_count
+        kv_idx = start + tl.arange(0, T.keys)[None, :]
+        k = tiles.load_keys(t.k, n.k, T.head_dim, t, n, work, kv_head, start, T)
+        s = tl.dot(query, k.T) * n.scale
+        if n.softcap is not None:
+            s = n.softcap * _tanh(s / n.softcap)
+        if score_mod is not None:
+            s = tl.broadcast_to(score_mod(s, work.b, h, q_idx, kv_idx, captured), s.shape)
+        keep = tiles.in_band(n, work, q_idx, kv_idx)
+        if mask_mod is not None:
+            keep &= whole | mask_mod(work.b, h, q_idx, kv_idx, captured)
+        s = tl.where(keep, s, NEVER)
+
+        m_new = tl.maximum(m, tl.max(s, 1))
+        m_safe = tl.where(m_new == NEVER, 0.0, m_new)
+        p, alpha = tl.exp(s - m_safe[:, None]), tl.exp(m - m_safe)
+        l, m = l * alpha + tl.sum(p, 1), m_new
+        v = tiles.load_keys(t.v, n.v, T.value_dim, t, n, work, kv_head, start, T)
+        acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None])
+    return m, l, acc
+
+
+@triton.jit
+def _normalise(state: Value, sink: Value) -> Value:
+    """The output and the LSE. A sink is one more score, whose value is 0."""
+    m, l, acc = state
+    if sink is None:
+        factor = 1.0 / tl.where(l == 0.0, 1.0, l)
+    else:
+        top = tl.maximum(m, sink)
+        safe = tl.where(top == NEVER, 0.0, top)
+        alpha = tl.exp(m - safe)
+        m, l = top, l * alpha + tl.exp(sink - safe)
+        factor = alpha / tl.where(top == NEVER, 1.0, l)
+    return acc * factor[:, None], m + tl.log(l)
+
+
+@jit(strict=True, do_not_specialize=UNSPECIALISED)
+def prefill(
+    t: Tensors,
+    numbers: Value,
+    layouts: Value,
+    n: Scalars,
+    score_mod: tl.constexpr,
+    mask_mod: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """A tile's rows are consecutive queries of one head. The grid is (tiles, heads, batch), or (work, heads)."""
+    work, h = tiles.locate(t, n, tl.program_id(0) * T.rows), tl.program_id(1)
+    rows, captured = work.first_row + tl.arange(0, T.rows), (t.captured, layouts, numbers)
+    queries = tiles.describe(tiles.address(t.q, n.q, work.b, h, work.q_start), n.q, work.q_len, T.rows, T.head_dim)
+    query = queries.load([work.first_row, 0])
+    state = _attend(query, h, rows[:, None], h, None, work, t, n, captured, score_mod, mask_mod, T)
+    out, lse = _normalise(state, None if t.sinks is None else tl.load(t.sinks + h).to(tl.float32))
+
+    start = tiles.address(t.out, n.out, work.b, h, work.q_start)
+    tiles.describe(start, n.out, work.q_len, T.rows, T.value_dim).store([work.first_row, 0], out.to(query.dtype))
+    offset = work.b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + work.q_start
+    tl.store(t.lse + offset + rows, lse, rows < work.q_len)
+
+
+@jit(strict=True, do_not_specialize=UNSPECIALISED)
+def decode(
+    t: Tensors,
+    numbers: Value,
+    layouts: Value,
+    n: Scalars,
+    score_mod: tl.constexpr,
+    mask_mod: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """A tile's rows are the heads that share keys, query after query, so that the keys are read once.
+
+    The grid is (tiles * splits, stacks of heads, batch). Each split of the keys writes a batch of its own.
+    """
+    tile, split = tl.program_id(0) // n.splits, tl.program_id(0) % n.splits
+    work, first_head = tiles.locate(t, n, tile * T.rows // n.stacked), tl.program_id(1) * n.stacked
+    rows, captured = tile * T.rows + tl.arange(0, T.rows), (t.captured, layouts, numbers)
+    h, q_idx = first_head + rows % n.stacked, tl.minimum(rows // n.stacked, work.q_len - 1)
+    present = rows < work.q_len * n.stacked
+    query = tiles.gather(tiles.address(t.q, n.q, work.b, h, q_idx), present, T.head_dim)
+    state = _attend(query, h[:, None], q_idx[:, None], first_head, split, work, t, n, captured, score_mod, mask_mod, T)
+    sink = None if t.sinks is None else tl.where(split == 0, tl.load(t.sinks + h).to(tl.float32), NEVER)
+    out, lse = _normalise(state, sink)
+
+    b, columns = split * n.batch + work.b, tl.arange(0, tiles.padded(T.value_dim))[None, :]
+    starts = tiles.address(t.out, n.out, b, h, q_idx)
+    tl.store(starts[:, None] + columns, out, present[:, None] & (columns < T.value_dim))
+    tl.store(t.lse + b.to(tl.int64) * n.lse.batch + h * n.lse.head + q_idx, lse, present)

@@ -1,0 +1,95 @@
+"""The Triton helpers that a tape stands for."""
+
+import functools
+import hashlib
+import linecache
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime.jit import JITFunction
+
+from attncc.errors import ModError, SourceLine
+from attncc.library.mods.expression import Node, statements
+from attncc.library.mods.replay import Replay, TensorType, nodes_of
+from attncc.library.mods.tape import INDICES, KEEP, NEW_SCORE, SCORE
+
+_POSITIONS = {"q_idx", "kv_idx"}
+
+
+@dataclass(frozen=True)
+class Helpers:
+    score_mod: JITFunction | None = None
+    mask_mod: JITFunction | None = None
+    mask_inputs: frozenset[str] = frozenset()
+    """The arguments that the mask depends on."""
+    mask_reads_tensors: bool = False
+    """Whether it reads them by position, so that the compiler cannot tell which tiles are empty."""
+    reads_tiles: bool = False
+    """Whether a mod reads an element of its own for each score, which takes many registers."""
+
+
+@functools.cache
+def _define(source: str, name: str) -> JITFunction:
+    """Triton reads a function's source from the line cache."""
+    file = f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:10]}.py"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    scope: dict[str, Any] = {"__name__": file.removesuffix(".py"), "tl": tl, "libdevice": libdevice}
+    exec(compile(source, file, "exec"), scope)
+    return triton.jit(scope[name])
+
+
+def _helper(name: str, parameters: Sequence[str], result: Node | None) -> JITFunction | None:
+    if result is None:
+        return None
+    body = ["tensors, layouts, numbers = captured", "integers, floats = numbers", *statements(result)]
+    return _define(f"def {name}({', '.join(parameters)}, captured):\n" + "".join(f"    {x}\n" for x in body), name)
+
+
+def _result(replay: Replay, symbol: str, place: SourceLine | None) -> Node | None:
+    if symbol not in replay.values:
+        return None
+    value, is_mask = replay.values[symbol], symbol == KEEP
+    name, wanted = ("mask_mod", "one boolean") if is_mask else ("score_mod", "one number")
+    if not isinstance(value, torch.Tensor | int | float):
+        raise ModError(f"`{name}` must return {wanted}, not {value!r}", place)
+    dtype, shape = (value.dtype, value.shape) if isinstance(value, torch.Tensor) else (type(value), ())
+    if any(size != 1 for size in shape) or (is_mask and dtype not in (bool, torch.bool)):
+        raise ModError(f"`{name}` must return {wanted}, not {dtype} of shape {tuple(shape)}", place)
+    return nodes_of(value, torch.bool if is_mask else torch.float32).item()
+
+
+def translate(
+    text: str, tensors: Sequence[TensorType], places: Sequence[SourceLine | None] = ()
+) -> tuple[Helpers, dict[tuple[int, int], int]]:
+    """The helpers, and the sizes of captured tensors that are compiled into them."""
+    replay = Replay(tensors).run(text, places)
+    defined = dict(zip((line.partition(" ")[0] for line in text.splitlines()), places, strict=False))
+    score, keep = (_result(replay, symbol, defined.get(symbol)) for symbol in (NEW_SCORE, KEEP))
+    helpers = Helpers(
+        _helper("score_mod", (SCORE, *INDICES), score),
+        _helper("mask_mod", INDICES, keep),
+        keep.inputs if keep else frozenset(),
+        keep is not None and any(inputs & _POSITIONS for inputs in keep.loaded_by),
+        any(inputs >= _POSITIONS or SCORE in inputs for node in (score, keep) if node for inputs in node.loaded_by),
+    )
+    return helpers, replay.unrolled
+
+
+@functools.lru_cache(maxsize=1024)
+def _translations(text: str, *types: tuple[torch.dtype, int]) -> list[tuple[Helpers, dict[tuple[int, int], int]]]:
+    return []
+
+
+def helpers_for(text: str, tensors: Sequence[TensorType]) -> Helpers:
+    """Translate a tape, unless that has been done for tensors of these dtypes and ranks."""
+    known = _translations(text, *((dtype, len(shape)) for dtype, shape in tensors))
+    for helpers, unrolled in known:
+        if all(tensors[tensor][1][axis] == size for (tensor, axis), size in unrolled.items()):
+            return helpers
+    known.append(translate(text, tensors))
+    return known[-1][0]

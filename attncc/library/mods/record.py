@@ -1,0 +1,160 @@
+"""Run mods on stand-ins for their arguments, which fill a tape."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.overrides import TorchFunctionMode
+
+from attncc.errors import ModError
+from attncc.library.mods.helpers import helpers_for, translate
+from attncc.library.mods.replay import Replay, TensorType
+from attncc.library.mods.tape import INDICES, SCORE, MaskMod, ScoreMod, Tape, path_of, users_line
+
+
+def record(score_mod: ScoreMod | None, mask_mod: MaskMod | None, device: torch.device, locate: bool = False) -> Tape:
+    for name, mod in (("score_mod", score_mod), ("mask_mod", mask_mod)):
+        if mod is not None and not callable(mod):
+            way_out = "pass a function, which may index a tensor: `lambda b, h, q_idx, kv_idx: mask[q_idx, kv_idx]`"
+            raise ModError(f"`{name}` must be a function, not a {type(mod).__name__}", way_out=way_out)
+    tape = _DynamoTape(device) if torch.compiler.is_dynamo_compiling() else _EagerTape(device, locate)
+    return tape if score_mod is None and mask_mod is None else tape.record(score_mod, mask_mod)
+
+
+def explain_error(error: ModError, score_mod: ScoreMod | None, mask_mod: MaskMod | None, device: Any) -> ModError:
+    """The same error, at the user's line. Lines are not noted until they are needed, so the mods run again."""
+    if error.where is None and not torch.compiler.is_compiling():
+        try:
+            tape = record(score_mod, mask_mod, device, locate=True)
+            translate(tape.text, _types(tape), tape.places)
+        except ModError as located:
+            return located
+    return error
+
+
+def _types(tape: Tape) -> tuple[TensorType, ...]:
+    """Asking for a size that `torch.compile` holds symbolic would fix it, so any size stands in for that."""
+    return tuple([(x.dtype, tuple([int(n) if has_static_value(n) else 2 for n in x.shape])) for x in tape.tensors])
+
+
+@torch.compiler.assume_constant_result
+def _mask_inputs(text: str, tensors: Sequence[TensorType]) -> tuple[str, ...]:
+    return tuple(helpers_for(text, tensors).mask_inputs)
+
+
+def mask_inputs(tape: Tape) -> tuple[str, ...]:
+    """The arguments that the mask depends on."""
+    return _mask_inputs(tape.text, _types(tape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _replayed(text: str, symbol: str, tensors: Sequence[TensorType], *places: Any) -> TensorType:
+    value = Replay(tensors).run(text, places).values[symbol]
+    return value.dtype, tuple(value.shape)
+
+
+@torch.compiler.assume_constant_result
+def _type_in(text: str, symbol: str, tensors: Sequence[TensorType], *places: Any) -> TensorType:
+    return _replayed(text, symbol, tensors, *places)
+
+
+def _type_of(tape: Tape, symbol: str) -> TensorType:
+    if symbol == SCORE or symbol in INDICES:
+        return torch.float32 if symbol == SCORE else torch.int32, ()
+    return _type_in(tape.text, symbol, _types(tape), *tape.places)
+
+
+class _Traced:
+    """A stand-in that costs a microsecond an op, where a tensor would cost several."""
+
+    def __init__(self, tape: Tape, symbol: str):
+        self.tape, self.symbol = tape, symbol
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        traced = next(x for x in _leaves(args, kwargs or {}) if isinstance(x, _Traced))
+        return traced.tape.call(*_known_path(function), args, kwargs or {})
+
+    device = property(lambda self: self.tape.device)
+    dtype = property(lambda self: _type_of(self.tape, self.symbol)[0])
+    shape = property(lambda self: torch.Size(_type_of(self.tape, self.symbol)[1]))
+    ndim = property(lambda self: len(self.shape))
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: self.tape.call(f"{self.symbol}.{name}", name, args, kwargs)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        message = "Python needs the value of this tensor, which differs from score to score"
+        way_out = "use torch.where and the operators & | ~ for `if`, `and`, `or` and `not`, and tensors for lists"
+        raise ModError(message, users_line(), way_out)
+
+    __bool__ = __index__ = __int__ = __float__ = __iter__ = __setitem__ = item = tolist = _refuse
+
+
+_known_path = functools.cache(path_of)
+
+
+def _leaves(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    return [x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, (tuple, list)) else (arg,))]
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    def apply(self: _Traced, *others: Any) -> Any:
+        return self.tape.note(f"{self.symbol}.{name}({self.tape.spell(others[0], name) if others else ''})")
+
+    return apply
+
+
+_REVERSIBLE = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul"
+_OTHERS = "lt le gt ge eq ne neg pos abs invert getitem"
+for _name in (*_REVERSIBLE.split(), *(f"r{name}" for name in _REVERSIBLE.split()), *_OTHERS.split()):
+    setattr(_Traced, f"__{_name}__", _operator(f"__{_name}__"))
+
+
+class _EagerTape(Tape):
+    def stand_in(self, symbol: str) -> _Traced:
+        return _Traced(self, symbol)
+
+    def symbol_of(self, value: Any) -> str | None:
+        return value.symbol if type(value) is _Traced else None
+
+
+class _DynamoTape(Tape):
+    """Dynamo cannot follow `~x` or `table[x, y]` unless these are tensors. Nothing reads them, so they are dead code."""
+
+    def __init__(self, device: torch.device):
+        super().__init__(device)
+        self.stand_ins: list[tuple[torch.Tensor, str]] = []
+
+    def stand_in(self, symbol: str) -> torch.Tensor:
+        dtype, shape = _type_of(self, symbol)
+        self.stand_ins.append((torch.empty(shape, dtype=dtype, device=self.device), symbol))
+        return self.stand_ins[-1][0]
+
+    def symbol_of(self, value: Any) -> str | None:
+        for tensor, symbol in self.stand_ins if isinstance(value, torch.Tensor) else ():
+            if value is tensor:
+                return symbol
+        return None
+
+    def run(self, mod: Callable[..., Any], args: Sequence[Any]) -> Any:
+        with _Diverting(self):
+            return mod(*args)
+
+
+class _Diverting(TorchFunctionMode):
+    def __init__(self, tape: Tape):
+        super().__init__()
+        self.tape = tape
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any([self.tape.symbol_of(x) is not None for x in _leaves(args, kwargs)]):  # noqa: C419
+            path, name = path_of(func)
+            if name not in ("__get__", "size", "dim"):
+                return self.tape.call(path, name, args, kwargs)
+        return func(*args, **kwargs)

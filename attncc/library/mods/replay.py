@@ -1,0 +1,240 @@
+"""Replay a tape on tensors whose elements are expressions.
+
+PyTorch's dispatcher resolves each call to ATen ops, so aliases, type promotion and composite ops are PyTorch's own.
+A vector inside a mod, as in a dot product of two rows, is unrolled.
+"""
+
+import functools
+import math
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from attncc.errors import ModError, SourceLine
+from attncc.library.mods import expression, rules
+from attncc.library.mods.expression import Node, cast, constant, kind_of
+from attncc.library.mods.tape import INDICES, SCORE
+
+TensorType = tuple[torch.dtype, Sequence[int]]
+
+_MOST_ELEMENTS = 256
+_MOVES = {
+    *("alias", "detach", "clone", "lift_fresh", "view", "_unsafe_view", "expand", "unsqueeze", "squeeze"),
+    *("permute", "transpose", "t", "select", "slice", "flip", "cat", "stack"),
+}
+_FILLS = {"new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
+_NARROW = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.int16: "int16", torch.int8: "int8"}
+_NARROW[torch.uint8] = "uint8"
+_SPELLINGS = dict(torch=torch, getitem=operator.getitem, slice=slice, Ellipsis=..., inf=math.inf, nan=math.nan)
+
+
+class Symbolic(torch.Tensor):
+    """A tensor of nodes. One that is part of a captured tensor makes its loads only when they are needed."""
+
+    make_nodes: Callable[[], np.ndarray]
+    pick: Callable[[Sequence[Node | None]], "Symbolic"] | None = None
+    """Fixes the dimensions for which there is an index."""
+
+    @classmethod
+    def lazy(cls, dtype: torch.dtype, shape: Sequence[int], make_nodes: Callable[[], np.ndarray]) -> Self:
+        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        tensor.make_nodes = functools.cache(make_nodes)
+        return tensor
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, nodes: np.ndarray | Node) -> Self:
+        array = np.asarray(nodes, object)
+        return cls.lazy(dtype, array.shape, lambda: array)
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # pyright: ignore[reportAssignmentType]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # pyright: ignore
+        return _dispatch(func, args, kwargs or {})
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        """PyTorch would ask a single index for its value."""
+        return _index(self, index)
+
+
+def nodes_of(value: Any, dtype: torch.dtype) -> np.ndarray:
+    """The elements of a tensor or a number, in the type that stands for `dtype`."""
+    plain = value.tolist() if type(value) is torch.Tensor else value
+    elements = value.make_nodes() if isinstance(value, Symbolic) else np.asarray(plain, object)
+    return _each(lambda x: cast(x, kind_of(dtype)), elements)
+
+
+def _each(function: Callable[..., Node], *arrays: np.ndarray | None) -> np.ndarray:
+    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+
+
+def _check_size(shape: Sequence[int]) -> None:
+    if not 0 < math.prod(shape) <= _MOST_ELEMENTS:
+        raise NotImplementedError(f"on {math.prod(shape)} elements for each score, and 1 to {_MOST_ELEMENTS} work")
+
+
+def _sample(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run the op on ones, for PyTorch's checks and for the type of the result."""
+
+    def ones(x: Symbolic) -> torch.Tensor:
+        _check_size(x.shape)
+        return torch.ones(x.shape, dtype=x.dtype)
+
+    args, kwargs = tree_map_only(Symbolic, ones, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _moved(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Symbolic:
+    """Run an op that only rearranges elements on their positions."""
+    dtype, elements = _sample(func, args, kwargs).dtype, []
+
+    def positions(x: torch.Tensor) -> torch.Tensor:
+        elements.extend(nodes_of(x, dtype).flat)
+        return torch.arange(len(elements) - x.numel(), len(elements)).view(x.shape)
+
+    taken = func(*tree_map_only(torch.Tensor, positions, args), **kwargs)
+    return Symbolic.of(dtype, np.asarray(elements, object)[taken.numpy()])
+
+
+def _index(source: Symbolic, index: Any) -> torch.Tensor:
+    items = list(index) if isinstance(index, tuple) else [index]
+    traced = [x for x in items if isinstance(x, torch.Tensor)]
+    if source.pick is None:
+        if traced:
+            raise NotImplementedError("on a computed vector: index the captured tensor itself")
+        return _moved(lambda x: x[tuple(items)], [source], {})
+    if any(x.ndim or kind_of(x.dtype) not in ("int32", "int64") for x in traced):
+        raise NotImplementedError("with an index that is not a single integer")
+    spare = source.ndim - sum(x is not None and x is not ... for x in items)
+    if spare < 0:
+        raise IndexError(f"too many indices for a tensor of {source.ndim} dimensions")
+    at = next((position for position, x in enumerate(items) if x is ...), len(items))
+    items[at : at + 1] = [slice(None)] * spare
+    picks = [
+        None if isinstance(x, slice) else nodes_of(x, getattr(x, "dtype", torch.int32)).item()
+        for x in items
+        if x is not None
+    ]
+    picked, rest = source.pick(picks), tuple(x for x in items if x is None or isinstance(x, slice))
+    return picked if all(x == slice(None) for x in rest) else _moved(lambda x: x[rest], [picked], {})
+
+
+def _converted(source: torch.Tensor, dtype: torch.dtype) -> Symbolic:
+    nodes = nodes_of(source, dtype)
+    if dtype in _NARROW and dtype != source.dtype:
+        nodes = _each(lambda x: expression.apply(f"{{0}}.to(tl.{_NARROW[dtype]}).to(tl.{x.kind})", x), nodes)
+    return Symbolic.of(dtype, nodes)
+
+
+def _reduced(name: str, result: torch.Tensor, source: torch.Tensor, dim: Any = None, *_: Any, **__: Any) -> Symbolic:
+    nodes = nodes_of(source, result.dtype)
+    axes = tuple(np.atleast_1d(dim)) if dim not in (None, [], ()) and nodes.ndim else tuple(range(nodes.ndim))
+    rows = np.moveaxis(nodes, axes, range(-len(axes), 0)).reshape(result.numel(), -1)
+    totals = [functools.reduce(rules.REDUCTIONS[name], row) for row in rows]
+    return Symbolic.of(result.dtype, np.asarray(totals, object).reshape(result.shape))
+
+
+def _elementwise(name: str, result: torch.Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Symbolic:
+    dtypes = [result.dtype] * len(args)
+    if name in rules.COMPARISONS:
+        rule, common = rules.COMPARISONS[name], _sample(torch.result_type, args, {})
+        dtypes = [torch.int32 if common == torch.bool else common] * 2
+    elif name in rules.CHOICES:
+        condition, rule = rules.CHOICES[name]
+        dtypes[condition] = torch.bool
+    else:
+        rule = functools.partial(rules.RULES[name], **kwargs)
+    if name == "rsub" and len(args) == 3:
+        rule, args = functools.partial(rule, alpha=args[2]), args[:2]
+    arrays = (None if x is None else nodes_of(x, dtype) for x, dtype in zip(args, dtypes, strict=False))
+    return Symbolic.of(result.dtype, _each(rule, *arrays))
+
+
+def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = func.overloadpacket.__name__ if func.namespace == "aten" else ""
+    if func._schema.is_mutable or any(x.dtype.is_complex for x in tree_leaves(args) if isinstance(x, torch.Tensor)):
+        raise NotImplementedError("in place or on complex numbers")
+    if (composite := func.decompose(*args, **kwargs)) is not NotImplemented:
+        return composite
+    if name in _FILLS:
+        return _sample(func, args, kwargs)
+    if name in _MOVES and not any(isinstance(arg, torch.dtype) for arg in args):
+        return _moved(func, args, kwargs)
+    if name == "_to_copy":
+        return _converted(args[0], kwargs.get("dtype") or args[0].dtype)
+    if name == "isnan":
+        return args[0] != args[0]
+    if name == "dot":
+        return (args[0] * args[1]).sum()
+    if name == "mean":
+        total = torch.sum(*args, **kwargs)
+        return total / (args[0].numel() // total.numel())
+    if name in rules.REDUCTIONS and isinstance(result := _sample(func, args, kwargs), torch.Tensor):
+        return _reduced(name, result, *args, **kwargs)
+    if name in rules.RULES | rules.COMPARISONS | rules.CHOICES and not kwargs.get("decimals"):
+        return _elementwise(name, _sample(func, args, kwargs), args, kwargs)
+    if torch.Tag.pointwise in func.tags and func in decomposition_table:
+        return decomposition_table[func](*args, **kwargs)
+    written_in_torch = torch._C.DispatchKey.CompositeExplicitAutograd
+    if func.namespace not in ("aten", "prims") and func.has_kernel_for_dispatch_key(written_in_torch):
+        return func._op_dk(written_in_torch, *args, **kwargs)
+    raise NotImplementedError("")
+
+
+class Replay:
+    def __init__(self, tensors: Sequence[TensorType]):
+        self.unrolled: dict[tuple[int, int], int] = {}
+        """The sizes that the result depends on, by tensor and dimension."""
+        self.types = tensors
+        self.values: dict[str, Any] = {}
+
+    def run(self, text: str, places: Sequence[SourceLine | None] = ()) -> Self:
+        with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+            for name in {*re.findall(r"\b[tif]\d+\b", text), SCORE, *INDICES}:
+                self.values[name] = self._outside(name)
+            for number, line in enumerate(text.splitlines()):
+                self._run_line(*line.split(" = ", 1), places[number] if places else None)
+        return self
+
+    def _outside(self, name: str) -> Symbolic:
+        dtype = torch.float32 if name[0] in "sf" else torch.int32
+        if name in (SCORE, *INDICES):
+            return Symbolic.of(dtype, expression.argument(name, kind_of(dtype)))
+        if name[0] == "t":
+            return self._captured(int(name[1:]), [None] * len(self.types[int(name[1:])][1]))
+        return Symbolic.of(dtype, Node(f"{'floats' if name[0] == 'f' else 'integers'}[{name[1:]}]", (), kind_of(dtype)))
+
+    def _captured(self, tensor: int, indices: Sequence[Node | None]) -> Symbolic:
+        dtype, sizes = self.types[tensor]
+        layout = 2 * sum(len(shape) for _, shape in self.types[:tensor])
+        free = {axis: sizes[axis] for axis, index in enumerate(indices) if index is None}
+
+        def filled(picks: Sequence[Node | None]) -> list[Any]:
+            return [dict(zip(free, picks, strict=True)).get(axis, index) for axis, index in enumerate(indices)]
+
+        def loads() -> np.ndarray:
+            _check_size(shape := tuple(free.values()))
+            self.unrolled.update({(tensor, axis): size for axis, size in free.items()})
+            places = (filled([constant(i, "int32") for i in place]) for place in np.ndindex(shape))
+            return np.asarray([expression.load(tensor, layout, x, kind_of(dtype)) for x in places]).reshape(shape)
+
+        value = Symbolic.lazy(dtype, tuple(free.values()), loads)
+        value.pick = lambda picks: self._captured(tensor, filled(picks))
+        return value
+
+    def _run_line(self, symbol: str, source: str, place: SourceLine | None) -> None:
+        name = source.partition("(")[0].rpartition(".")[2].strip("_")
+        try:
+            self.values[symbol] = eval(source, {"__builtins__": _SPELLINGS}, self.values)
+        except NotImplementedError as error:
+            way_out = "use elementwise ops, or compute a table beforehand and index it in the mod"
+            raise ModError(f"a mod cannot use `{name}` {error}".strip(), place, way_out) from None
+        except (RuntimeError, TypeError, IndexError, AttributeError) as error:
+            raise ModError(f"`{name}` fails in this mod: {str(error).splitlines()[0]}", place) from None

@@ -1,0 +1,137 @@
+"""Notes of the torch calls that mods make.
+
+Mods are run at every call of attention, so a changed closure or global cannot go unnoticed. The tape therefore does
+no more than take notes, in Python that `torch.compile` can follow. What they mean is worked out once, in `replay`.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from attncc.errors import ModError, SourceLine
+
+ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]
+MaskMod = Callable[[Any, Any, Any, Any], Any]
+
+INDICES = ("b", "h", "q_idx", "kv_idx")
+SCORE, NEW_SCORE, KEEP = "score", "new_score", "keep"
+
+_NOT_THE_USERS = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
+_NAMESPACES = {"torch.Tensor": torch.Tensor, "torch": torch, "torch.nn.functional": torch.nn.functional}
+
+_SHIFTING = ("add", "sub", "rsub", "lt", "le", "gt", "ge", "eq", "ne", "clamp", "clamp_min", "clamp_max")
+_TAKE_ANY_NUMBER = {*_SHIFTING, *(f"__{name}__" for name in (*_SHIFTING, "radd", "truediv", "rtruediv"))}
+_TAKE_ANY_FLOAT = {*_TAKE_ANY_NUMBER, "div", "mul", "__mul__", "__rmul__"}
+"""Calls whose numbers are passed at run time. A whole divisor or factor, or an exponent, is worth compiling in."""
+
+
+def users_line() -> SourceLine | None:
+    """The innermost line on the stack that is neither PyTorch's nor the recorder's."""
+    if torch.compiler.is_compiling():
+        return None
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+
+@torch.compiler.assume_constant_result
+def path_of(function: Any) -> tuple[str, str]:
+    """How to reach a function from `torch`, and its name."""
+    name = function.__name__
+    if name == "__getitem__":
+        return "getitem", name
+    for path, owner in _NAMESPACES.items():
+        if getattr(owner, name, None) is function:
+            return f"{path}.{name}", name
+    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return f"torch.ops.{function}", name
+    if getattr(function, "__qualname__", "").startswith("Tensor"):
+        return f"torch.Tensor.{name}", name
+    if path := torch.overrides.resolve_name(function):
+        return path, name
+    raise ModError(f"`{name}` is not a PyTorch function", users_line(), "write the mod with torch ops")
+
+
+class Tape:
+    """Lines such as `v2 = v1.__add__(i0)`, and the values of the names in them that come from outside.
+
+    A subclass says what the mods are given in place of tensors.
+    """
+
+    def __init__(self, device: torch.device, locate: bool = False):
+        self.device, self.locate = device, locate
+        self.lines: list[str] = []
+        self.places: list[SourceLine | None] = []
+        """With `locate`, the user's line for each of ours. That takes time, so it is only done for an error."""
+        self.tensors: list[torch.Tensor] = []
+        self.integers: list[int] = []
+        self.floats: list[float] = []
+
+    def stand_in(self, symbol: str) -> Any:
+        raise NotImplementedError
+
+    def symbol_of(self, value: Any) -> str | None:
+        raise NotImplementedError
+
+    def run(self, mod: Callable[..., Any], args: Sequence[Any]) -> Any:
+        return mod(*args)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.lines)
+
+    def record(self, score_mod: ScoreMod | None, mask_mod: MaskMod | None) -> "Tape":
+        indices = [self.stand_in(name) for name in INDICES]
+        if score_mod is not None:
+            self._record(NEW_SCORE, score_mod, [self.stand_in(SCORE), *indices])
+        if mask_mod is not None:
+            self._record(KEEP, mask_mod, indices)
+        return self
+
+    def _record(self, name: str, mod: Callable[..., Any], args: Sequence[Any]) -> None:
+        self.lines.append(f"{name} = {self.spell(self.run(mod, args), '')}")
+        if self.locate:
+            code = getattr(mod, "__code__", None)
+            self.places.append(code and SourceLine(code.co_filename, code.co_firstlineno))
+
+    def note(self, expression: str) -> Any:
+        symbol = f"v{len(self.lines)}"
+        self.lines.append(f"{symbol} = {expression}")
+        if self.locate:
+            self.places.append(users_line())
+        return self.stand_in(symbol)
+
+    def call(self, callee: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        spelt = [self.spell(arg, name) for arg in args]
+        for key, value in kwargs.items():
+            spelt.append(f"{key}={self.spell(value, '' if key == 'alpha' else name)}")
+        return self.note(f"{callee}({', '.join(spelt)})")
+
+    def spell(self, value: Any, function: str) -> str:
+        """Python for an argument of the function with this name."""
+        if (symbol := self.symbol_of(value)) is not None:
+            return symbol
+        if isinstance(value, torch.Tensor):
+            return _keep(self.tensors, value, "t")
+        if value is None or value is ... or isinstance(value, (bool, str, torch.dtype)):
+            return repr(value)
+        if isinstance(value, (int, torch.SymInt)):
+            return _keep(self.integers, value, "i") if function in _TAKE_ANY_NUMBER else f"{int(value)}"
+        if isinstance(value, float):
+            return _keep(self.floats, value, "f") if function in _TAKE_ANY_FLOAT else f"{value}"
+        if isinstance(value, (tuple, list)):
+            return f"({''.join([self.spell(item, '') + ', ' for item in value])})"
+        if isinstance(value, slice):
+            return f"slice{self.spell((value.start, value.stop, value.step), '')}"
+        if isinstance(value, torch.device):
+            return "'cpu'"  # where the tape is replayed
+        raise ModError(f"a mod cannot compute with a {type(value).__name__}", users_line(), "use a tensor or a number")
+
+
+def _keep(values: list[Any], value: Any, prefix: str) -> str:
+    values.append(value)
+    return f"{prefix}{len(values) - 1}"

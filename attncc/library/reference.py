@@ -1,0 +1,53 @@
+"""What `attncc.attention` computes, in float64 and with every score in memory."""
+
+import math
+from typing import Any
+
+import torch
+
+from attncc.library.mods.tape import MaskMod, ScoreMod
+
+
+def _everywhere(mod: Any, scores: torch.Tensor, first_batch: int, takes_score: bool) -> torch.Tensor:
+    indices = [torch.arange(size, dtype=torch.int32, device=scores.device) for size in scores.shape]
+    indices[0] += first_batch
+
+    def at(score: torch.Tensor, *place: torch.Tensor) -> torch.Tensor:
+        return torch.as_tensor(mod(score, *place) if takes_score else mod(*place), device=scores.device).reshape(())
+
+    for axis in reversed(range(4)):
+        at = torch.vmap(at, (0, *(0 if other == axis else None for other in range(4))))
+    return at(scores, *indices) if scores.numel() else scores
+
+
+def reference(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    first_batch: int = 0,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output and the LSE. The mods' `b` counts from `first_batch`."""
+    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q.double() @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if score_mod is not None:
+        scores = _everywhere(score_mod, scores, first_batch, takes_score=True).double()
+    if mask_mod is not None:
+        scores = scores.masked_fill(~_everywhere(mask_mod, scores, first_batch, takes_score=False).bool(), -math.inf)
+    if causal or window is not None:
+        queries, keys = (torch.arange(-length, 0, device=q.device) for length in scores.shape[2:])
+        distance = queries[:, None] - keys
+        scores = scores.masked_fill((distance < 0) | (distance >= (window or math.inf)), -math.inf)
+    lse = scores.logsumexp(-1)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, sinks.double()[:, None])
+    return (scores - lse[..., None]).exp().nan_to_num(0) @ v, lse

@@ -1,0 +1,115 @@
+"""Which tiles a program works on, and how it loads them."""
+
+import triton
+import triton.language as tl
+
+from attncc.library.arguments import Scalars, Strides, Tensors, Value, Work
+
+WORK_FIELDS = tl.constexpr(len(Work._fields))
+
+
+@triton.constexpr_function
+def padded(head_dim: int) -> int:
+    """The width of a tile, whose spare columns are zeros."""
+    return max(1 << (head_dim - 1).bit_length(), 16)
+
+
+@triton.jit
+def locate(t: Tensors, n: Scalars, first_row: Value) -> Work:
+    """A packed batch has a table of work. Otherwise the grid's last axis is the batch."""
+    if t.work is not None:
+        entry = t.work + tl.program_id(0) * WORK_FIELDS
+        b, first_row = tl.load(entry), tl.maximum(tl.load(entry + 1), 0)
+        q_start, q_len = tl.load(entry + 2), tl.load(entry + 3)
+        kv_start, kv_len = tl.load(entry + 4), tl.load(entry + 5)
+    else:
+        b, q_start, q_len, kv_start = tl.program_id(2), 0, n.q_len, 0
+        kv_len = q_len if n.kv_len is None else n.kv_len
+        if t.kv_lengths is not None:
+            kv_len = tl.maximum(tl.minimum(tl.load(t.kv_lengths + b), kv_len), 0).to(tl.int32)
+    return Work(b, first_row, q_start, q_len, kv_start, kv_len)
+
+
+@triton.jit
+def in_band(n: Scalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
+    """Whether a key exists, and is within `before` and `after` of the query. The last query faces the last key."""
+    position = q_idx + (work.kv_len - work.q_len)
+    keep = kv_idx < work.kv_len
+    if n.after is not None:
+        keep &= kv_idx <= position + n.after
+    if n.before is not None:
+        keep &= kv_idx >= position - n.before
+    return keep
+
+
+@triton.jit
+def first_key(n: Scalars, work: Work) -> Value:
+    """No query of the tile sees a key before this one."""
+    first = 0
+    if n.before is not None:
+        first = tl.maximum(work.first_row + (work.kv_len - work.q_len) - n.before, 0)
+    return first
+
+
+@triton.jit
+def list_row(t: Tensors, n: Scalars, work: Work, h: Value, ROWS: tl.constexpr) -> Value:
+    block = work.first_row // ROWS if t.work is None else tl.program_id(0)
+    return work.b.to(tl.int64) * n.lists.batch_stride + h * n.lists.head_stride + block
+
+
+@triton.jit
+def listed_block(t: Tensors, n: Scalars, row: Value, index: Value, whole_count: Value) -> Value:
+    """The block of keys at an index of the two lists, the whole blocks coming first."""
+    whole, rest = index < whole_count, index - whole_count
+    slot = tl.minimum(rest, n.lists.cut_width - 1)
+    whole_block = tl.load(t.lists.whole + row * n.lists.whole_width + index, whole, 0)
+    cut_block = tl.load(t.lists.cut + row * n.lists.cut_width + slot, ~whole, 0) + (rest - slot)
+    return tl.where(whole, whole_block, cut_block)
+
+
+@triton.jit
+def _aligned(stride: Value) -> Value:
+    return tl.multiple_of(stride.to(tl.int64), 8)
+
+
+@triton.jit
+def address(x: Value, strides: Strides, b: Value, h: Value, row: Value) -> Value:
+    """Where a row of Q, K, V or the output starts."""
+    return x + (b * _aligned(strides.batch) + h * _aligned(strides.head) + row * _aligned(strides.row))
+
+
+@triton.jit
+def describe(start: Value, strides: Strides, length: Value, ROWS: tl.constexpr, DIM: tl.constexpr) -> Value:
+    """A descriptor that ends with the sequence, since what lies beyond may be NaN, or another sequence's output."""
+    return tl.make_tensor_descriptor(start, [length, DIM], [strides.row, 1], [ROWS, padded(DIM)])
+
+
+@triton.jit
+def gather(starts: Value, present: Value, DIM: tl.constexpr) -> Value:
+    columns = tl.arange(0, padded(DIM))[None, :]
+    return tl.load(starts[:, None] + columns, present[:, None] & (columns < DIM), 0.0)
+
+
+@triton.jit
+def _page(t: Tensors, n: Scalars, work: Work, key: Value, PAGE: tl.constexpr) -> Value:
+    """Clamped, so that a wrong table cannot lead outside the pool."""
+    page = tl.load(t.page_table + work.b.to(tl.int64) * n.table_stride + key // PAGE, key < work.kv_len, 0)
+    return tl.maximum(tl.minimum(page, n.pages - 1), 0)
+
+
+@triton.jit
+def load_keys(
+    x: Value, strides: Strides, DIM: tl.constexpr, t: Tensors, n: Scalars, work: Work, h: Value, start: Value, T: Value
+) -> Value:
+    """The tile of K or V that begins at key `start`, with zeros past the end of the sequence."""
+    if T.page_size is None:
+        sequence = address(x, strides, work.b, h, work.kv_start)
+        tile = describe(sequence, strides, work.kv_len, T.keys, DIM).load([start, 0])
+    elif T.page_size % T.keys == 0:
+        first = address(x, strides, _page(t, n, work, start, T.page_size), h, start % T.page_size)
+        tile = describe(first, strides, tl.minimum(work.kv_len - start, T.keys), T.keys, DIM).load([0, 0])
+    else:
+        keys = start + tl.arange(0, T.keys)
+        starts = address(x, strides, _page(t, n, work, keys, T.page_size), h, keys % T.page_size)
+        tile = gather(starts, keys < work.kv_len, DIM)
+    return tile
