@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
 from attncc.dialects.control import find, join_of, replace
-from attncc.dialects.types import PointerType, is_tile
+from attncc.dialects.types import PointerType, is_tile, size_in_bytes
 from attncc.passes.analysis.memory import Load, in_loop
 from attncc.passes.analysis.slices import dependents
 from attncc.passes.base import KernelPass
@@ -90,7 +90,10 @@ class _Order:
 
 
 def _choose_sweep(kernel: tile.KernelOp, ids: Sequence[tile.ProgramIdOp]) -> tuple[int, bool]:
-    """The axis that the fewest streamed loads depend on, and whether its programs get shorter as it grows."""
+    """The axis that the fewest streamed bytes depend on, and whether its programs get shorter as it grows.
+
+    Programs that take their tiles from a list often list the same ones, so an address that is looked up counts less.
+    """
     loops = find(kernel, scf.ForOp)
     streamed = [op for op in kernel.walk() if isinstance(op, Load) and is_tile(op.result) and in_loop(op)]
     candidates = []
@@ -98,19 +101,24 @@ def _choose_sweep(kernel: tile.KernelOp, ids: Sequence[tile.ProgramIdOp]) -> tup
         seeds = [op.result for op in ids if op.axis.value.data == axis]
         varying = dependents(seeds)
         starts, stops = (any(loop.operands[bound] in varying for loop in loops) for bound in (0, 1))
-        distinct = sum(any(_addresses_by(operand, seeds) for operand in op.operands) for op in streamed)
+        distinct = [
+            sum(size_in_bytes(op.result) for op in streamed if _addresses_by(op, seeds, looked_up))
+            for looked_up in (False, True)
+        ]
         candidates.append((distinct, not (starts or stops), axis, starts and not stops))
     return min(candidates)[2:]
 
 
-def _addresses_by(value: SSAValue, seeds: Sequence[SSAValue]) -> bool:
-    """Whether `value` depends on the seeds by some other way than the bounds of a loop."""
-    seen, work = {value}, [value]
+def _addresses_by(load: Load, seeds: Sequence[SSAValue], looked_up: bool) -> bool:
+    """Whether a load depends on the seeds other than by the bounds of a loop, or unless `looked_up` by other loads."""
+    seen, work = set(load.operands), list(load.operands)
     while work:
         value = work.pop()
         if value in seeds:
             return True
         join, owner = join_of(value), value.owner
+        if isinstance(owner, Load) and not looked_up:
+            continue
         sources = join.sources if join else owner.operands if isinstance(owner, Operation) else ()
         work += [source for source in sources if source not in seen]
         seen.update(sources)

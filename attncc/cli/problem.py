@@ -18,6 +18,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from attncc.cli import mods
 from attncc.errors import AttnccError
 from attncc.kernel import Kernel, jit
 from attncc.tuning import Autotuned
@@ -85,12 +86,17 @@ def load_module(path: Path) -> ModuleType:
         raise UsageError(f"{path} cannot be imported: {error}") from None
     finally:
         sys.path.remove(str(path.resolve().parent))
+    if mods.defined_in(module):
+        vars(module).update(mods.as_example(module))
     return module
 
 
 def member(module: ModuleType, name: str) -> Any:
     if not hasattr(module, name):
-        way_out = "define `kernel`, `make_inputs`, `launch` and `reference`, or name a kernel as FILE:NAME with --arg"
+        way_out = (
+            "define `kernel`, `make_inputs`, `launch` and `reference`, or a `score_mod` or `mask_mod`, "
+            "or name a kernel as FILE:NAME with --arg"
+        )
         raise UsageError(f"{module.__file__} has no `{name}`", way_out=way_out)
     return getattr(module, name)
 

@@ -8,7 +8,7 @@ import torch
 
 from attncc.errors import LaunchError, ModError
 from attncc.library import ops
-from attncc.library.mods.record import explain_error, mask_inputs, record
+from attncc.library.mods.record import explain_error, mask_facts, record
 from attncc.library.mods.tape import MaskMod, ScoreMod
 from attncc.library.request import BLOCK, Inputs, Options, Request
 
@@ -23,6 +23,11 @@ class LiveTiles:
     lists: list[torch.Tensor]
     block: tuple[int, int] = (BLOCK, BLOCK)
 
+    def check(self, sizes: tuple[int, ...]) -> None:
+        for own, size in zip(self.sizes, sizes, strict=True):
+            if own is not None and own != size:
+                raise LaunchError(f"the mask is for a batch, heads and lengths of {self.sizes}, not {sizes}")
+
 
 def live_tiles(
     mask_mod: MaskMod, batch: int, heads: int, q_len: int, kv_len: int, device: torch.device | str
@@ -33,11 +38,11 @@ def live_tiles(
     device = torch.empty(0, device=device).device
     try:
         tape = record(None, mask_mod, device)
-        used = mask_inputs(tape)
+        by_batch, by_head, _ = mask_facts(tape)
     except ModError as error:
         raise explain_error(error, None, mask_mod, device) from None
-    batch_size, head_count = batch if "b" in used else None, heads if "h" in used else None
-    sizes = [1 if batch_size is None else batch, 1 if head_count is None else heads, q_len, kv_len]
+    batch_size, head_count = batch if by_batch else None, heads if by_head else None
+    sizes = [batch if by_batch else 1, heads if by_head else 1, q_len, kv_len]
     lists = ops.live_tiles(tape.tensors, tape.integers, tape.floats, tape.text, sizes, device)
     return LiveTiles(mask_mod, (batch_size, head_count, q_len, kv_len), lists)
 
@@ -71,7 +76,7 @@ def attention(
     check_ranks("[batch, heads, length, dim]", q=q, k=k, v=v)
     splits = None if splits is None else _whole("splits", splits, 1)
     inputs = Inputs(q, k, v, sinks, kv_lengths, page_table)
-    out, lse = attend(inputs, _band(causal, window), scale, softcap, score_mod, mask_mod, splits)
+    out, lse = attend(inputs, band_of(causal, window), scale, softcap, score_mod, mask_mod, splits)
     return (out, lse) if return_lse else out
 
 
@@ -98,7 +103,7 @@ def packed_attention(
     count from its start. With `page_table`, k and v are pools, and `kv_offsets` gives only the lengths.
     """
     inputs = packed_inputs(q, k, v, q_offsets, q_offsets if kv_offsets is None else kv_offsets, page_table, sinks)
-    out, lse = attend(inputs, _band(causal, window), scale, softcap, score_mod, mask_mod)
+    out, lse = attend(inputs, band_of(causal, window), scale, softcap, score_mod, mask_mod)
     return (out[0].transpose(0, 1), lse[0]) if return_lse else out[0].transpose(0, 1)
 
 
@@ -124,18 +129,8 @@ def _whole(name: str, value: Any, least: int) -> int:
     return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)  # pyright: ignore[reportReturnType]
 
 
-def _band(causal: bool, window: int | None) -> tuple[int | None, int | None]:
+def band_of(causal: bool, window: int | None) -> tuple[int | None, int | None]:
     return (None, 0 if causal else None) if window is None else (_whole("window", window, 1) - 1, 0)
-
-
-def _check_tiles(tiles: LiveTiles, inputs: Inputs) -> None:
-    if inputs.q_offsets is not None:
-        raise LaunchError("live tiles are for batches that are not packed", way_out="pass the `mask_mod` itself")
-    pages = 1 if inputs.page_table is None else inputs.page_table.shape[-1]
-    sizes = (*inputs.q.shape[:3], inputs.k.shape[2] * pages)
-    for theirs, ours in zip(tiles.sizes, sizes, strict=True):
-        if theirs is not None and theirs != ours:
-            raise LaunchError(f"the mask is for a batch, heads and lengths of {tiles.sizes}, and the call has {sizes}")
 
 
 def make_request(
@@ -158,7 +153,10 @@ def make_request(
     if device.type in ("cuda", "cpu") and torch.is_autocast_enabled(device.type):
         inputs = Inputs(*[x.to(torch.get_autocast_dtype(device.type)) for x in inputs[:3]], *inputs[3:])
     if isinstance(mask_mod, LiveTiles):
-        _check_tiles(mask_mod, inputs)
+        if inputs.q_offsets is not None:
+            raise LaunchError("live tiles are for batches that are not packed", way_out="pass the `mask_mod` itself")
+        pages = 1 if inputs.page_table is None else inputs.page_table.shape[-1]
+        mask_mod.check((*inputs.q.shape[:3], inputs.k.shape[2] * pages))
         lists, block, mask_mod = mask_mod.lists, mask_mod.block, mask_mod.mask_mod
     tape = record(score_mod, mask_mod, device)
     options = Options(tape.text, scale, softcap, *band, splits, *block)

@@ -25,12 +25,9 @@ def find_live_tiles(
     """Evaluate the mask block by block, and list the blocks in which it keeps something."""
     work, h = tiles.locate(t, n, tl.program_id(0) * BLOCK), tl.program_id(1)
     row, q_idx = tiles.list_row(t, n, work, h, BLOCK), work.first_row + tl.arange(0, BLOCK)[:, None]
-    end = work.kv_len
-    if n.after is not None:
-        end = tl.minimum(work.first_row + BLOCK + (work.kv_len - work.q_len) + n.after, end)
-
+    first, end = tiles.band_of_tile(n, work, BLOCK, BLOCK)
     whole_count, cut_count, run_start = 0, 0, 0
-    for block in range(tiles.first_key(n, work) // BLOCK, tl.cdiv(end, BLOCK)):
+    for block in range(first // BLOCK, tl.cdiv(end, BLOCK)):
         kv_idx = block * BLOCK + tl.arange(0, BLOCK)[None, :]
         keep = mask_mod(work.b, h, q_idx, kv_idx, (t.captured, layouts, numbers))
         counted = tiles.in_band(n, work, q_idx, kv_idx) & (q_idx < work.q_len)

@@ -38,26 +38,23 @@ def _attend(
     T: Value,
 ) -> Value:
     """The online softmax of a tile of queries over its share of the keys. `h` and `q_idx` are those of its rows."""
-    kv_head, first, end = first_head // n.group, 0, tl.cdiv(work.kv_len, T.keys)
-    if t.lists is not None:
-        STEPS: tl.constexpr = T.list_keys // T.keys
+    first, end = tiles.band_of_tile(n, work, T.rows, T.keys)
+    if t.lists is not None:  # then the range counts the keys of the listed blocks
         row = tiles.list_row(t, n, work, first_head, T.list_rows)
         whole_count = tl.load(t.lists.whole_counts + row)
-        end = (whole_count + tl.load(t.lists.cut_counts + row)) * STEPS
+        first, end = 0, (whole_count + tl.load(t.lists.cut_counts + row)) * T.list_keys
     if split is not None:
-        if t.lists is None:
-            first = tiles.first_key(n, work) // T.keys
-        share = tl.cdiv(end - first, n.splits)
+        share = tl.cdiv(end - first, T.keys * n.splits) * T.keys
         first = tl.maximum(first + split * share, 0)
         end = tl.minimum(first + share, end)
 
-    m, l = tl.full([T.rows], NEVER, tl.float32), tl.full([T.rows], 0.0, tl.float32)
-    acc = tl.full([T.rows, tiles.padded(T.value_dim)], 0.0, tl.float32)
-    for step in range(first, end):
-        start, whole = step * T.keys, False
+    kv_head, m = first_head // n.group, tl.full([T.rows], NEVER, tl.float32)
+    l, acc = tl.full([T.rows], 0.0, tl.float32), tl.full([T.rows, tiles.padded(T.value_dim)], 0.0, tl.float32)
+    for count in range(first, end, T.keys):
+        start, whole = count, False
         if t.lists is not None:
-            block = tiles.listed_block(t, n, row, step // STEPS, whole_count)
-            start, whole = tl.maximum(block * STEPS + step % STEPS, 0) * T.keys, step // STEPS < whole_count
+            block = tiles.listed_block(t, n, row, count // T.list_keys, whole_count)
+            start, whole = tl.maximum(block * T.list_keys + count % T.list_keys, 0), count // T.list_keys < whole_count
         kv_idx = start + tl.arange(0, T.keys)[None, :]
         k = tiles.load_keys(t.k, n.k, T.head_dim, t, n, work, kv_head, start, T)
         s = tl.dot(query, k.T) * n.scale

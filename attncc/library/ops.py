@@ -26,8 +26,9 @@ def _attention(
     splits: int | None,
     list_rows: int,
     list_keys: int,
+    decodes: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    options = Options(tape, scale, softcap, before, after, splits, list_rows, list_keys)
+    options = Options(tape, scale, softcap, before, after, splits, list_rows, list_keys, decodes)
     return forward.forward(Request(Inputs(*inputs), options, lists, captured, integers, floats))
 
 

@@ -9,17 +9,15 @@ from attncc.library import companions, kernels
 from attncc.library.arguments import ListLayout, Scalars, Strides, Tiling
 from attncc.library.launch import Launch
 from attncc.library.mods.helpers import Helpers, helpers_for
-from attncc.library.request import BLOCK, Inputs, Options, Spec, check, check_devices
+from attncc.library.request import BLOCK, LONGEST, Inputs, Options, Spec, check, check_devices
 
 LIST_WIDTH = 256
 """Entries in a list of live tiles. A fixed number keeps memory linear in the length."""
 
-_DECODE_ROWS = 64
+DECODE_ROWS = 64
 _FEWEST_STEPS = 4
 """A split of fewer tiles would not repay the merge."""
 
-_UNBOUNDED = 2**30
-"""A reach that takes in every key, and that a position can be added to in 32 bits."""
 
 Shape = tuple[int, ...]
 
@@ -110,10 +108,10 @@ def _tiling(inputs: Inputs, options: Options, helpers: Helpers, rows: int) -> Ti
 
 def _scalars(inputs: Inputs, options: Options) -> Scalars:
     q, k, v, table = *inputs[:3], inputs.page_table
-    before, after = (None if reach is None else min(reach, _UNBOUNDED) for reach in (options.before, options.after))
+    before, after = (None if reach is None else min(reach, LONGEST) for reach in (options.before, options.after))
     return Scalars(
         q_len=q.shape[2],
-        kv_len=min(k.shape[2] * table.shape[1] * (k.shape[0] > 0), _UNBOUNDED) if table else k.shape[2],
+        kv_len=min(k.shape[2] * table.shape[1] * (k.shape[0] > 0), LONGEST) if table else k.shape[2],
         before=before,
         after=after,
         scale=q.shape[3] ** -0.5 if options.scale is None else float(options.scale),
@@ -144,8 +142,8 @@ def plan_for(options: Options, sms: int, lists: int, *specs: Any) -> Plan | list
     n = _scalars(inputs, options)
     if listed:
         n = n._replace(lists=_list_layout(listed[0].shape, listed[1].shape[3], listed[3].shape[3]))
-    few_queries = not inputs.q_offsets and (n.q_len <= _DECODE_ROWS or (options.splits or 1) > 1)
-    planner = functools.partial(_decode, sms=sms) if few_queries else _prefill
+    decodes = options.decodes and not inputs.q_offsets and (n.q_len <= DECODE_ROWS or (options.splits or 1) > 1)
+    planner = functools.partial(_decode, sms=sms) if decodes else _prefill
     return planner(inputs, options, helpers, layouts_of(captured), n)
 
 
@@ -175,7 +173,7 @@ def _prefill(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape,
 
 
 def _decode(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape, n: Scalars, sms: int) -> Plan:
-    (batch, heads, *_), tiling = inputs.q.shape, _tiling(inputs, options, helpers, _DECODE_ROWS)
+    (batch, heads, *_), tiling = inputs.q.shape, _tiling(inputs, options, helpers, DECODE_ROWS)
     one_list = n.lists is None or (n.lists.head_stride == 0 and n.q_len <= options.list_rows)
     stacked = max(n.group, 1) if one_list else 1
     tiles = cdiv(n.q_len * stacked, tiling.rows)

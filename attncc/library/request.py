@@ -12,7 +12,8 @@ from attncc.library.companions import MOST_SPLITS
 BLOCK = 128
 """The side of the blocks in which live tiles are found, and the rows of a `prefill` tile."""
 
-_LONGEST = 2**30
+LONGEST = 2**29
+"""Positions, lengths and windows are added in 32 bits."""
 
 
 class Spec(NamedTuple):
@@ -47,6 +48,8 @@ class Options(NamedTuple):
     splits: int | None = None
     list_rows: int = BLOCK
     list_keys: int = BLOCK
+    decodes: bool = True
+    """Whether a few queries may go to the `decode` kernel."""
 
 
 class Request(NamedTuple):
@@ -85,7 +88,7 @@ def check(inputs: Inputs, options: Options) -> None:
         )
     require(k.shape[1] and q.shape[1] % k.shape[1] == 0, f"the heads of k must divide those of q: {shapes}")
     require(inputs.page_table or q.shape[0] == k.shape[0], f"q and k must have the same batch size: {shapes}")
-    require(max(q.shape[2], k.shape[2]) < _LONGEST, f"lengths must be under 2^30: {shapes}")
+    require(max(q.shape[2], k.shape[2]) < LONGEST, f"lengths must be under 2^29: {shapes}")
     _check_small_tensors(inputs)
 
     scale, softcap, splits = options.scale, options.softcap, options.splits
@@ -126,3 +129,9 @@ def check_contents(inputs: Inputs) -> None:
         used = table if lengths is None else table[torch.arange(table.shape[1]) * keys < lengths[:, None]]
         pages = inputs.k.shape[0]
         require(used.ge(0).all() and used.lt(pages).all(), f"`page_table` names a page outside the {pages} that k has")
+
+
+def refuse(**given: bool) -> None:
+    """Raise for an argument of another library's that is given, and that the kernels have no way to honour."""
+    for name, is_given in given.items():
+        require(not is_given, f"attncc does not support `{name}`", "leave it at its default")

@@ -43,12 +43,14 @@ def in_band(n: Scalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
 
 
 @triton.jit
-def first_key(n: Scalars, work: Work) -> Value:
-    """No query of the tile sees a key before this one."""
-    first = 0
+def band_of_tile(n: Scalars, work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr) -> Value:
+    """The range of keys that a tile of queries may see. It starts at a multiple of `KEYS`."""
+    position, first, end = work.first_row + (work.kv_len - work.q_len), 0, work.kv_len
     if n.before is not None:
-        first = tl.maximum(work.first_row + (work.kv_len - work.q_len) - n.before, 0)
-    return first
+        first = tl.maximum(position - n.before, 0) // KEYS * KEYS
+    if n.after is not None:
+        end = tl.minimum(position + ROWS + n.after, end)
+    return first, end
 
 
 @triton.jit

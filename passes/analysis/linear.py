@@ -89,6 +89,9 @@ def _bounds(atom: SSAValue, lower: bool) -> Iterator[list[Linear]]:
     elif kind == "shr" and (bits := number(op.operands[1])) is not None and 0 <= bits < 31:
         size = 1 << int(bits)
         yield [(linear(op.operands[0]) - (size - 1 if lower else 0)) * Fraction(1, size)]
+    elif kind == "div" and (size := int(number(op.operands[1]) or 0)) > 0 and never_negative(linear(op.operands[0])):
+        yield [(linear(op.operands[0]) - (size - 1 if lower else 0)) * Fraction(1, size)]
+        yield from [[Linear({})]] if lower else ()
 
 
 def _height(atom: SSAValue, memo: dict[SSAValue, int]) -> int:

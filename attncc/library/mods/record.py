@@ -40,13 +40,14 @@ def _types(tape: Tape) -> tuple[TensorType, ...]:
 
 
 @torch.compiler.assume_constant_result
-def _mask_inputs(text: str, tensors: Sequence[TensorType]) -> tuple[str, ...]:
-    return tuple(helpers_for(text, tensors).mask_inputs)
+def _mask_facts(text: str, tensors: Sequence[TensorType]) -> tuple[bool, bool, bool]:
+    helpers = helpers_for(text, tensors)
+    return "b" in helpers.mask_inputs, "h" in helpers.mask_inputs, helpers.mask_reads_tensors
 
 
-def mask_inputs(tape: Tape) -> tuple[str, ...]:
-    """The arguments that the mask depends on."""
-    return _mask_inputs(tape.text, _types(tape))
+def mask_facts(tape: Tape) -> tuple[bool, bool, bool]:
+    """Whether the mask depends on the batch entry, whether on the head, and whether it reads tensors by position."""
+    return _mask_facts(tape.text, _types(tape))
 
 
 @functools.lru_cache(maxsize=1024)

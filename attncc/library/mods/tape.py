@@ -116,7 +116,8 @@ class Tape:
         if (symbol := self.symbol_of(value)) is not None:
             return symbol
         if isinstance(value, torch.Tensor):
-            return _keep(self.tensors, value, "t")
+            known = [f"t{index}" for index, tensor in enumerate(self.tensors) if tensor is value]
+            return known[0] if known else _keep(self.tensors, value, "t")
         if value is None or value is ... or isinstance(value, (bool, str, torch.dtype)):
             return repr(value)
         if isinstance(value, (int, torch.SymInt)):

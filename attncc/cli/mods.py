@@ -1,0 +1,51 @@
+"""A file of mods, given the members of an example so that every command can take it.
+
+Such a file has a `score_mod`, a `mask_mod` or both. If they capture tensors it has instead a function
+`mods(batch, heads, length, device)`, which returns keyword arguments of `attncc.attention`. It may set `HEAD_DIM`.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from attncc.errors import LaunchError, ModError
+from attncc.kernel import jit
+from attncc.library import api, forward
+from attncc.library.kernels import prefill
+from attncc.library.mods.record import explain_error
+from attncc.library.reference import reference
+from attncc.library.request import Inputs
+
+_MODS = ("score_mod", "mask_mod")
+_OPTIONS = dict(causal=False, window=None, sinks=None, scale=None, softcap=None, score_mod=None, mask_mod=None)
+
+
+def defined_in(module: ModuleType) -> bool:
+    return not hasattr(module, "kernel") and any(callable(getattr(module, name, None)) for name in (*_MODS, "mods"))
+
+
+def as_example(module: ModuleType) -> dict[str, Any]:
+    def make_inputs(batch: int, heads: int, length: int, dtype: torch.dtype, device: str) -> dict[str, Any]:
+        shape, generator = (batch, heads, length, getattr(module, "HEAD_DIM", 128)), torch.Generator().manual_seed(0)
+        options = {name: getattr(module, name, None) for name in _MODS}
+        if hasattr(module, "mods"):
+            options |= module.mods(batch, heads, length, device)
+        if unknown := options.keys() - _OPTIONS.keys():
+            raise LaunchError(f"`mods` may return {', '.join(_OPTIONS)}, but not {', '.join(sorted(unknown))}")
+        return options | {name: torch.randn(shape, generator=generator).to(device, dtype) for name in "qkv"}
+
+    # The commands set the kernel's schedule, so they get a copy of it.
+    kernel = jit(prefill, strict=True)
+    return dict(kernel=kernel, make_inputs=make_inputs, launch=_launch, reference=lambda inputs: reference(**inputs))
+
+
+def _launch(inputs: dict[str, Any]) -> Any:
+    causal, window, sinks, *others = (inputs.get(name, default) for name, default in _OPTIONS.items())
+    try:
+        request = api.make_request(Inputs(*(inputs[x] for x in "qkv"), sinks), api.band_of(causal, window), *others)
+        plan, tensors, numbers = forward.stage(request._replace(options=request.options._replace(decodes=False)))
+    except ModError as error:
+        raise explain_error(error, inputs["score_mod"], inputs["mask_mod"], inputs["q"].device) from None
+    outputs = tensors.out.fill_(torch.nan), tensors.lse.fill_(torch.nan)
+    return plan.attend.grid, (tensors, numbers, *plan.attend.fixed), {}, outputs
