@@ -121,3 +121,40 @@ tile.kernel moving_bound() {
     scf.yield %next : i32
   }
 }
+
+// -----
+
+// A scalar that every step loads is loaded once, and only if there is a step.
+// CHECK-LABEL: tile.kernel invariant_load
+// CHECK:      %[[ANY:.*]] = tile.map {{lt|gt}}(
+// CHECK-NEXT: %[[MASK:.*]] = tile.map and({{.*}}%[[ANY]]
+// CHECK-NEXT: %x = tile.load(%in, %[[MASK]], %zero)
+// CHECK-NEXT: scf.for
+tile.kernel invariant_load() {
+^bb0(%n: i32, %mask: i1, %in: !tile.ptr<i32>, %out: !tile.ptr<i32>):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %total = scf.for %j = %zero to %n step %one iter_args(%acc = %n) -> (i32) : i32 {
+    %x = tile.load(%in, %mask, %zero) : i32
+    %next = tile.map mul(%acc, %x) : i32
+    scf.yield %next : i32
+  }
+  tile.store(%out, %total)
+}
+
+// -----
+
+// Not if the loop writes.
+// CHECK-LABEL: tile.kernel written_load
+// CHECK:      scf.for
+// CHECK-NEXT:   %x = tile.load(%in, %mask, %zero)
+tile.kernel written_load() {
+^bb0(%n: i32, %mask: i1, %in: !tile.ptr<i32>):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  scf.for %j = %zero to %n step %one : i32 {
+    %x = tile.load(%in, %mask, %zero) : i32
+    %next = tile.map add(%x, %j) : i32
+    tile.store(%in, %next)
+  }
+}

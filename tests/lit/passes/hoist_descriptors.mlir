@@ -40,14 +40,36 @@ tile.kernel moving_base() {
 
 // -----
 
-// A size that varies by program is kept by masking pointers, and a combining store becomes an atomic.
+// A size that varies by program becomes a fixed size of 2^30, whose end is moved to the sequence's end.
+// The box must be known not to start before row 0, as a quotient of a program's number is.
+// CHECK-LABEL: tile.kernel moving_end
+// CHECK-SAME: ["describe", 0, {{.}}["constant", 1073741825], ["add", ["granules", 0], ["arg", 2]], ["constant", 1073741824]
+// CHECK-SAME: ["sub", ["constant", 17179869184], ["arg", 2]]
+// CHECK-NEXT: %d: !tile.descriptor<tensor<1x1x8x64xf16>>
+// CHECK:      %[[FAR:.*]] = tile.constant 1073741824 : i32
+// CHECK:      %[[SPARE:.*]] = tile.map sub(%[[FAR]], %{{.*}})
+// CHECK:      %[[ROW:.*]] = tile.map add(%row, %[[SPARE]])
+// CHECK-NEXT: tile.store_box(%d, %x, %[[FAR]], %{{.*}}, %[[ROW]], %n)
+tile.kernel moving_end() {
+^bb0(%p: !tile.ptr<f16>, %n: i32, %pitch: i64, %x: tensor<8x64xf16>):
+  %one = tile.constant 1 : i64
+  %three = tile.constant 3 : i32
+  %rows = tile.program_id() <axis = 0> : i32
+  %row = tile.map div(%rows, %three) : i32
+  %d = tile.describe(%p, %rows, %n, %pitch, %one) : !tile.descriptor<tensor<8x64xf16>>
+  tile.store_box(%d, %x, %row, %n)
+}
+
+// -----
+
+// Otherwise such a size is kept by masking pointers, and a combining store becomes an atomic.
 // CHECK-LABEL: tile.kernel ragged
 // CHECK-NOT:  tile.describe
 // CHECK:      tile.map lt(%{{.*}}, %rows)
 // CHECK:      %[[X:.*]] = tile.load(%[[POINTERS:.*]], %[[MASK:.*]], %{{.*}}) : tensor<8x64xf16>
 // CHECK-NEXT: tile.store(%[[POINTERS]], %[[X]], %[[MASK]])
 // CHECK-NEXT: tile.atomic add(%[[POINTERS]], %[[X]], %[[MASK]])
-// REMARK-NEXT: declined: the host cannot work out the sizes and strides, so pointers are used
+// REMARK-NEXT: declined: a size varies by program and a box may start before 0, so pointers are used
 tile.kernel ragged() {
 ^bb0(%p: !tile.ptr<f16>, %n: i32, %pitch: i64, %i: i32):
   %one = tile.constant 1 : i64
@@ -72,4 +94,20 @@ tile.kernel chosen_base() {
   %base = tile.map select(%which, %p, %q) : !tile.ptr<f16>
   %d = tile.describe(%base, %n, %n, %pitch, %one) : !tile.descriptor<tensor<8x64xf16>>
   tile.store_box(%d, %x, %i, %i)
+}
+
+// -----
+
+// Nor can it know a stride that varies by program.
+// CHECK-LABEL: tile.kernel moving_stride
+// CHECK-NOT:  tile.describe
+// CHECK:      tile.store(%{{.*}}, %x, %{{.*}})
+// REMARK-NEXT: declined: the host cannot work out the sizes and strides, so pointers are used
+tile.kernel moving_stride() {
+^bb0(%p: !tile.ptr<f16>, %n: i32, %x: tensor<8x64xf16>):
+  %one = tile.constant 1 : i64
+  %id = tile.program_id() <axis = 0> : i32
+  %pitch = tile.map cast(%id) : i64
+  %d = tile.describe(%p, %n, %n, %pitch, %one) : !tile.descriptor<tensor<8x64xf16>>
+  tile.store_box(%d, %x, %n, %n)
 }

@@ -59,3 +59,23 @@ tile.kernel backward() {
     tile.store(%out, %x)
   }
 }
+
+// -----
+
+// Both axes lead to the keys, but axis 1 only by way of a list, which its programs are likely to share.
+// CHECK-LABEL: tile.kernel listed
+// REMARK-NEXT: sweeps go down grid axis 1
+tile.kernel listed() {
+^bb0(%k: !tile.descriptor<tensor<8x8xf16>>, %list: !tile.ptr<i32>, %n: i32, %on: i1, %out: tensor<8x8x!tile.ptr<f16>>):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %head = tile.program_id() <axis = 0> : i32
+  %block = tile.program_id() <axis = 1> : i32
+  scf.for %j = %zero to %n step %one : i32 {
+    %index = tile.map add(%block, %j) : i32
+    %entry = tile.map offset(%list, %index) : !tile.ptr<i32>
+    %start = tile.load(%entry, %on, %zero) : i32
+    %x = tile.load_box(%k, %head, %start) : tensor<8x8xf16>
+    tile.store(%out, %x)
+  }
+} loc("listed.py":1:1)
