@@ -130,6 +130,8 @@ def _whole(name: str, value: Any, least: int) -> int:
 
 
 def band_of(causal: bool, window: int | None) -> tuple[int | None, int | None]:
+    if causal not in (False, True):
+        raise LaunchError(f"`causal` must be True or False, not {causal!r}")
     return (None, 0 if causal else None) if window is None else (_whole("window", window, 1) - 1, 0)
 
 
@@ -146,6 +148,8 @@ def make_request(
     for name, x in zip(Inputs._fields[3:], inputs[3:], strict=True):
         if x is not None and not isinstance(x, torch.Tensor):
             raise LaunchError(f"`{name}` must be a tensor, not a {type(x).__name__}")
+    if inputs.page_table is not None:
+        check_ranks("[batch, pages]", page_table=inputs.page_table)
     for name, x in (("scale", scale), ("softcap", softcap)):
         if x is not None and not isinstance(x, (int, float, torch.SymFloat)):
             raise LaunchError(f"`{name}` must be a Python number, not a {type(x).__name__}")

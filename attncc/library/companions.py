@@ -46,25 +46,38 @@ def find_live_tiles(
 
 
 @triton.jit
-def _span(offsets: Value, sequence: Value, present: Value, total: Value) -> Value:
-    """The start and length of a packed sequence, clamped so that wrong offsets cannot lead outside the tensors."""
-    start = tl.minimum(tl.maximum(tl.load(offsets + sequence, present, 0), 0), total).to(tl.int32)
-    end = tl.minimum(tl.maximum(tl.load(offsets + sequence + 1, present, 0), start), total).to(tl.int32)
-    return start, end - start
+def _span(offsets: Value, sequence: Value, sequences: Value, total: Value) -> Value:
+    """The start and length of a packed sequence, clamped so that wrong offsets cannot lead outside the tensors.
+
+    Numbers -1 and `sequences` stand for the tokens before the first sequence and after the last.
+    """
+    start = tl.where(sequence < 0, 0, tl.load(offsets + sequence, (sequence >= 0) & (sequence <= sequences), total))
+    start = tl.minimum(tl.maximum(start, 0), total).to(tl.int32)
+    end = tl.minimum(tl.maximum(tl.load(offsets + sequence + 1, sequence < sequences, total), start), total)
+    return start, end.to(tl.int32) - start
+
+
+@triton.jit
+def _keys_of(offsets: Value, sequence: Value, sequences: Value, total: Value) -> Value:
+    start, length = _span(offsets, sequence, sequences, total)
+    return start, tl.where((sequence >= 0) & (sequence < sequences), length, 0)
 
 
 @unscheduled(warps=4, do_not_specialize=["sizes"])
 def order_work(work: Value, q_offsets: Value, kv_offsets: Value, sizes: Value, ROWS: tl.constexpr) -> None:
-    """Write a `Work` for each tile of one sequence. Programs run from the last slot down: most keys first."""
+    """Write a `Work` for each tile of one sequence. Programs run from the last slot down: most keys first.
+
+    The tokens outside every sequence count as two more, which have no keys, so that their output is 0.
+    """
     sequences, slots, queries, keys, longest = sizes
-    b, lanes = tl.program_id(0), tl.arange(0, _SCANNED)
-    q_start, q_len = _span(q_offsets, b, True, queries)
-    kv_start, kv_len = _span(kv_offsets, b, True, keys)
+    b, lanes = tl.program_id(0) - 1, tl.arange(0, _SCANNED)
+    q_start, q_len = _span(q_offsets, b, sequences, queries)
+    kv_start, kv_len = _keys_of(kv_offsets, b, sequences, keys)
     ahead = 0
-    for first in range(0, sequences, _SCANNED):
+    for first in range(-1, sequences + 1, _SCANNED):
         other = first + lanes
-        other_queries = _span(q_offsets, other, other < sequences, queries)[1]
-        other_keys = _span(kv_offsets, other, other < sequences, keys)[1]
+        other_queries = _span(q_offsets, other, sequences, queries)[1]
+        other_keys = _keys_of(kv_offsets, other, sequences, keys)[1]
         earlier = (other_keys > kv_len) | ((other_keys == kv_len) & (other < b))
         ahead += tl.sum(tl.where(earlier, tl.cdiv(other_queries, ROWS), 0))
 
@@ -72,7 +85,7 @@ def order_work(work: Value, q_offsets: Value, kv_offsets: Value, sizes: Value, R
     for first in range(0, count, _SCANNED):
         tile = first + lanes
         slot = slots - ahead - count + tile
-        fields = b, tile * ROWS, q_start, q_len, kv_start, tl.minimum(kv_len, longest)
+        fields = tl.maximum(b, 0), tile * ROWS, q_start, q_len, kv_start, tl.minimum(kv_len, longest)
         for field in tl.static_range(tiles.WORK_FIELDS):
             tl.store(work + slot * tiles.WORK_FIELDS + field, fields[field], (tile < count) & (slot >= 0))
 

@@ -157,9 +157,9 @@ def _prefill(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape,
     blocks = cdiv(n.q_len, BLOCK)
     if inputs.q_offsets:
         sequences = inputs.q_offsets.shape[0] - 1
-        blocks = n.q_len // BLOCK + min(sequences, n.q_len)
+        blocks = n.q_len // BLOCK + min(sequences + 2, n.q_len)
         sizes = sequences, blocks, n.q_len, 2**31 - 1 if inputs.page_table else n.kv_len, n.kv_len
-        order = Launch(companions.order_work, (sequences,), sizes, BLOCK)
+        order = Launch(companions.order_work, (sequences + 2,), sizes, BLOCK)
     if helpers.mask_reads_tensors and n.lists is None:
         by_batch = "b" in helpers.mask_inputs or inputs.kv_lengths
         grid = blocks, heads if "h" in helpers.mask_inputs else 1, batch if by_batch else 1

@@ -8,7 +8,7 @@ import torch
 from attncc.library.mods.tape import MaskMod, ScoreMod
 
 
-def _everywhere(mod: Any, scores: torch.Tensor, first_batch: int, takes_score: bool) -> torch.Tensor:
+def everywhere(mod: Any, scores: torch.Tensor, first_batch: int, takes_score: bool) -> torch.Tensor:
     indices = [torch.arange(size, dtype=torch.int32, device=scores.device) for size in scores.shape]
     indices[0] += first_batch
 
@@ -40,9 +40,9 @@ def reference(
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if score_mod is not None:
-        scores = _everywhere(score_mod, scores, first_batch, takes_score=True).double()
+        scores = everywhere(score_mod, scores, first_batch, takes_score=True).double()
     if mask_mod is not None:
-        scores = scores.masked_fill(~_everywhere(mask_mod, scores, first_batch, takes_score=False).bool(), -math.inf)
+        scores = scores.masked_fill(~everywhere(mask_mod, scores, first_batch, takes_score=False).bool(), -math.inf)
     if causal or window is not None:
         queries, keys = (torch.arange(-length, 0, device=q.device) for length in scores.shape[2:])
         distance = queries[:, None] - keys

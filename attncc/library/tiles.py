@@ -23,8 +23,7 @@ def locate(t: Tensors, n: Scalars, first_row: Value) -> Work:
         q_start, q_len = tl.load(entry + 2), tl.load(entry + 3)
         kv_start, kv_len = tl.load(entry + 4), tl.load(entry + 5)
     else:
-        b, q_start, q_len, kv_start = tl.program_id(2), 0, n.q_len, 0
-        kv_len = q_len if n.kv_len is None else n.kv_len
+        b, q_start, q_len, kv_start, kv_len = tl.program_id(2), 0, n.q_len, 0, n.kv_len
         if t.kv_lengths is not None:
             kv_len = tl.maximum(tl.minimum(tl.load(t.kv_lengths + b), kv_len), 0).to(tl.int32)
     return Work(b, first_row, q_start, q_len, kv_start, kv_len)
@@ -34,9 +33,7 @@ def locate(t: Tensors, n: Scalars, first_row: Value) -> Work:
 def in_band(n: Scalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
     """Whether a key exists, and is within `before` and `after` of the query. The last query faces the last key."""
     position = q_idx + (work.kv_len - work.q_len)
-    keep = kv_idx < work.kv_len
-    if n.after is not None:
-        keep &= kv_idx <= position + n.after
+    keep = kv_idx < (work.kv_len if n.after is None else tl.minimum(position + (n.after + 1), work.kv_len))
     if n.before is not None:
         keep &= kv_idx >= position - n.before
     return keep

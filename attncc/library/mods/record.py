@@ -1,6 +1,7 @@
 """Run mods on stand-ins for their arguments, which fill a tape."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from attncc.errors import ModError
 from attncc.library.mods.helpers import helpers_for, translate
 from attncc.library.mods.replay import Replay, TensorType
-from attncc.library.mods.tape import INDICES, SCORE, MaskMod, ScoreMod, Tape, path_of, users_line
+from attncc.library.mods.tape import INDICES, SCORE, MaskMod, ScoreMod, Tape, definition_of, path_of, users_line
 
 
 def record(score_mod: ScoreMod | None, mask_mod: MaskMod | None, device: torch.device, locate: bool = False) -> Tape:
@@ -122,6 +123,18 @@ class _EagerTape(Tape):
 
     def symbol_of(self, value: Any) -> str | None:
         return value.symbol if type(value) is _Traced else None
+
+    def run(self, mod: Callable[..., Any], args: Sequence[Any]) -> Any:
+        try:
+            return mod(*args)
+        except TypeError:
+            signature = inspect.signature(mod)
+            try:
+                signature.bind(*args)
+            except TypeError:
+                wanted = ", ".join(arg.symbol for arg in args)
+                raise ModError(f"this mod must take ({wanted}), not {signature}", definition_of(mod)) from None
+            raise
 
 
 class _DynamoTape(Tape):

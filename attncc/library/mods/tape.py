@@ -38,6 +38,11 @@ def users_line() -> SourceLine | None:
     return SourceLine(frame.f_code.co_filename, frame.f_lineno)
 
 
+def definition_of(mod: Callable[..., Any]) -> SourceLine | None:
+    code = getattr(mod, "__code__", None)
+    return code and SourceLine(code.co_filename, code.co_firstlineno)
+
+
 @torch.compiler.assume_constant_result
 def path_of(function: Any) -> tuple[str, str]:
     """How to reach a function from `torch`, and its name."""
@@ -78,7 +83,7 @@ class Tape:
         raise NotImplementedError
 
     def run(self, mod: Callable[..., Any], args: Sequence[Any]) -> Any:
-        return mod(*args)
+        raise NotImplementedError
 
     @property
     def text(self) -> str:
@@ -95,8 +100,7 @@ class Tape:
     def _record(self, name: str, mod: Callable[..., Any], args: Sequence[Any]) -> None:
         self.lines.append(f"{name} = {self.spell(self.run(mod, args), '')}")
         if self.locate:
-            code = getattr(mod, "__code__", None)
-            self.places.append(code and SourceLine(code.co_filename, code.co_firstlineno))
+            self.places.append(definition_of(mod))
 
     def note(self, expression: str) -> Any:
         symbol = f"v{len(self.lines)}"

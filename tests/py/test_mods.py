@@ -1,0 +1,212 @@
+"""Mods: that their ops mean what PyTorch's do, which tiles they leave, what recompiles, and their errors."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import triton.language as tl
+from library_support import assert_attention, check, compilations, evaluated, poisoned, qkv
+from support import ROOT, randn
+
+import attncc
+from attncc.cli.main import main
+from attncc.library import plan
+from attncc.library.reference import reference
+
+INTEGER_OPS = {
+    "floor division": lambda i, j: (i - j) // 7 + (i - j) // -5 + torch.div(i - j, 3, rounding_mode="trunc"),
+    "division by an index": lambda i, j: (i - 9) // (j + 1) + (j - 9) % (i + 1) + (i + 1) % (-1 - j),
+    "remainders": lambda i, j: (i - j) % 7 + (i - j) % -5 + torch.fmod(i - j, 4),
+    "bits": lambda i, j: ((i << 3) ^ ~j | i & 5) + ((i - j) >> 1),
+    "bounds": lambda i, j: (i - j).abs().clamp(2, 9) + torch.minimum(i, j) + torch.max(i, j) + (j - i).sign(),
+    "powers": lambda i, j: (i - j) ** 3 + 2 ** (j % 5),
+    "booleans": lambda i, j: ((i > j) ^ (j % 2 == 0)).int() + ((i < 5) + (j < 5)) + torch.logical_and(i, j) * 2,
+    "choices": lambda i, j: torch.where(i > j, i, 7) + j.masked_fill(i == 3, -1) + (3 - i) + i.new_ones(()),
+    "a hash that wraps": lambda i, j: (i * 1_103_515_245 + j) % 1000,
+    "64 bits": lambda i, j: (i.long() * 2**33 + j) % 1001,
+    "narrowing": lambda i, j: (i * 9 + j).to(torch.int8).int() + ((i - j) / 3).long(),
+    "buckets": lambda i, j: (i / 3).floor() + (j / 7).ceil() + ((i - j) / 2).round() + (i - j).float() // 2.5,
+}
+
+
+@pytest.mark.parametrize("name", INTEGER_OPS)
+def test_integer_ops_are_exact(name, device):
+    actual, expected = evaluated(lambda score, b, h, i, j: INTEGER_OPS[name](i, j), device)
+    assert torch.equal(actual.double(), expected)
+
+
+FLOAT_OPS = {
+    "exponentials": lambda x: x.exp() + torch.exp2(x) + 3**x + x.expm1() + torch.sigmoid(x) + x.tanh(),
+    "logarithms": lambda x: (x * x + 1).log() + x.abs().log1p() + torch.log2(x.abs() + 2) + (x.abs() + 1) ** 1.5,
+    "roots": lambda x: x.abs().sqrt() + (x * x + 1).rsqrt() + 1 / (2 + x.abs()) + x.square(),
+    "waves": lambda x: x.sin() + torch.cos(x) + x.atan() + x.erf(),
+    "activations": lambda x: F.gelu(x) + F.silu(x) + F.relu(x) + F.softplus(x) + F.leaky_relu(x, 0.1) + F.elu(x),
+    "others": lambda x: torch.add(x, 2, alpha=3) + x % 1.5 + torch.lerp(x, -x, 0.25) + x.bfloat16().float(),
+}
+
+
+@pytest.mark.parametrize("name", FLOAT_OPS)
+def test_float_ops(name, device):
+    actual, expected = evaluated(lambda score, b, h, i, j: FLOAT_OPS[name](score), device)
+    torch.testing.assert_close(actual, expected.float())
+
+
+def test_captured_tensors(device):
+    table, rows = randn(40, 2, 33, device=device).permute(1, 2, 0), randn(32, 3, device=device).float()
+    order, flags, scalar = torch.arange(32, device=device).flip(0), rows[:, 0] > 0, torch.tensor(0.5)
+
+    def mod(score, b, h, i, j):
+        looked_up = table[h, order[i], j].float() + table[h][i - j][-1] + flags[j] * scalar
+        return looked_up + rows[i] @ rows[j] + rows[j, 1:].sum() + rows[:, 2][i]
+
+    actual, expected = evaluated(mod, device)
+    torch.testing.assert_close(actual, expected.float())
+
+
+def test_an_index_out_of_range_reads_zero(device):
+    table = torch.ones(5, device=device)
+    actual, _ = evaluated(lambda score, b, h, i, j: table[i - j], device, compare=False)
+    distance = torch.arange(32, device=device)[:, None] - torch.arange(32, device=device)
+    assert torch.equal(actual[0, 0], ((distance >= -5) & (distance < 5)).float())
+
+
+def test_index_arithmetic_needs_no_search_and_skips_tiles(device, monkeypatch):
+    """A tile that is visited brings its NaNs into the output, whatever the mask says."""
+    monkeypatch.delattr(plan, "search_for")
+    q, k, v = qkv(128, 700, device)
+    options = dict(mask_mod=lambda b, h, i, j: (j < 5) | ((j - i - 450).abs() < 30))
+    expected = reference(q, k, v, **options)
+    v[:, :, 128:384] = v[:, :, 640:] = math.nan
+    assert_attention(attncc.attention(q, k, v, return_lse=True, **options), expected)
+
+
+def documents(owner):
+    return lambda b, h, i, j: (owner[b, i] == owner[b, j]) & (i >= j)
+
+
+def owners(length, *sizes, device):
+    return torch.stack([torch.arange(length, device=device) // size for size in sizes])
+
+
+def test_a_mask_that_reads_tensors_skips_tiles(device):
+    q, k, v = qkv(600, device=device, batch=2)
+    mask_mod = documents(owners(600, 128, 300, device=device))
+    expected = reference(q, k, v, mask_mod=mask_mod)
+    v[:, :, :128] = math.nan
+    with poisoned():
+        actual = attncc.attention(q, k, v, mask_mod=mask_mod, return_lse=True)
+    assert_attention(*([x[:, :, 384:] for x in results] for results in (actual, expected)))
+
+
+def test_live_tiles_are_found_once_and_reused(device, monkeypatch):
+    mask_mod = documents(owners(600, 128, 600, device=device))
+    with poisoned():
+        tiles = attncc.live_tiles(mask_mod, 2, 2, 600, 600, device)
+    cut_counts, _, whole_counts, _ = tiles.lists
+    assert cut_counts.tolist() == [[[1] * 5], [[1] * 5]]
+    assert whole_counts.tolist() == [[[0] * 5], [[0, 1, 2, 3, 4]]]
+
+    monkeypatch.delattr(plan, "search_for")
+    for heads in (1, 3):  # the mask does not depend on the head
+        q, k, v = qkv(600, device=device, batch=2, heads=heads)
+        actual = attncc.attention(q, k, v, mask_mod=tiles, return_lse=True)
+        assert_attention(actual, reference(q, k, v, mask_mod=mask_mod))
+    with pytest.raises(attncc.LaunchError, match=r"the mask is for .* \(2, None, 600, 600\), not \(2, 3, 599, 600\)"):
+        attncc.attention(q[:, :, 1:], k, v, mask_mod=tiles)
+
+
+def test_more_live_tiles_than_a_list_holds(device, monkeypatch):
+    monkeypatch.setattr(plan, "LIST_WIDTH", 2)
+    owner = owners(901, 901, 901, device=device)
+    owner[0, 130::256], owner[1, 384:512] = 1, 1
+    check(*qkv(901, device=device, batch=2, heads=1), mask_mod=documents(owner))
+
+
+def test_new_values_and_lengths_are_seen_and_do_not_recompile(device):
+    """The bias is loaded through pointers, in the loop that loads K and V through descriptors."""
+    slope = 0.5
+
+    def score_mod(score, b, h, i, j):
+        return score + slope * bias[i, j] - 0.01 * (i - j - shift).abs()
+
+    bias, shift = randn(144, 208, device=device), 3
+    check(*qkv(144, 208, device), score_mod=score_mod)
+    before = compilations()
+    bias.neg_()
+    check(*qkv(144, 208, device), score_mod=score_mod)
+    bias, shift, slope = randn(80, 400, device=device, seed=1), 1, -2.0
+    check(*qkv(80, 400, device), score_mod=score_mod)
+    assert compilations() == before
+
+
+def test_a_change_to_a_helper_is_seen(device):
+    helpers = [torch.neg, torch.abs]
+
+    def mod(score, b, h, i, j):
+        return helpers[-1](score)
+
+    while helpers:
+        actual, expected = evaluated(mod, device)
+        assert torch.equal(actual.double(), expected)
+        helpers.pop()
+
+
+def test_few_queries_with_live_tiles_and_a_score_of_minus_infinity(device):
+    q, k, v = qkv(3, 500, device, heads=4, kv_heads=2)
+    kept = torch.arange(504, device=device) % 300 < 128
+    score_mod, mask_mod = lambda s, b, h, i, j: torch.where(h == i, -math.inf, s), lambda b, h, i, j: kept[j + h]
+    tiles = attncc.live_tiles(mask_mod, 1, 4, 3, 500, device)
+    actual = attncc.attention(q, k, v, score_mod=score_mod, mask_mod=tiles, return_lse=True, splits=2)
+    assert_attention(actual, reference(q, k, v, score_mod=score_mod, mask_mod=mask_mod))
+
+
+TABLE = torch.zeros(1000)
+
+MISTAKES = {
+    "a mod cannot use `cumsum`": lambda s, b, h, i, j: s.cumsum(0),
+    "a mod cannot use `rand_like`": lambda s, b, h, i, j: s + torch.rand_like(s),
+    "a mod cannot use `add` in place": lambda s, b, h, i, j: s.add_(1),
+    "Python needs the value of this tensor": lambda s, b, h, i, j: s if i > j else -s,
+    "on 1000 elements for each score": lambda s, b, h, i, j: (s * TABLE).sum(),
+    "not a single integer": lambda s, b, h, i, j: TABLE[s],
+    "too many indices": lambda s, b, h, i, j: TABLE[i, j],
+    "cannot compute with a dtype": lambda s, b, h, i, j: s.to(tl.float32),
+    "`bogus` fails in this mod": lambda s, b, h, i, j: s.bogus(),
+    "must return one number, not None": lambda s, b, h, i, j: None,
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_reported_at_the_users_line(message):
+    with pytest.raises(attncc.ModError, match=message) as caught:
+        attncc.attention(*qkv(8), score_mod=MISTAKES[message])
+    assert caught.value.where.file == __file__
+    assert message in caught.value.where.text
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "message"),
+    [
+        (lambda b, h, i, j: i - j, "must return one boolean, not torch.int32"),
+        (torch.ones(8, 8), "must be a function, not a Tensor"),
+        (lambda i, j: i > j, r"must take \(b, h, q_idx, kv_idx\)"),
+    ],
+)
+def test_a_mask_of_the_wrong_kind(mask_mod, message):
+    with pytest.raises(attncc.ModError, match=message):
+        attncc.attention(*qkv(8), mask_mod=mask_mod)
+
+
+def test_the_command_line_takes_a_file_of_mods(tmp_path, capsys):
+    file, size = str(ROOT / "examples" / "mods" / "documents.py"), ["--heads", "1", "--length", "256"]
+    assert main(["compile", file, "-o", str(tmp_path), *size]) == 0
+    assert main(["explain", file, "-o", str(tmp_path), *size]) == 0
+    assert "the mask is applied only to tiles that it may cut" in capsys.readouterr().out
+    assert {path.name for path in tmp_path.iterdir()} == {f"documents.{x}" for x in ("ptx", "cubin", "timeline.png")}
+
+
+def test_the_command_line_reports_a_bad_mod(tmp_path, capsys):
+    (file := tmp_path / "bad.py").write_text("def score_mod(s, b, h, i, j):\n    return s.cumsum(0)\n")
+    assert main(["compile", str(file), "-o", str(tmp_path)]) != 0
+    assert "bad.py:2:1: error: a mod cannot use `cumsum`" in capsys.readouterr().err
