@@ -14,6 +14,7 @@ from attncc.kernel import jit
 from attncc.library import api, forward
 from attncc.library.kernels import prefill
 from attncc.library.mods.record import explain_error
+from attncc.library.plan import DECODE_ROWS
 from attncc.library.reference import reference
 from attncc.library.request import Inputs
 
@@ -27,6 +28,8 @@ def defined_in(module: ModuleType) -> bool:
 
 def as_example(module: ModuleType) -> dict[str, Any]:
     def make_inputs(batch: int, heads: int, length: int, dtype: torch.dtype, device: str) -> dict[str, Any]:
+        if length <= DECODE_ROWS:
+            raise LaunchError(f"a file of mods needs a length above {DECODE_ROWS}, since fewer queries are decoded")
         shape, generator = (batch, heads, length, getattr(module, "HEAD_DIM", 128)), torch.Generator().manual_seed(0)
         options = {name: getattr(module, name, None) for name in _MODS}
         if hasattr(module, "mods"):
@@ -44,7 +47,7 @@ def _launch(inputs: dict[str, Any]) -> Any:
     causal, window, sinks, *others = (inputs.get(name, default) for name, default in _OPTIONS.items())
     try:
         request = api.make_request(Inputs(*(inputs[x] for x in "qkv"), sinks), api.band_of(causal, window), *others)
-        plan, tensors, numbers = forward.stage(request._replace(options=request.options._replace(decodes=False)))
+        plan, tensors, numbers = forward.stage(request)
     except ModError as error:
         raise explain_error(error, inputs["score_mod"], inputs["mask_mod"], inputs["q"].device) from None
     outputs = tensors.out.fill_(torch.nan), tensors.lse.fill_(torch.nan)

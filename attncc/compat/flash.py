@@ -24,6 +24,8 @@ def _attend(
     splits: int | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`spare_keys` gives how many more keys there are than queries: a number, or a tensor of one for each sequence."""
+    if not isinstance(window_size, (tuple, list)) or [isinstance(x, (int, torch.SymInt)) for x in window_size] != [True] * 2:
+        raise LaunchError(f"`window_size` must be a pair of integers, not {window_size!r}")
     before, after = [None if reach < 0 else reach for reach in window_size]
     score_mod = None
     if alibi_slopes is not None:
@@ -102,6 +104,9 @@ def _append(cache: torch.Tensor, new: torch.Tensor, lengths: torch.Tensor, table
     if new.shape[0] != lengths.shape[0] or new.shape[2:] != cache.shape[2:] or new.dtype != cache.dtype:
         message = f"new keys or values of {new.dtype} {list(new.shape)} do not fit the batch of {lengths.shape[0]}"
         raise LaunchError(f"{message}, or the cache of {cache.dtype} {list(cache.shape)}")
+    capacity = cache.shape[1] * (1 if table is None else table.shape[1])
+    if lengths.is_cpu and not torch.compiler.is_compiling() and (lengths + new.shape[1] > capacity).any():
+        raise LaunchError(f"a cache of {capacity} keys that holds {lengths.tolist()} has no room for {new.shape[1]} more")
     positions = lengths.long()[:, None] + torch.arange(new.shape[1], device=new.device)
     if table is None:
         cache[torch.arange(new.shape[0], device=new.device)[:, None], positions] = new

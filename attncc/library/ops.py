@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from attncc.errors import GradientError
 from attncc.library import forward
@@ -13,7 +14,14 @@ from attncc.library.request import BLOCK, Inputs, Options, Request
 
 @torch.library.custom_op("attncc::attention", mutates_args=())
 def _attention(
-    inputs: Sequence[torch.Tensor | None],
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    sinks: torch.Tensor | None,
+    kv_lengths: torch.Tensor | None,
+    page_table: torch.Tensor | None,
+    q_offsets: torch.Tensor | None,
+    kv_offsets: torch.Tensor | None,
     lists: Sequence[torch.Tensor],
     captured: Sequence[torch.Tensor],
     integers: Sequence[int],
@@ -26,25 +34,51 @@ def _attention(
     splits: int | None,
     list_rows: int,
     list_keys: int,
-    decodes: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    options = Options(tape, scale, softcap, before, after, splits, list_rows, list_keys, decodes)
-    return forward.forward(Request(Inputs(*inputs), options, lists, captured, integers, floats))
+    inputs = Inputs(q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets)
+    options = Options(tape, scale, softcap, before, after, splits, list_rows, list_keys)
+    return forward.forward(Request(inputs, options, lists, captured, integers, floats))
 
 
 @_attention.register_fake
-def _(inputs: Sequence[torch.Tensor], *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    q, _, v = inputs[:3]
+def _(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
     shape = (*q.shape[:3], v.shape[3])
     return q.new_empty_strided(shape, output_strides(q.stride(), shape)), q.new_empty(shape[:3], dtype=torch.float32)
 
 
-def _refuse_gradient(*_: Any) -> NoReturn:
+def _refuse_gradient() -> NoReturn:
     way_out = "run the model under torch.no_grad() or torch.inference_mode(), and train with another attention"
     raise GradientError("attncc's attention has no backward pass", way_out=way_out)
 
 
-_attention.register_autograd(_refuse_gradient)
+@torch.library.custom_op("attncc::refuse_gradient", mutates_args=())
+def _no_gradient(upstream: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """`torch.compile` traces the backward pass with the forward. As an op, this raises only if that is run."""
+    _refuse_gradient()
+
+
+_no_gradient.register_fake(lambda upstream, shape, dtype: upstream.new_empty(shape, dtype=dtype))
+
+
+def _note_types(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    def type_of(x: Any) -> Any:
+        return (x.shape, x.dtype) if isinstance(x, torch.Tensor) and x.requires_grad else None
+
+    ctx.types = [list(map(type_of, x)) if _is_tensor_list(x) else type_of(x) for x in inputs]
+
+
+def _is_tensor_list(x: Any) -> bool:
+    return isinstance(x, list) and all(isinstance(item, torch.Tensor) for item in x)
+
+
+def _backward(ctx: Any, upstream: torch.Tensor, _: torch.Tensor) -> tuple[Any, ...]:
+    def refused(type_: Any) -> Any:
+        return list(map(refused, type_)) if isinstance(type_, list) else type_ and _no_gradient(upstream, *type_)
+
+    return tuple(map(refused, ctx.types))
+
+
+_attention.register_autograd(_backward, setup_context=_note_types)
 
 _live_tiles = torch.library.custom_op("attncc::live_tiles", forward.find_live_tiles, mutates_args=())
 
@@ -58,7 +92,7 @@ def _(captured: Any, integers: Any, floats: Any, tape: str, sizes: Sequence[int]
 
 
 def _is_watched(tensors: Sequence[torch.Tensor | None]) -> bool:
-    """Whether anything in PyTorch needs to see the op. If not, the dispatcher's 20 microseconds are saved."""
+    """Whether anything in PyTorch needs to see the op. If not, the dispatcher's time is saved."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
         return True
     if torch._C._are_functorch_transforms_active():
@@ -70,10 +104,17 @@ def _is_watched(tensors: Sequence[torch.Tensor | None]) -> bool:
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
+def _has_tangent(x: torch.Tensor | None) -> bool:
+    return x is not None and forward_ad.unpack_dual(x).tangent is not None
+
+
 def attention(request: Request) -> tuple[torch.Tensor, torch.Tensor]:
     inputs, options, lists, captured, integers, floats = request
-    if _is_watched((*inputs, *captured)):
-        return _attention(list(inputs), list(lists), captured, integers, floats, *options)
+    tensors = (*inputs, *captured)
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):  # an op would drop it in silence
+        _refuse_gradient()
+    if _is_watched(tensors):
+        return _attention(*inputs, list(lists), captured, integers, floats, *options)
     return forward.forward(request)
 
 

@@ -142,7 +142,7 @@ def plan_for(options: Options, sms: int, lists: int, *specs: Any) -> Plan | list
     n = _scalars(inputs, options)
     if listed:
         n = n._replace(lists=_list_layout(listed[0].shape, listed[1].shape[3], listed[3].shape[3]))
-    decodes = options.decodes and not inputs.q_offsets and (n.q_len <= DECODE_ROWS or (options.splits or 1) > 1)
+    decodes = not inputs.q_offsets and (n.q_len <= DECODE_ROWS or (options.splits or 1) > 1)
     planner = functools.partial(_decode, sms=sms) if decodes else _prefill
     return planner(inputs, options, helpers, layouts_of(captured), n)
 

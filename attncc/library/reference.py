@@ -1,19 +1,35 @@
 """What `attncc.attention` computes, in float64 and with every score in memory."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from attncc.library.mods.tape import MaskMod, ScoreMod
 
 
+class _Gathering(TorchFunctionMode):
+    """Older versions of PyTorch ask an index of no dimensions for its value, which `vmap` cannot give."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        items = (args[1] if isinstance(args[1], tuple) else args[1:]) if func is torch.Tensor.__getitem__ else ()
+        if not any(map(torch.is_tensor, items)) or any(x is None or x is ... for x in items):
+            return func(*args, **kwargs or {})
+        picked = torch.ops.aten.index.Tensor(args[0], [x if torch.is_tensor(x) else None for x in items])
+        return picked[tuple(x for x in items if not torch.is_tensor(x))]
+
+
 def everywhere(mod: Any, scores: torch.Tensor, first_batch: int, takes_score: bool) -> torch.Tensor:
+    """The value of a mod at each score."""
     indices = [torch.arange(size, dtype=torch.int32, device=scores.device) for size in scores.shape]
     indices[0] += first_batch
 
     def at(score: torch.Tensor, *place: torch.Tensor) -> torch.Tensor:
-        return torch.as_tensor(mod(score, *place) if takes_score else mod(*place), device=scores.device).reshape(())
+        with _Gathering():
+            value = mod(score, *place) if takes_score else mod(*place)
+        return torch.as_tensor(value, device=scores.device).reshape(())
 
     for axis in reversed(range(4)):
         at = torch.vmap(at, (0, *(0 if other == axis else None for other in range(4))))

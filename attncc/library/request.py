@@ -48,8 +48,6 @@ class Options(NamedTuple):
     splits: int | None = None
     list_rows: int = BLOCK
     list_keys: int = BLOCK
-    decodes: bool = True
-    """Whether a few queries may go to the `decode` kernel."""
 
 
 class Request(NamedTuple):

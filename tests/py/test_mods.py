@@ -42,6 +42,7 @@ FLOAT_OPS = {
     "roots": lambda x: x.abs().sqrt() + (x * x + 1).rsqrt() + 1 / (2 + x.abs()) + x.square(),
     "waves": lambda x: x.sin() + torch.cos(x) + x.atan() + x.erf(),
     "activations": lambda x: F.gelu(x) + F.silu(x) + F.relu(x) + F.softplus(x) + F.leaky_relu(x, 0.1) + F.elu(x),
+    "gates": lambda x: F.logsigmoid(x) + F.hardtanh(x) + F.mish(x),
     "others": lambda x: torch.add(x, 2, alpha=3) + x % 1.5 + torch.lerp(x, -x, 0.25) + x.bfloat16().float(),
 }
 

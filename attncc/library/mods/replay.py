@@ -30,6 +30,8 @@ _MOVES = {
     *("permute", "transpose", "t", "select", "slice", "flip", "cat", "stack"),
 }
 _FILLS = {"new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
+_UNTAGGED = {"leaky_relu", "log_sigmoid_forward"}
+"""Elementwise ops that not every version of PyTorch tags as such."""
 _NARROW = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.int16: "int16", torch.int8: "int8"}
 _NARROW[torch.uint8] = "uint8"
 _SPELLINGS = dict(torch=torch, getitem=operator.getitem, slice=slice, Ellipsis=..., inf=math.inf, nan=math.nan)
@@ -180,7 +182,7 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _reduced(name, result, *args, **kwargs)
     if name in rules.RULES | rules.COMPARISONS | rules.CHOICES and not kwargs.get("decimals"):
         return _elementwise(name, _sample(func, args, kwargs), args, kwargs)
-    if torch.Tag.pointwise in func.tags and func in decomposition_table:
+    if (torch.Tag.pointwise in func.tags or name in _UNTAGGED) and func in decomposition_table:
         return decomposition_table[func](*args, **kwargs)
     written_in_torch = torch._C.DispatchKey.CompositeExplicitAutograd
     if func.namespace not in ("aten", "prims") and func.has_kernel_for_dispatch_key(written_in_torch):

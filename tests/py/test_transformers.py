@@ -1,0 +1,135 @@
+"""The transformers backend gives eager attention's logits and greedy tokens."""
+
+import copy
+
+import pytest
+import torch
+
+import attncc
+from attncc.cli.compare import max_error
+
+transformers = pytest.importorskip("transformers")
+
+TINY = dict(
+    vocab_size=96,
+    hidden_size=64,
+    intermediate_size=64,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=16,
+    initializer_range=0.2,
+    pad_token_id=0,
+    bos_token_id=1,
+    eos_token_id=None,
+)
+
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**TINY),
+    "gemma2": lambda: transformers.Gemma2Config(
+        **TINY, sliding_window=8, attn_logit_softcapping=2.0, query_pre_attn_scalar=10
+    ),
+    "gpt_oss": lambda: transformers.GptOssConfig(**TINY, sliding_window=8, num_local_experts=2, num_experts_per_tok=2),
+}
+
+
+def three_ways(model, device):
+    """The model on attncc in float16, and on eager attention in float16 and in float32."""
+    attncc.register_transformers()
+    models = []
+    for name, dtype in (("attncc", torch.float16), ("eager", torch.float16), ("eager", torch.float32)):
+        models.append(copy.deepcopy(model).half().to(device, dtype).eval())
+        models[-1].set_attn_implementation(name)
+        assert models[-1].config._attn_implementation == name
+    return models
+
+
+def tiny(config, device, kind=transformers.AutoModelForCausalLM):
+    torch.manual_seed(0)
+    return three_ways(kind.from_config(config), device)
+
+
+def prompt(length, padding, device):
+    tokens = torch.randint(2, 96, (2, length), generator=torch.Generator().manual_seed(0)).to(device)
+    real = torch.arange(length, device=device) >= torch.tensor([[0], [padding]], device=device)
+    return dict(input_ids=tokens * real, attention_mask=real.long())
+
+
+@torch.no_grad()
+def assert_like_eager(models, inputs, where=...):
+    """The error against float32 is no more than twice that of eager attention in the same type."""
+    ours, eager, exact = (model(**inputs)[0][where] for model in models)
+    assert max_error(ours, exact) <= 2 * max_error(eager, exact)
+
+
+def assert_same_tokens(models, inputs, count=4, **options):
+    ours, _, exact = (model.generate(**inputs, max_new_tokens=count, do_sample=False, **options) for model in models)
+    assert ours.tolist() == exact.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "length"),
+    [("llama", 150), ("gemma2", 20), ("gpt_oss", 20)]
+    + [pytest.param(name, 150, marks=pytest.mark.slow) for name in ("gemma2", "gpt_oss")],
+)
+def test_a_left_padded_batch(name, length, device):
+    models, inputs = tiny(CONFIGS[name](), device), prompt(length, 7, device)
+    assert_like_eager(models, inputs, inputs["attention_mask"].bool())
+    assert_same_tokens(models, inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_static_cache(name, device):
+    options = dict(cache_implementation="static", disable_compile=True)
+    assert_same_tokens(tiny(CONFIGS[name](), device), prompt(20, 7, device), **options)
+
+
+@pytest.mark.slow
+def test_sequences_packed_by_their_positions(device):
+    positions = torch.cat([torch.arange(n, device=device) for n in (50, 100)])[None]
+    inputs = dict(input_ids=prompt(150, 0, device)["input_ids"][:1], position_ids=positions, use_cache=False)
+    assert_like_eager(tiny(CONFIGS["llama"](), device), inputs)
+
+
+@pytest.mark.slow
+def test_a_dense_mask(device):
+    keep = torch.ones(20, 20, dtype=torch.bool, device=device).tril(3)
+    mask = torch.where(keep, 0.0, -torch.inf).expand(2, 1, 20, 20).half()
+    assert_like_eager(tiny(CONFIGS["llama"](), device), prompt(20, 0, device) | dict(attention_mask=mask))
+
+
+@pytest.mark.slow
+def test_an_encoder_and_decoder_with_position_biases(device):
+    config = transformers.T5Config(vocab_size=96, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2)
+    inputs = prompt(80, 7, device) | dict(decoder_input_ids=prompt(9, 0, device)["input_ids"])
+    assert_like_eager(tiny(config, device, transformers.AutoModelForSeq2SeqLM), inputs)
+
+
+@pytest.mark.slow
+def test_a_compiled_model(device):
+    models, inputs = tiny(CONFIGS["llama"](), device), prompt(150, 7, device)
+    models[0] = torch.compile(models[0], fullgraph=True, backend="aot_eager")
+    assert_like_eager(models, inputs, inputs["attention_mask"].bool())
+
+
+@pytest.mark.slow
+def test_a_pretrained_model(device):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        models = three_ways(transformers.AutoModelForCausalLM.from_pretrained(name), device)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    texts = ["The capital of France is", "Count with me: " + " ".join(map(str, range(1, 30)))]
+    inputs = tokenizer(texts, return_tensors="pt", padding=True).to(device)
+    assert_like_eager(models, inputs, inputs["attention_mask"].bool())
+    assert_same_tokens(models, inputs, 8)
+
+
+@pytest.mark.parametrize("name", ["dropout", "output_attentions", "indices"])
+def test_what_is_not_supported_raises(name):
+    attncc.register_transformers()
+    x = torch.zeros(1, 2, 4, 16, dtype=torch.float16)
+    with pytest.raises(attncc.LaunchError, match=f"does not support `{name}`"):
+        transformers.AttentionInterface()["attncc"](torch.nn.Module(), x, x, x, None, **{name: 0.5})
