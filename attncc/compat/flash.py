@@ -24,7 +24,10 @@ def _attend(
     splits: int | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`spare_keys` gives how many more keys there are than queries: a number, or a tensor of one for each sequence."""
-    if not isinstance(window_size, (tuple, list)) or [isinstance(x, (int, torch.SymInt)) for x in window_size] != [True] * 2:
+    if (
+        not isinstance(window_size, (tuple, list))
+        or [isinstance(x, (int, torch.SymInt)) for x in window_size] != [True] * 2
+    ):
         raise LaunchError(f"`window_size` must be a pair of integers, not {window_size!r}")
     before, after = [None if reach < 0 else reach for reach in window_size]
     score_mod = None
@@ -106,7 +109,9 @@ def _append(cache: torch.Tensor, new: torch.Tensor, lengths: torch.Tensor, table
         raise LaunchError(f"{message}, or the cache of {cache.dtype} {list(cache.shape)}")
     capacity = cache.shape[1] * (1 if table is None else table.shape[1])
     if lengths.is_cpu and not torch.compiler.is_compiling() and (lengths + new.shape[1] > capacity).any():
-        raise LaunchError(f"a cache of {capacity} keys that holds {lengths.tolist()} has no room for {new.shape[1]} more")
+        raise LaunchError(
+            f"a cache of {capacity} keys that holds {lengths.tolist()} has no room for {new.shape[1]} more"
+        )
     positions = lengths.long()[:, None] + torch.arange(new.shape[1], device=new.device)
     if table is None:
         cache[torch.arange(new.shape[0], device=new.device)[:, None], positions] = new

@@ -25,13 +25,16 @@ class Launch:
         self._leaves = _flatten(fixed, [])
         self._launchers: dict[Hashable, Launcher] = {}
 
+    def arguments(self, first: Sequence[Any]) -> list[Any]:
+        return _flatten(first, []) + self._leaves
+
     def __call__(self, device: torch.device, *args: Any, integers: Sequence[int] = ()) -> None:
         """The tensors must have the same specs at every call. `integers` are those among the arguments."""
         if 0 in self.grid:
             return
         widths = tuple([-(2**31) <= number < 2**31 for number in integers])
         if (launcher := self._launchers.get(widths)) is not None:
-            launcher(_flatten(args, []) + self._leaves, self.grid, device.index)
+            launcher(self.arguments(args), self.grid, device.index)
             return
         compiled = self.kernel[self.grid](*args, *self.fixed)
         if device.type == "cuda":

@@ -101,7 +101,9 @@ class Thread:
             return None if args[2] is None else args[1 - args[2]]
         if name == "and" and 0 in args:
             return 0
-        if None in args or not all(re.fullmatch(r"[sub]\d+|pred|lo|hi|wide|sync|idx|param|[egln][eqt]", x) for x in parts):
+        if None in args or not all(
+            re.fullmatch(r"[sub]\d+|pred|lo|hi|wide|sync|idx|param|[egln][eqt]", x) for x in parts
+        ):
             return None
         args = [_wrap(arg, type_) for arg in args]
         if name == "setp":
@@ -157,4 +159,6 @@ def follow(program, thread, events_of, expected, stops):
                 done += len(events)
                 thread.execute(instruction if runs else instruction._replace(opcode="unknown.b32"))
     done, found = furthest
-    raise AssertionError(f"after {expected[max(done - 3, 0) : done]}, the IR has {expected[done:][:1]} and the PTX {found}")
+    raise AssertionError(
+        f"after {expected[max(done - 3, 0) : done]}, the IR has {expected[done:][:1]} and the PTX {found}"
+    )

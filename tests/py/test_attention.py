@@ -92,7 +92,9 @@ def _misaligned(x):
 
 def _amid_nans(x):
     room = nans(*(size + 8 for size in x.shape), device=x.device)
-    return room[tuple(slice(8, None) if axis == 3 else slice(1, size + 1) for axis, size in enumerate(x.shape))].copy_(x)
+    return room[tuple(slice(8, None) if axis == 3 else slice(1, size + 1) for axis, size in enumerate(x.shape))].copy_(
+        x
+    )
 
 
 LAYOUTS = {

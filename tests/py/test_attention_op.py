@@ -120,7 +120,14 @@ def every_kernel(q, k, v, owner, slopes, offsets, lengths):
 
 def gpu_inputs(size):
     q, k, v = (x.roll(size, 2) for x in qkv(16384, device="cuda"))
-    return q, k, v, *captured(16384, size, "cuda"), integers(0, size, 16384, device="cuda"), integers(size, device="cuda")
+    return (
+        q,
+        k,
+        v,
+        *captured(16384, size, "cuda"),
+        integers(0, size, 16384, device="cuda"),
+        integers(size, device="cuda"),
+    )
 
 
 @pytest.mark.gpu

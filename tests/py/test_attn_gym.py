@@ -42,7 +42,9 @@ MASKS = {
     "shared prefix": lambda d: masks.generate_shared_prefix_mask_mod(offsets(d), torch.tensor([0, 0, 2, 0], device=d)),
     "batchify": lambda d: batchify.batchify_mask_mod(masks.causal_mask, 100),
     "block diffusion": lambda d: masks.generate_block_diffusion_mask(L // 2, 16),
-    "flamingo": lambda d: generate_vision_cross_attention_mask_mod(torch.tensor([[0, 90], [70, 200]], device=d), L // 2),
+    "flamingo": lambda d: generate_vision_cross_attention_mask_mod(
+        torch.tensor([[0, 90], [70, 200]], device=d), L // 2
+    ),
     "jetspec tree": lambda d: masks.generate_jetspec_tree_causal_mask_mod(30, below(2, L, L, device=d)),
     "jetspec training": lambda d: masks.generate_jetspec_training_mask_mod(30, 16),
     "natten": lambda d: natten.generate_natten(16, 16, 5, 3),

@@ -71,7 +71,9 @@ def test_scaled_dot_product_attention(name, device):
     inputs = qkv(100, 144, device, batch=2, heads=4, kv_heads=2)
     actual = compat.scaled_dot_product_attention(*inputs, enable_gqa=True, **SDPA[name](device))
     options = {key: x.double() if name == "floats" else x for key, x in SDPA[name]("cpu").items()}
-    assert_close(actual, F.scaled_dot_product_attention(*(x.cpu().double() for x in inputs), enable_gqa=True, **options))
+    assert_close(
+        actual, F.scaled_dot_product_attention(*(x.cpu().double() for x in inputs), enable_gqa=True, **options)
+    )
 
 
 @pytest.mark.parametrize("leading", [[(), ()], [(2,), (2,)], [(3, 1, 2), (2, 1)]])

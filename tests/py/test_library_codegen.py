@@ -1,0 +1,110 @@
+"""What the library's kernels compile to, and what a warm launch hands to the driver. None of this needs a GPU."""
+
+import re
+
+import pytest
+import torch
+from library_support import integers, qkv
+from support import remarks
+from test_codegen import compiled as compiled_example
+from test_codegen import main_loops
+
+import attncc
+from attncc.frontend.trace import flattened
+from attncc.library.launch import Launch
+from attncc.runtime import cuda
+
+Q, K, V = qkv(256, dim=128, heads=4, kv_heads=2)
+OWNER, OFFSETS, LENGTHS = torch.arange(256).int() // 100, integers(0, 9, 256, device="cpu"), integers(9, device="cpu")
+
+
+def alibi(score, b, h, i, j):
+    return score + torch.exp2(-8.0 * (h + 1) / 32) * (j - i)
+
+
+CALLS = {
+    "causal": lambda: attncc.attention(Q, K, V, causal=True),
+    "documents": lambda: attncc.attention(Q, K, V, mask_mod=lambda b, h, i, j: (OWNER[i] == OWNER[j]) & (i >= j)),
+    "decoding": lambda: attncc.attention(Q[:, :, :1], K, V, kv_lengths=LENGTHS, splits=2),
+    "packed": lambda: attncc.packed_attention(*(x[0].transpose(0, 1) for x in (Q, K, V)), OFFSETS, causal=True),
+    "alibi": lambda: attncc.attention(Q, K, V, score_mod=alibi, mask_mod=lambda b, h, i, j: i >= j),
+    "softcap": lambda: attncc.attention(Q, K, V, causal=True, softcap=50.0),
+    "window": lambda: attncc.attention(Q, K, V, window=100),
+    "paged": lambda: attncc.attention(Q[:, :, :1], K, V, page_table=integers([0, 0], device="cpu")),
+}
+QUICK = [("documents", "sm90"), ("decoding", "sm90"), ("causal", "sm100")]
+
+
+def launches(name, arch, monkeypatch):
+    """The call's kernels, each with its arguments and grid. They are compiled, and not run."""
+    found = []
+
+    def compile_only(launch, device, *args, integers=()):
+        leaves = list(flattened((*args, *launch.fixed)))
+        assert all(a is b for a, b in zip(launch.arguments(args), leaves, strict=True))
+        found.append((launch.kernel.compile(*args, *launch.fixed, arch=arch), leaves, launch.grid))
+
+    monkeypatch.setattr(Launch, "__call__", compile_only)
+    CALLS[name]()
+    return found
+
+
+def assert_parameters_match_the_ptx(kernel, leaves, grid):
+    declared = re.search(r"\.entry \w+\((.*?)\)", kernel.ptx, re.DOTALL)[1]
+    sizes = [int(bits) // 8 * int(count or 1) for bits, count in re.findall(r"\.[bfus](\d+) [^,\[]*\[?(\d*)", declared)]
+    expected = []
+    for parameter in kernel._launcher.binary.parameters:
+        rank = len(parameter.tensor_map.box) if parameter.tensor_map else 0
+        expected += [128, *[4] * rank, *[8] * rank] if rank else [4 if parameter.kind.endswith("32") else 8]
+    assert sizes == [*expected, 8, 8]
+    launcher = kernel._launcher
+    launcher.layout.pack_into(launcher.buffer, 0, *launcher.evaluate(leaves, grid, torch.zeros(1)))
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [
+        pytest.param(name, arch, marks=() if (name, arch) in QUICK else pytest.mark.slow)
+        for name in CALLS
+        for arch in ("sm90", "sm100")
+    ],
+)
+def test_every_kernel_keeps_its_schedule_and_can_be_launched(name, arch, monkeypatch):
+    monkeypatch.setattr(cuda, "encode_tensor_map", lambda *_: bytes(128))
+    found = launches(name, arch, monkeypatch)
+    for launch in found:
+        assert_parameters_match_the_ptx(*launch)
+    (kernel,) = (kernel for kernel, _, _ in found if kernel.report.specialised)
+    assert "the mask is applied only to tiles that it may cut" in remarks(kernel)
+    assert "pointers are used" not in remarks(kernel)
+    assert kernel.report.schedule == "default"
+    if arch == "sm90":
+        assert "runs under the next step's vector work" in remarks(kernel)
+        assert "rescaling is optimistic" in remarks(kernel)
+        assert not kernel.report.serialised
+        assert (loops := main_loops(kernel.sass))
+        assert not re.search(r"\b(STL|LDL)", "\n".join(loops))
+
+
+def usual_step(sass):
+    """The instructions and the jumps of a step of the first main loop, if each forward jump is taken."""
+    start = main_loops(sass)[0].splitlines()
+    code = [(int(m[1], 16), m[2]) for m in re.finditer(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+    first = next(i for i in range(len(code)) if [text for _, text in code[i : i + len(start)]] == start)
+    count, jumps, resume, end = 0, 0, 0, code[first + len(start) - 1][0]
+    for at, text in code[first : first + len(start)]:
+        if at >= resume:
+            count += 1
+            if (target := re.search(r"BRA .*0x([0-9a-f]+)", text)) and at < int(target[1], 16) <= end:
+                jumps, resume = jumps + 1, int(target[1], 16)
+    return count, jumps
+
+
+def test_a_causal_step_costs_what_the_examples_does(monkeypatch):
+    ((kernel, _, _),) = launches("causal", "sm90", monkeypatch)
+    (count, jumps), (example_count, example_jumps) = (
+        usual_step(kernel.sass),
+        usual_step(compiled_example("causal").sass),
+    )
+    assert jumps == example_jumps
+    assert count <= 1.03 * example_count
