@@ -46,7 +46,9 @@ def as_example(module: ModuleType) -> dict[str, Any]:
 def _launch(inputs: dict[str, Any]) -> Any:
     causal, window, sinks, *others = (inputs.get(name, default) for name, default in _OPTIONS.items())
     try:
-        request = api.make_request(Inputs(*(inputs[x] for x in "qkv"), sinks), api.band_of(causal, window), *others)
+        request = api.make_request(
+            Inputs(inputs["q"], inputs["k"], inputs["v"], sinks), api.band_of(causal, window), *others
+        )
         plan, tensors, numbers = forward.stage(request)
     except ModError as error:
         raise explain_error(error, inputs["score_mod"], inputs["mask_mod"], inputs["q"].device) from None

@@ -38,7 +38,7 @@ def _from_block_mask(mask: BlockMask, shape: tuple[int, ...]) -> LiveTiles | Mas
     if rows % BLOCK == 0 and keys % BLOCK == 0:
         return tiles
 
-    cut, whole = [_listed(*tiles.lists[i : i + 2], (shape[3] + keys - 1) // keys) for i in (0, 2)]
+    cut, whole = [_listed(tiles.lists[i], tiles.lists[i + 1], (shape[3] + keys - 1) // keys) for i in (0, 2)]
     is_cut, is_whole = [dense.reader("block_mask", x, (*shape[:2], *x.shape[2:])) for x in (cut, whole)]
 
     def mask_mod(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:

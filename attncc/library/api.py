@@ -145,17 +145,18 @@ def make_request(
     splits: int | None = None,
 ) -> Request:
     """`band` is how many keys a query sees before and after its own position."""
-    for name, x in zip(Inputs._fields[3:], inputs[3:], strict=True):
+    for index, x in enumerate(inputs):
         if x is not None and not isinstance(x, torch.Tensor):
-            raise LaunchError(f"`{name}` must be a tensor, not a {type(x).__name__}")
+            raise LaunchError(f"`{Inputs._fields[index]}` must be a tensor, not a {type(x).__name__}")
     if inputs.page_table is not None:
         check_ranks("[batch, pages]", page_table=inputs.page_table)
     for name, x in (("scale", scale), ("softcap", softcap)):
         if x is not None and not isinstance(x, (int, float, torch.SymFloat)):
             raise LaunchError(f"`{name}` must be a Python number, not a {type(x).__name__}")
     device, lists, block = inputs.q.device, [], (BLOCK, BLOCK)
-    if device.type in ("cuda", "cpu") and torch.is_autocast_enabled(device.type):
-        inputs = Inputs(*[x.to(torch.get_autocast_dtype(device.type)) for x in inputs[:3]], *inputs[3:])
+    if torch.is_autocast_enabled(kind := "cuda" if inputs.q.is_cuda else "cpu"):
+        q, k, v = [x.to(torch.get_autocast_dtype(kind)) for x in inputs[:3]]
+        inputs = Inputs(q, k, v, *inputs[3:])
     if isinstance(mask_mod, LiveTiles):
         if inputs.q_offsets is not None:
             raise LaunchError("live tiles are for batches that are not packed", way_out="pass the `mask_mod` itself")

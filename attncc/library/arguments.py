@@ -1,15 +1,19 @@
 """What the library's kernels are given. A field that is None compiles its feature out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import triton
 import triton.language as tl
 
 # In a kernel: a scalar, a tile or a pointer. On the host: the number or the tensor that becomes one.
 if TYPE_CHECKING:
-    Value = Any
+    Value = Constant = Any
+    helper: Callable[[Callable[..., Any]], Any]  # Triton's own annotation says that a helper never returns
 else:
     Value = tl.tensor  # Triton evaluates annotations, and accepts only its own types
+    Constant, helper = tl.constexpr, triton.jit
 
 
 class TileLists(NamedTuple):

@@ -1,10 +1,9 @@
 """The small kernels around attention. They have no matmul to schedule, so Triton's own back end compiles them."""
 
-import triton
 import triton.language as tl
 
 from attncc.library import tiles
-from attncc.library.arguments import Scalars, Strides, Tensors, Value
+from attncc.library.arguments import Constant, Scalars, Strides, Tensors, Value, helper
 from attncc.library.kernels import NEVER, UNSPECIALISED
 from attncc.library.unscheduled import unscheduled
 
@@ -13,14 +12,14 @@ _SCANNED = tl.constexpr(256)
 _KEPT, _HIDDEN = tl.constexpr(1), tl.constexpr(2)
 
 
-@triton.jit
+@helper
 def _either(a: Value, b: Value) -> Value:
     return a | b
 
 
 @unscheduled(warps=8, do_not_specialize=UNSPECIALISED)
 def find_live_tiles(
-    t: Tensors, numbers: Value, layouts: Value, n: Scalars, mask_mod: tl.constexpr, BLOCK: tl.constexpr
+    t: Tensors, numbers: Value, layouts: Value, n: Scalars, mask_mod: Constant, BLOCK: Constant
 ) -> None:
     """Evaluate the mask block by block, and list the blocks in which it keeps something."""
     work, h = tiles.locate(t, n, tl.program_id(0) * BLOCK), tl.program_id(1)
@@ -45,7 +44,7 @@ def find_live_tiles(
     tl.store(t.lists.cut_counts + row, cut_count)
 
 
-@triton.jit
+@helper
 def _span(offsets: Value, sequence: Value, sequences: Value, total: Value) -> Value:
     """The start and length of a packed sequence, clamped so that wrong offsets cannot lead outside the tensors.
 
@@ -57,14 +56,14 @@ def _span(offsets: Value, sequence: Value, sequences: Value, total: Value) -> Va
     return start, end.to(tl.int32) - start
 
 
-@triton.jit
+@helper
 def _keys_of(offsets: Value, sequence: Value, sequences: Value, total: Value) -> Value:
     start, length = _span(offsets, sequence, sequences, total)
     return start, tl.where((sequence >= 0) & (sequence < sequences), length, 0)
 
 
 @unscheduled(warps=4, do_not_specialize=["sizes"])
-def order_work(work: Value, q_offsets: Value, kv_offsets: Value, sizes: Value, ROWS: tl.constexpr) -> None:
+def order_work(work: Value, q_offsets: Value, kv_offsets: Value, sizes: Value, ROWS: Constant) -> None:
     """Write a `Work` for each tile of one sequence. Programs run from the last slot down: most keys first.
 
     The tokens outside every sequence count as two more, which have no keys, so that their output is 0.
@@ -92,7 +91,7 @@ def order_work(work: Value, q_offsets: Value, kv_offsets: Value, sizes: Value, R
 
 @unscheduled(warps=4, do_not_specialize=["strides", "splits"])
 def merge_splits(
-    parts: Value, part_lse: Value, out: Value, lse: Value, strides: Strides, splits: Value, DIM: tl.constexpr
+    parts: Value, part_lse: Value, out: Value, lse: Value, strides: Strides, splits: Value, DIM: Constant
 ) -> None:
     """Weigh each split's output by its share of the denominator. The grid is (queries, heads, batch)."""
     q_idx, h, b = tl.program_id(0), tl.program_id(1), tl.program_id(2)

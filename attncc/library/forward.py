@@ -13,7 +13,7 @@ from attncc.library.request import BLOCK, Request, Spec, check_contents, check_d
 from attncc.runtime import cuda
 from attncc.simulator import settings
 
-_NO_TENSORS = Tensors(*[None] * (len(Tensors._fields) - 1), ())
+_NO_TENSORS = Tensors._make([None] * len(Tensors._fields))._replace(captured=())
 
 
 def _spec(x: torch.Tensor | None) -> Any:
@@ -23,11 +23,12 @@ def _spec(x: torch.Tensor | None) -> Any:
 
 def _beside(captured: Sequence[torch.Tensor], device: torch.device) -> tuple[torch.Tensor, ...]:
     """As everywhere in PyTorch, a CPU tensor of no dimensions may meet tensors on a GPU."""
-    moved = (x.is_cpu and x.ndim == 0 and device.type != "cpu" for x in captured)
-    return tuple(
-        torch.full((), x.item(), dtype=x.dtype, device=device) if move else x
-        for x, move in zip(captured, moved, strict=True)
-    )
+    return tuple([x if x.ndim or x.device == device else _moved(x, device) for x in captured])
+
+
+def _moved(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy would make the host wait."""
+    return torch.full((), x.item(), dtype=x.dtype, device=device) if x.is_cpu else x
 
 
 def _search(search: Search, tensors: Tensors, numbers: Any, device: torch.device) -> TileLists:
@@ -66,12 +67,12 @@ def stage(request: Request) -> tuple[Plan, Tensors, Any]:
     inputs, options, lists, captured, integers, floats = request
     device = inputs.q.device
     captured = _beside(captured, device) if captured else ()
-    sms = cuda.device(device.index).sms if device.type == "cuda" else settings.current.get().sms
+    sms = cuda.device(device.index).sms if inputs.q.is_cuda else settings.current.get().sms
     plan = plan_for(options, sms, len(lists), *map(_spec, (*inputs, *lists, *captured)))
     if isinstance(plan, list):
         copies = {name: getattr(inputs, name).clone(memory_format=torch.contiguous_format) for name in plan}
         return stage(request._replace(inputs=inputs._replace(**copies)))
-    if device.type == "cpu":
+    if inputs.q.is_cpu:
         check_contents(inputs)
 
     q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets = inputs
@@ -93,7 +94,7 @@ def stage(request: Request) -> tuple[Plan, Tensors, Any]:
 
 def _outputs(plan: Plan, q: torch.Tensor, splits: int) -> tuple[torch.Tensor, torch.Tensor]:
     batch, heads, rows, dim = plan.out
-    lse = q.new_empty((splits * batch, heads, rows), dtype=torch.float32)
+    lse = q.new_empty(splits * batch, heads, rows, dtype=torch.float32)
     if splits > 1:
         return lse.new_empty((splits * batch, heads, rows, dim)), lse
     return q.new_empty_strided(plan.out, plan.out_strides), lse

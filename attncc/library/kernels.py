@@ -4,12 +4,11 @@ Both take the tensors `t`, the numbers that the mods use, the sizes and strides 
 captured, the other scalars `n`, the mods themselves and a `Tiling`.
 """
 
-import triton
 import triton.language as tl
 
 from attncc.kernel import jit
 from attncc.library import tiles
-from attncc.library.arguments import Scalars, Tensors, Value, Work
+from attncc.library.arguments import Constant, Scalars, Tensors, Value, Work, helper
 
 NEVER = tl.constexpr(float("-inf"))
 
@@ -17,12 +16,12 @@ UNSPECIALISED = ["numbers", "n"]
 """No length or stride causes a compilation, except that those of captured tensors fall into alignment classes."""
 
 
-@triton.jit
+@helper
 def _tanh(x: Value) -> Value:
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
 
-@triton.jit
+@helper
 def _attend(
     query: Value,
     h: Value,
@@ -39,6 +38,7 @@ def _attend(
 ) -> Value:
     """The online softmax of a tile of queries over its share of the keys. `h` and `q_idx` are those of its rows."""
     first, end = tiles.band_of_tile(n, work, T.rows, T.keys)
+    row, whole_count = 0, 0
     if t.lists is not None:  # then the range counts the keys of the listed blocks
         row = tiles.list_row(t, n, work, first_head, T.list_rows)
         whole_count = tl.load(t.lists.whole_counts + row)
@@ -76,7 +76,7 @@ def _attend(
     return m, l, acc
 
 
-@triton.jit
+@helper
 def _normalise(state: Value, sink: Value) -> Value:
     """The output and the LSE. A sink is one more score, whose value is 0."""
     m, l, acc = state
@@ -97,9 +97,9 @@ def prefill(
     numbers: Value,
     layouts: Value,
     n: Scalars,
-    score_mod: tl.constexpr,
-    mask_mod: tl.constexpr,
-    T: tl.constexpr,
+    score_mod: Constant,
+    mask_mod: Constant,
+    T: Constant,
 ) -> None:
     """A tile's rows are consecutive queries of one head. The grid is (tiles, heads, batch), or (work, heads)."""
     work, h = tiles.locate(t, n, tl.program_id(0) * T.rows), tl.program_id(1)
@@ -121,9 +121,9 @@ def decode(
     numbers: Value,
     layouts: Value,
     n: Scalars,
-    score_mod: tl.constexpr,
-    mask_mod: tl.constexpr,
-    T: tl.constexpr,
+    score_mod: Constant,
+    mask_mod: Constant,
+    T: Constant,
 ) -> None:
     """A tile's rows are the heads that share keys, query after query, so that the keys are read once.
 

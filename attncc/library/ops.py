@@ -11,6 +11,8 @@ from attncc.library import forward
 from attncc.library.plan import LIST_WIDTH, cdiv, output_strides
 from attncc.library.request import BLOCK, Inputs, Options, Request
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
 
 @torch.library.custom_op("attncc::attention", mutates_args=())
 def _attention(
@@ -87,21 +89,18 @@ _live_tiles = torch.library.custom_op("attncc::live_tiles", forward.find_live_ti
 def _(captured: Any, integers: Any, floats: Any, tape: str, sizes: Sequence[int], device: Any) -> list[torch.Tensor]:
     batch, heads, q_len, kv_len = sizes
     counts = (batch, heads, cdiv(q_len, BLOCK))
-    width = torch.sym_max(torch.sym_min(cdiv(kv_len, BLOCK), LIST_WIDTH), 1)
+    width: Any = torch.sym_max(torch.sym_min(cdiv(kv_len, BLOCK), LIST_WIDTH), 1)
     return [torch.empty(shape, dtype=torch.int32, device=device) for shape in (counts, (*counts, width)) * 2]
 
 
 def _is_watched(tensors: Sequence[torch.Tensor | None]) -> bool:
     """Whether anything in PyTorch needs to see the op. If not, the dispatcher's time is saved."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
-    if torch._C._are_functorch_transforms_active():
-        return True
-    records = torch.is_grad_enabled()
-    return any(x is not None and ((records and x.requires_grad) or type(x) not in _PLAIN) for x in tensors)
-
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+    for x in tensors:
+        if x is not None and (type(x) not in _PLAIN or (x.requires_grad and torch.is_grad_enabled())):
+            return True
+    return torch._C._are_functorch_transforms_active()
 
 
 def _has_tangent(x: torch.Tensor | None) -> bool:

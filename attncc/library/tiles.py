@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attncc.library.arguments import Scalars, Strides, Tensors, Value, Work
+from attncc.library.arguments import Constant, Scalars, Strides, Tensors, Value, Work, helper
 
 WORK_FIELDS = tl.constexpr(len(Work._fields))
 
@@ -14,7 +14,7 @@ def padded(head_dim: int) -> int:
     return max(1 << (head_dim - 1).bit_length(), 16)
 
 
-@triton.jit
+@helper
 def locate(t: Tensors, n: Scalars, first_row: Value) -> Work:
     """A packed batch has a table of work. Otherwise the grid's last axis is the batch."""
     if t.work is not None:
@@ -29,7 +29,7 @@ def locate(t: Tensors, n: Scalars, first_row: Value) -> Work:
     return Work(b, first_row, q_start, q_len, kv_start, kv_len)
 
 
-@triton.jit
+@helper
 def in_band(n: Scalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
     """Whether a key exists, and is within `before` and `after` of the query. The last query faces the last key."""
     position = q_idx + (work.kv_len - work.q_len)
@@ -39,8 +39,8 @@ def in_band(n: Scalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
     return keep
 
 
-@triton.jit
-def band_of_tile(n: Scalars, work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr) -> Value:
+@helper
+def band_of_tile(n: Scalars, work: Work, ROWS: Constant, KEYS: Constant) -> Value:
     """The range of keys that a tile of queries may see. It starts at a multiple of `KEYS`."""
     position, first, end = work.first_row + (work.kv_len - work.q_len), 0, work.kv_len
     if n.before is not None:
@@ -50,13 +50,13 @@ def band_of_tile(n: Scalars, work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr)
     return first, end
 
 
-@triton.jit
-def list_row(t: Tensors, n: Scalars, work: Work, h: Value, ROWS: tl.constexpr) -> Value:
+@helper
+def list_row(t: Tensors, n: Scalars, work: Work, h: Value, ROWS: Constant) -> Value:
     block = work.first_row // ROWS if t.work is None else tl.program_id(0)
     return work.b.to(tl.int64) * n.lists.batch_stride + h * n.lists.head_stride + block
 
 
-@triton.jit
+@helper
 def listed_block(t: Tensors, n: Scalars, row: Value, index: Value, whole_count: Value) -> Value:
     """The block of keys at an index of the two lists, the whole blocks coming first."""
     whole, rest = index < whole_count, index - whole_count
@@ -66,39 +66,39 @@ def listed_block(t: Tensors, n: Scalars, row: Value, index: Value, whole_count: 
     return tl.where(whole, whole_block, cut_block)
 
 
-@triton.jit
+@helper
 def _aligned(stride: Value) -> Value:
     return tl.multiple_of(stride.to(tl.int64), 8)
 
 
-@triton.jit
+@helper
 def address(x: Value, strides: Strides, b: Value, h: Value, row: Value) -> Value:
     """Where a row of Q, K, V or the output starts."""
     return x + (b * _aligned(strides.batch) + h * _aligned(strides.head) + row * _aligned(strides.row))
 
 
-@triton.jit
-def describe(start: Value, strides: Strides, length: Value, ROWS: tl.constexpr, DIM: tl.constexpr) -> Value:
+@helper
+def describe(start: Value, strides: Strides, length: Value, ROWS: Constant, DIM: Constant) -> Value:
     """A descriptor that ends with the sequence, since what lies beyond may be NaN, or another sequence's output."""
-    return tl.make_tensor_descriptor(start, [length, DIM], [strides.row, 1], [ROWS, padded(DIM)])
+    return tl.make_tensor_descriptor(start, [length, DIM], [strides.row, 1], [ROWS, padded(DIM)])  # pyright: ignore[reportArgumentType]
 
 
-@triton.jit
-def gather(starts: Value, present: Value, DIM: tl.constexpr) -> Value:
+@helper
+def gather(starts: Value, present: Value, DIM: Constant) -> Value:
     columns = tl.arange(0, padded(DIM))[None, :]
     return tl.load(starts[:, None] + columns, present[:, None] & (columns < DIM), 0.0)
 
 
-@triton.jit
-def _page(t: Tensors, n: Scalars, work: Work, key: Value, PAGE: tl.constexpr) -> Value:
+@helper
+def _page(t: Tensors, n: Scalars, work: Work, key: Value, PAGE: Constant) -> Value:
     """Clamped, so that a wrong table cannot lead outside the pool."""
     page = tl.load(t.page_table + work.b.to(tl.int64) * n.table_stride + key // PAGE, key < work.kv_len, 0)
     return tl.maximum(tl.minimum(page, n.pages - 1), 0)
 
 
-@triton.jit
+@helper
 def load_keys(
-    x: Value, strides: Strides, DIM: tl.constexpr, t: Tensors, n: Scalars, work: Work, h: Value, start: Value, T: Value
+    x: Value, strides: Strides, DIM: Constant, t: Tensors, n: Scalars, work: Work, h: Value, start: Value, T: Value
 ) -> Value:
     """The tile of K or V that begins at key `start`, with zeros past the end of the sequence."""
     if T.page_size is None:

@@ -1,6 +1,6 @@
 """Helpers for the tests of `attncc.attention` and its relatives.
 
-A compilation takes seconds, so the tests share kernels: the head dim is 64 and the type bfloat16 unless that is the point.
+A compilation takes seconds, so the tests share kernels: most have a head dim of 64, in bfloat16.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ def integers(*values, device):
 
 @contextlib.contextmanager
 def poisoned():
-    """PyTorch's deterministic mode fills each new buffer, outputs and scratch alike, with NaN or the largest integer."""
+    """PyTorch's deterministic mode fills new outputs and scratch with NaN or the largest integer."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         yield
@@ -64,7 +64,7 @@ def _apply(scores, tensors, layouts, numbers, score_mod: tl.constexpr, SIZE: tl.
 
 
 def evaluated(score_mod, device, size=32, compare=True):
-    """A mod's value at each place of [1, 2, size, size], by its translation and by PyTorch. No attention is compiled."""
+    """A mod's value at each place of [1, 2, size, size], by its translation and by PyTorch."""
     scores = randn(1, 2, size, size, device=device, dtype=torch.float32)
     tape = record(score_mod, None, scores.device)
     helper = helpers_for(tape.text, [(x.dtype, x.shape) for x in tape.tensors]).score_mod

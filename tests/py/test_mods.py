@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,7 @@ INTEGER_OPS = {
     "booleans": lambda i, j: ((i > j) ^ (j % 2 == 0)).int() + ((i < 5) + (j < 5)) + torch.logical_and(i, j) * 2,
     "choices": lambda i, j: torch.where(i > j, i, 7) + j.masked_fill(i == 3, -1) + (3 - i) + i.new_ones(()),
     "a hash that wraps": lambda i, j: (i * 1_103_515_245 + j) % 1000,
+    "NumPy's numbers": lambda i, j: i // np.int64(3) + j * np.float64(0.5),
     "64 bits": lambda i, j: (i.long() * 2**33 + j) % 1001,
     "narrowing": lambda i, j: (i * 9 + j).to(torch.int8).int() + ((i - j) / 3).long(),
     "buckets": lambda i, j: (i / 3).floor() + (j / 7).ceil() + ((i - j) / 2).round() + (i - j).float() // 2.5,

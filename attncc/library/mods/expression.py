@@ -41,14 +41,15 @@ def argument(name: str, kind: Kind) -> Node:
 
 def constant(number: float, kind: Kind) -> Node:
     number = float(number) if kind == "float32" else int(bool(number) if kind == "int1" else number)
-    kind = "int64" if kind == "int32" and not -(2**31) <= number < 2**31 else kind
+    if kind == "int32" and not -(2**31) <= number < 2**31:
+        return constant(number, "int64")
     text = repr(number) if math.isfinite(number) else f'float("{number}")'
     return Node(f"tl.full((), {text}, tl.{kind})", (), kind, natural=number >= 0, number=number)
 
 
 def apply(template: str, *operands: Operand, kind: Kind | None = None, natural: bool = False) -> Node:
     """Numbers, and by default the result, take the type of the last node."""
-    usual = next(x.kind for x in reversed(operands) if isinstance(x, Node))
+    usual: Kind = next(x.kind for x in reversed(operands) if isinstance(x, Node))
     args = tuple(x if isinstance(x, Node) else constant(x, usual) for x in operands)
     inputs, loaded_by = (frozenset().union(*(getattr(x, field) for x in args)) for field in ("inputs", "loaded_by"))
     return Node(template, args, kind or usual, natural or (kind or usual) == "int1", None, inputs, loaded_by)

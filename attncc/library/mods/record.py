@@ -71,12 +71,15 @@ def _type_of(tape: Tape, symbol: str) -> TensorType:
 class _Traced:
     """A stand-in that costs a microsecond an op, where a tensor would cost several."""
 
+    __slots__ = ("symbol", "tape")
+
     def __init__(self, tape: Tape, symbol: str):
         self.tape, self.symbol = tape, symbol
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        traced = next(x for x in _leaves(args, kwargs or {}) if isinstance(x, _Traced))
+        leaves = args if args and type(args[0]) is _Traced else _leaves(args, kwargs or {})
+        traced = leaves[0] if type(leaves[0]) is _Traced else next(x for x in leaves if type(x) is _Traced)
         return traced.tape.call(*_known_path(function), args, kwargs or {})
 
     device = property(lambda self: self.tape.device)
@@ -106,7 +109,10 @@ def _leaves(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
 
 def _operator(name: str) -> Callable[..., Any]:
     def apply(self: _Traced, *others: Any) -> Any:
-        return self.tape.note(f"{self.symbol}.{name}({self.tape.spell(others[0], name) if others else ''})")
+        other = (
+            "" if not others else others[0].symbol if type(others[0]) is _Traced else self.tape.spell(others[0], name)
+        )
+        return self.tape.note(f"{self.symbol}.{name}({other})")
 
     return apply
 
@@ -138,7 +144,7 @@ class _EagerTape(Tape):
 
 
 class _DynamoTape(Tape):
-    """Dynamo cannot follow `~x` or `table[x, y]` unless these are tensors. Nothing reads them, so they are dead code."""
+    """Dynamo cannot follow `~x` or `table[x, y]` unless these are tensors. They end up as dead code."""
 
     def __init__(self, device: torch.device):
         super().__init__(device)

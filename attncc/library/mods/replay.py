@@ -46,7 +46,7 @@ class Symbolic(torch.Tensor):
 
     @classmethod
     def lazy(cls, dtype: torch.dtype, shape: Sequence[int], make_nodes: Callable[[], np.ndarray]) -> Self:
-        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         tensor.make_nodes = functools.cache(make_nodes)
         return tensor
 
@@ -73,7 +73,7 @@ def nodes_of(value: Any, dtype: torch.dtype) -> np.ndarray:
     return _each(lambda x: cast(x, kind_of(dtype)), elements)
 
 
-def _each(function: Callable[..., Node], *arrays: np.ndarray | None) -> np.ndarray:
+def _each(function: Callable[..., Node], *arrays: Any) -> np.ndarray:
     return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
 
 
@@ -202,7 +202,8 @@ class Replay:
             for name in {*re.findall(r"\b[tif]\d+\b", text), SCORE, *INDICES}:
                 self.values[name] = self._outside(name)
             for number, line in enumerate(text.splitlines()):
-                self._run_line(*line.split(" = ", 1), places[number] if places else None)
+                symbol, _, source = line.partition(" = ")
+                self._run_line(symbol, source, places[number] if places else None)
         return self
 
     def _outside(self, name: str) -> Symbolic:

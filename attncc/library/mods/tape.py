@@ -4,6 +4,7 @@ Mods are run at every call of attention, so a changed closure or global cannot g
 no more than take notes, in Python that `torch.compile` can follow. What they mean is worked out once, in `replay`.
 """
 
+import numbers
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -117,6 +118,10 @@ class Tape:
 
     def spell(self, value: Any, function: str) -> str:
         """Python for an argument of the function with this name."""
+        if type(value) is int or isinstance(value, torch.SymInt):
+            return _keep(self.integers, value, "i") if function in _TAKE_ANY_NUMBER else f"{int(value)}"
+        if type(value) is float:
+            return _keep(self.floats, value, "f") if function in _TAKE_ANY_FLOAT else f"{value}"
         if (symbol := self.symbol_of(value)) is not None:
             return symbol
         if isinstance(value, torch.Tensor):
@@ -124,10 +129,8 @@ class Tape:
             return known[0] if known else _keep(self.tensors, value, "t")
         if value is None or value is ... or isinstance(value, (bool, str, torch.dtype)):
             return repr(value)
-        if isinstance(value, (int, torch.SymInt)):
-            return _keep(self.integers, value, "i") if function in _TAKE_ANY_NUMBER else f"{int(value)}"
-        if isinstance(value, float):
-            return _keep(self.floats, value, "f") if function in _TAKE_ANY_FLOAT else f"{value}"
+        if isinstance(value, numbers.Real):  # one of NumPy's, say
+            return self.spell(int(value) if isinstance(value, numbers.Integral) else float(value), function)
         if isinstance(value, (tuple, list)):
             return f"({''.join([self.spell(item, '') + ', ' for item in value])})"
         if isinstance(value, slice):
