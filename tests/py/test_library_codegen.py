@@ -28,6 +28,7 @@ CALLS = {
     "decoding": lambda: attncc.attention(Q[:, :, :1], K, V, kv_lengths=LENGTHS, splits=2),
     "packed": lambda: attncc.packed_attention(*(x[0].transpose(0, 1) for x in (Q, K, V)), OFFSETS, causal=True),
     "alibi": lambda: attncc.attention(Q, K, V, score_mod=alibi, mask_mod=lambda b, h, i, j: i >= j),
+    "division": lambda: attncc.attention(Q, K, V, score_mod=lambda score, b, h, i, j: score + (j - i) / 300),
     "softcap": lambda: attncc.attention(Q, K, V, causal=True, softcap=50.0),
     "window": lambda: attncc.attention(Q, K, V, window=100),
     "paged": lambda: attncc.attention(Q[:, :, :1], K, V, page_table=integers([0, 0], device="cpu")),

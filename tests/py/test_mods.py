@@ -28,6 +28,8 @@ INTEGER_OPS = {
     "NumPy's numbers": lambda i, j: i // np.int64(3) + j * np.float64(0.5),
     "64 bits": lambda i, j: (i.long() * 2**33 + j) % 1001,
     "narrowing": lambda i, j: (i * 9 + j).to(torch.int8).int() + ((i - j) / 3).long(),
+    "roots": lambda i, j: (i * j).sqrt().floor() + (i * 41 / 41).long() + (i * j / j.clamp(min=1)).ceil(),
+    "division by zero": lambda i, j: ((i + 1) / j).clamp(max=99).floor() + (i / (1 / j)).round(),
     "buckets": lambda i, j: (i / 3).floor() + (j / 7).ceil() + ((i - j) / 2).round() + (i - j).float() // 2.5,
 }
 

@@ -50,7 +50,7 @@ def _truncated_remainder(x: Node, y: Node) -> Node:
 
 def _floor_divide(x: Node, y: Node) -> Node:
     if x.kind == "float32":
-        return apply("tl.floor(tl.div_rn({0} - {1}, {2}) + 0.5)", x, _remainder(x, y), y)
+        return apply("tl.floor(({0} - {1}) / {2} + 0.5)", x, _remainder(x, y), y)
     if x.natural and y.natural:
         return apply("{0} // {1}", x, y, natural=True)
     if y.natural:  # a form whose bounds the compiler can follow
@@ -66,13 +66,30 @@ def _remainder(x: Node, y: Node) -> Node:
     return apply("tl.where({0}, {1} + {2}, {1})", short, rest, y, natural=y.natural)
 
 
+def _refined(estimate: Node, product: Node, factor: Node, slope: Node) -> Node:
+    """One Newton step towards `estimate * factor == product`, which makes a whole result exact.
+
+    What is computed from indices is often rounded to a bucket next. The IEEE instructions would do too, but each
+    is a subroutine call, around which the kernel spills.
+    """
+    if "score" in estimate.inputs:
+        return estimate
+    better = apply("tl.fma(tl.fma(-{0}, {2}, {1}), {3}, {0})", estimate, product, factor, slope)
+    return apply("tl.where({0} == {0}, {0}, {1})", better, estimate)
+
+
+def _square_root(x: Node) -> Node:
+    root = apply("tl.sqrt({0})", x)
+    return _refined(root, x, root, apply("0.5 / {0}", root))
+
+
 def _divide(x: Node, y: Node, rounding_mode: str | None = None) -> Node:
     if rounding_mode == "floor":
         return _floor_divide(x, y)
     if x.kind != "float32":
         return apply("{0} // {1}", x, y, natural=x.natural and y.natural)
-    # A quotient of indices is often rounded to a bucket next, where its last bit matters.
-    quotient = apply("{0} / {1}" if "score" in x.inputs | y.inputs else "tl.div_rn({0}, {1})", x, y)
+    quotient = apply("{0} / {1}", x, y)
+    quotient = _refined(quotient, x, y, apply("1 / {0}", y))
     return quotient if rounding_mode is None else apply("libdevice.trunc({0})", quotient)
 
 
@@ -133,7 +150,7 @@ RULES: dict[str, Callable[..., Node]] = {
     **dict.fromkeys(("__lshift__", "bitwise_left_shift"), _template("{0} << {1}")),
     **dict.fromkeys(("__rshift__", "bitwise_right_shift"), _shift_right),
     **{name: _template(f"tl.{name}({{0}})") for name in ("exp", "exp2", "log", "log2", "rsqrt", "sin", "cos", "erf")},
-    "sqrt": _template("tl.sqrt_rn({0})"),
+    "sqrt": _square_root,
     "sigmoid": _template("1 / (1 + tl.exp(-{0}))"),
     "tanh": _template("2 / (1 + tl.exp(-2 * {0})) - 1"),  # within 3e-7, in a quarter of libdevice's instructions
     "floor": _rounding("tl.floor({0})"),
