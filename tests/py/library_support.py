@@ -63,13 +63,18 @@ def _apply(scores, tensors, layouts, numbers, score_mod: tl.constexpr, SIZE: tl.
     tl.store(places, score_mod(tl.load(places), tl.program_id(1), h, i, j, (tensors, layouts, numbers)))
 
 
-def evaluated(score_mod, device, size=32, compare=True):
+def noted(score_mod, device):
+    tape = record(score_mod, None, device)
+    return tape.text, tape.tensors, (tuple(tape.integers), tuple(tape.floats))
+
+
+def evaluated(score_mod, device, size=32, compare=True, note=noted):
     """A mod's value at each place of [1, 2, size, size], by its translation and by PyTorch."""
     scores = randn(1, 2, size, size, device=device, dtype=torch.float32)
-    tape = record(score_mod, None, scores.device)
-    helper = helpers_for(tape.text, [(x.dtype, x.shape) for x in tape.tensors]).score_mod
-    tensors, layouts = tuple(x.to(device) for x in tape.tensors), [x.shape + x.stride() for x in tape.tensors]
+    text, tensors, numbers = note(score_mod, scores.device)
+    helper = helpers_for(text, [(x.dtype, x.shape) for x in tensors]).score_mod
     exact = scores.to(device if tensors else "cpu", torch.float64)  # on CUDA, PyTorch divides by multiplying
     expected = everywhere(score_mod, exact, 0, takes_score=True).to(device, torch.float64) if compare else None
-    _apply[(2, 1)](scores, tensors, tuple(sum(layouts, ())), (tuple(tape.integers), tuple(tape.floats)), helper, size)
+    layouts = tuple(number for x in tensors for number in (*x.shape, *x.stride()))
+    _apply[(2, 1)](scores, tuple(x.to(device) for x in tensors), layouts, numbers, helper, size)
     return scores, expected

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from library_support import assert_attention, integers, qkv
+from library_support import assert_attention, evaluated, integers, noted, qkv
 from support import assert_close, randn
 from torch.autograd import forward_ad
 
@@ -62,6 +62,38 @@ def test_live_tiles_packing_and_decoding_in_one_graph(device):
 
     inputs = *qkv(160, device=device), *captured(160, 50, device), integers(0, 60, 160, device=device)
     assert all(map(torch.equal, whole_graph(model, device)(*inputs), model(*inputs)))
+
+
+def updating(score, b, h, i, j):
+    keep = alias = i - j + h > score
+    keep &= j > 2
+    total = score + 1
+    total *= 2
+    total -= i
+    return torch.where(alias, total, i)
+
+
+SPELLINGS = {
+    "builtins": lambda score, b, h, i, j: abs(abs(i - j) - 5) * sum([score, -score, +score]) + abs(TABLE)[abs(j)],
+    "reflected": lambda score, b, h, i, j: 1 - score + 7 // (i + 1) + 7 % (j + 1) + 2**score + TABLE[0] * score,
+    "types": lambda score, b, h, i, j: i.to(score.dtype) + j.type_as(score) + (~(i > j)).to(score.device),
+    "in place": updating,
+}
+TABLE = randn(32).float()
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_mod_means_the_same_when_it_is_compiled(name):
+    eager, expected = evaluated(SPELLINGS[name], "cpu")
+    torch.testing.assert_close(eager, expected.float())
+    compiled = torch.compile(noted, fullgraph=True, backend="eager")
+    assert torch.equal(evaluated(SPELLINGS[name], "cpu", note=compiled)[0], eager)
+
+
+def test_an_op_that_the_compiler_hides_is_not_taken_for_a_captured_tensor():
+    compiled = whole_graph(lambda q: attncc.attention(q, q, q, score_mod=lambda score, *_: score.data), "cpu")
+    with pytest.raises(RuntimeError, match=r"ModError: torch.compile hides `\w+` in this mod"):
+        compiled(qkv(100)[0])
 
 
 def test_export(device):

@@ -104,6 +104,18 @@ def test_flash_attn_func(device):
     assert_attention((out.transpose(1, 2), lse), (expected, expected_lse.nan_to_num(neginf=math.inf)))
 
 
+@pytest.mark.slow
+def test_the_functions_compile_whole(device):
+    def model(q, k, v, mask, slopes):
+        q = compat.flex_attention(q, k, v, relative, mask)
+        q = compat.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return compat.flash_attn_func(*flash_layout(q, k, v), alibi_slopes=slopes)
+
+    mask = flex.create_block_mask(lambda b, h, i, j: i + 90 * b > j, 2, None, 200, 200, device)
+    inputs = *qkv(200, device=device, batch=2), mask, torch.full((2, 2), 0.1, device=device)
+    assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(*inputs), model(*inputs))
+
+
 def test_flash_attn_varlen_func(device):
     q, k, v = qkv(200, 300, device)
     offsets = integers(0, 150, 200, device=device), integers(0, 160, 300, device=device)

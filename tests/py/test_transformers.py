@@ -93,6 +93,17 @@ def test_sequences_packed_by_their_positions(device):
 
 
 @pytest.mark.slow
+@torch.no_grad()
+def test_sequences_packed_by_their_offsets(device):
+    (ours, eager, exact), tokens = tiny(CONFIGS["llama"](), device), prompt(100, 0, device)["input_ids"][:1]
+    offsets = torch.tensor([0, 30, 100], dtype=torch.int32, device=device)
+    second = dict(input_ids=tokens[:, 30:], position_ids=torch.arange(30, 100, device=device)[None])
+    actual = ours(tokens, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, use_cache=False).logits[:, 30:]
+    expected = exact(**second).logits
+    assert max_error(actual, expected) <= 2 * max_error(eager(**second).logits, expected)
+
+
+@pytest.mark.slow
 def test_a_dense_mask(device):
     keep = torch.ones(20, 20, dtype=torch.bool, device=device).tril(3)
     mask = torch.where(keep, 0.0, -torch.inf).expand(2, 1, 20, 20).half()
@@ -127,7 +138,7 @@ def test_a_pretrained_model(device):
     assert_same_tokens(models, inputs, 8)
 
 
-@pytest.mark.parametrize("name", ["dropout", "output_attentions", "indices"])
+@pytest.mark.parametrize("name", ["dropout", "output_attentions", "indices", "cache"])
 def test_what_is_not_supported_raises(name):
     attncc.register_transformers()
     x = torch.zeros(1, 2, 4, 16, dtype=torch.float16)

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.overrides import TorchFunctionMode
 
 from attncc.errors import ModError
+from attncc.library.mods.escapes import escaped
 from attncc.library.mods.helpers import helpers_for, translate
 from attncc.library.mods.replay import Replay, TensorType
 from attncc.library.mods.tape import INDICES, SCORE, MaskMod, ScoreMod, Tape, definition_of, path_of, users_line
@@ -123,6 +124,20 @@ for _name in (*_REVERSIBLE.split(), *(f"r{name}" for name in _REVERSIBLE.split()
     setattr(_Traced, f"__{_name}__", _operator(f"__{_name}__"))
 
 
+def _update(name: str) -> Callable[..., Any]:
+    def apply(self: _Traced, other: Any) -> _Traced:
+        self.symbol = getattr(self, name)(other).symbol
+        return self
+
+    return apply
+
+
+_IN_PLACE = {f"__i{name}__": f"__{name}__" for name in _REVERSIBLE.split()}
+for _name, _plain in _IN_PLACE.items():
+    setattr(_Traced, _name, _update(_plain))
+_IN_PLACE |= {f"{name}_": name for name in ("add", "sub", "mul", "div", "remainder", "floor_divide", "pow")}
+
+
 class _EagerTape(Tape):
     def stand_in(self, symbol: str) -> _Traced:
         return _Traced(self, symbol)
@@ -138,7 +153,7 @@ class _EagerTape(Tape):
             try:
                 signature.bind(*args)
             except TypeError:
-                wanted = ", ".join(arg.symbol for arg in args)
+                wanted = ", ".join((SCORE, *INDICES)[-len(args) :])
                 raise ModError(f"this mod must take ({wanted}), not {signature}", definition_of(mod)) from None
             raise
 
@@ -148,18 +163,30 @@ class _DynamoTape(Tape):
 
     def __init__(self, device: torch.device):
         super().__init__(device)
-        self.stand_ins: list[tuple[torch.Tensor, str]] = []
+        self.stand_ins: list[torch.Tensor] = []
+        self.symbols: list[str] = []
 
     def stand_in(self, symbol: str) -> torch.Tensor:
         dtype, shape = _type_of(self, symbol)
-        self.stand_ins.append((torch.empty(shape, dtype=dtype, device=self.device), symbol))
-        return self.stand_ins[-1][0]
+        self.stand_ins.append(torch.empty(shape, dtype=dtype, device=self.device))
+        self.symbols.append(symbol)
+        return self.stand_ins[-1]
 
     def symbol_of(self, value: Any) -> str | None:
-        for tensor, symbol in self.stand_ins if isinstance(value, torch.Tensor) else ():
+        if not isinstance(value, torch.Tensor):
+            return None
+        for tensor, symbol in zip(self.stand_ins, self.symbols, strict=True):
             if value is tensor:
                 return symbol
-        return None
+        return escaped(value, self.stand_ins, self.symbols)
+
+    def update(self, target: torch.Tensor, name: str, others: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+        """`target += other` and the like, given the name of the op that is not in place."""
+        result = self.call(f"torch.Tensor.{name}", name, (target, *others), kwargs)
+        self.symbols = [
+            self.symbols[-1] if x is target else y for x, y in zip(self.stand_ins, self.symbols, strict=True)
+        ]
+        return result
 
     def run(self, mod: Callable[..., Any], args: Sequence[Any]) -> Any:
         with _Diverting(self):
@@ -167,7 +194,7 @@ class _DynamoTape(Tape):
 
 
 class _Diverting(TorchFunctionMode):
-    def __init__(self, tape: Tape):
+    def __init__(self, tape: _DynamoTape):
         super().__init__()
         self.tape = tape
 
@@ -175,6 +202,8 @@ class _Diverting(TorchFunctionMode):
         kwargs = kwargs or {}
         if any([self.tape.symbol_of(x) is not None for x in _leaves(args, kwargs)]):  # noqa: C419
             path, name = path_of(func)
+            if name in _IN_PLACE and self.tape.symbol_of(args[0]) is not None:
+                return self.tape.update(args[0], _IN_PLACE[name], args[1:], kwargs)
             if name not in ("__get__", "size", "dim"):
                 return self.tape.call(path, name, args, kwargs)
         return func(*args, **kwargs)

@@ -91,14 +91,14 @@ class Tape:
         return "\n".join(self.lines)
 
     def record(self, score_mod: ScoreMod | None, mask_mod: MaskMod | None) -> "Tape":
-        indices = [self.stand_in(name) for name in INDICES]
         if score_mod is not None:
-            self._record(NEW_SCORE, score_mod, [self.stand_in(SCORE), *indices])
+            self._record(NEW_SCORE, score_mod, (SCORE, *INDICES))
         if mask_mod is not None:
-            self._record(KEEP, mask_mod, indices)
+            self._record(KEEP, mask_mod, INDICES)
         return self
 
-    def _record(self, name: str, mod: Callable[..., Any], args: Sequence[Any]) -> None:
+    def _record(self, name: str, mod: Callable[..., Any], parameters: Sequence[str]) -> None:
+        args = [self.stand_in(parameter) for parameter in parameters]
         self.lines.append(f"{name} = {self.spell(self.run(mod, args), '')}")
         if self.locate:
             self.places.append(definition_of(mod))
