@@ -24,18 +24,26 @@ _SCRATCH_POINTERS = 2
 
 _KEPT_TENSOR_MAPS = 4096
 
-_queues: dict[tuple[int, int], torch.Tensor] = {}
+
+class _Counter:
+    """Not from PyTorch's allocator: `torch.compile` warms up in a CUDA graph's pool, and refuses what stays there."""
+
+    def __init__(self, stream: int):
+        self.address = int(cuda.checked(driver.cuMemAlloc(4)))
+        cuda.checked(driver.cuMemsetD32Async(self.address, 0, 1, stream))
+
+    def data_ptr(self) -> int:
+        return self.address
 
 
-def _queue(device: int, stream: int) -> torch.Tensor:
+_queues: dict[tuple[int, int], _Counter] = {}
+
+
+def _queue(device: int, stream: int) -> torch.Tensor | _Counter:
     """Kernels leave their counter at 0, so a stream can share one. A graph may replay on any stream, so it cannot."""
-    capturing = torch.cuda.is_current_stream_capturing()
-    queue = None if capturing else _queues.get((device, stream))
-    if queue is None:
-        queue = torch.zeros(1, dtype=torch.int32, device=torch.device("cuda", device))
-        if not capturing:
-            _queues[device, stream] = queue
-    return queue
+    if torch.cuda.is_current_stream_capturing():
+        return torch.zeros(1, dtype=torch.int32, device=torch.device("cuda", device))
+    return _queues.get((device, stream)) or _queues.setdefault((device, stream), _Counter(stream))
 
 
 def _cell(kind: str) -> tuple[str, str]:
