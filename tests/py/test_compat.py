@@ -29,7 +29,7 @@ def relative(score, b, h, i, j):
     return score + (i - j) * (h + 1) / 256
 
 
-@pytest.mark.parametrize("block", [128, (256, 128), pytest.param(64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("block", [128, *(pytest.param(size, marks=pytest.mark.slow) for size in [(256, 128), 64])])
 def test_flex_attention(block, device):
     q, k, v = qkv(300, 400, device, batch=2, heads=4, kv_heads=2)
     mask = flex.create_block_mask(lambda b, h, i, j: i + 90 * b > j, 2, None, 300, 400, device, BLOCK_SIZE=block)

@@ -157,6 +157,7 @@ def test_a_change_to_a_helper_is_seen(device):
         helpers.pop()
 
 
+@pytest.mark.slow
 def test_few_queries_with_live_tiles_and_a_score_of_minus_infinity(device):
     q, k, v = qkv(3, 500, device, heads=4, kv_heads=2)
     kept = torch.arange(504, device=device) % 300 < 128
