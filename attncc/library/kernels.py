@@ -12,6 +12,9 @@ from attncc.library.arguments import Constant, Scalars, Tensors, Value, Work, he
 
 NEVER = tl.constexpr(float("-inf"))
 
+_FAR = tl.constexpr(2**30)
+"""Beyond any position, which LLVM cannot know."""
+
 UNSPECIALISED = ["numbers", "n"]
 """No length or stride causes a compilation, except that those of captured tensors fall into alignment classes."""
 
@@ -61,7 +64,8 @@ def _attend(
         if n.softcap is not None:
             s = n.softcap * _tanh(s / n.softcap)
         if score_mod is not None:
-            s = tl.broadcast_to(score_mod(s, work.b, h, q_idx, kv_idx, captured), s.shape)
+            # Unless each step bounds `q_idx` anew, LLVM computes `kv_idx - q_idx` ahead of the loop, and spills it.
+            s = tl.broadcast_to(score_mod(s, work.b, h, tl.minimum(q_idx, start + _FAR), kv_idx, captured), s.shape)
         keep = tiles.in_band(n, work, q_idx, kv_idx)
         if mask_mod is not None:
             keep &= whole | mask_mod(work.b, h, q_idx, kv_idx, captured)

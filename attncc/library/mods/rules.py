@@ -11,6 +11,8 @@ _SMALL_FACTOR = 1 << 12
 
 _UNROLLED_POWER = 8
 
+_LARGE = 2.0**127
+
 
 def _add(x: Node, y: Node, alpha: float = 1) -> Node:
     y = y if alpha == 1 else _multiply(y, constant(alpha, y.kind))
@@ -74,8 +76,10 @@ def _refined(estimate: Node, product: Node, factor: Node, slope: Node) -> Node:
     """
     if "score" in estimate.inputs:
         return estimate
-    better = apply("tl.fma(tl.fma(-{0}, {2}, {1}), {3}, {0})", estimate, product, factor, slope)
-    return apply("tl.where({0} == {0}, {0}, {1})", better, estimate)
+    residual = apply("tl.fma(-{0}, {1}, {2})", estimate, factor, product)
+    # Clamping turns NaN into a number too, so an estimate of 0 or infinity stays as it is.
+    finite = (apply("tl.minimum(tl.maximum({0}, {1}), {2})", x, -_LARGE, _LARGE) for x in (residual, slope))
+    return apply("tl.fma({0}, {1}, {2})", *finite, estimate)
 
 
 def _square_root(x: Node) -> Node:
