@@ -9,7 +9,7 @@ from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
 from attncc.dialects.control import find, join_of, replace
 from attncc.dialects.syntax import from_attribute
-from attncc.dialects.types import PointerType, is_tile
+from attncc.dialects.types import PointerType, is_tile, size_in_bytes
 from attncc.passes.analysis.match import kind_of, number, operands
 from attncc.passes.analysis.memory import Load, in_loop
 from attncc.passes.analysis.slices import dependents
@@ -97,7 +97,10 @@ class _Order:
 
 
 def _choose_sweep(kernel: tile.KernelOp, ids: Sequence[tile.ProgramIdOp]) -> tuple[int, bool]:
-    """The axis that the fewest streamed loads depend on, and whether its programs get shorter as it grows."""
+    """The axis that the fewest streamed bytes depend on, and whether its programs get shorter as it grows.
+
+    Programs that take their tiles from a list often list the same ones, so an address that is looked up counts less.
+    """
     loops = [loop for loop in find(kernel, scf.ForOp) if tile.PAIR not in loop.attributes]
     streamed = [op for op in kernel.walk() if isinstance(op, Load) and is_tile(op.result) and in_loop(op)]
     candidates = []
@@ -106,7 +109,10 @@ def _choose_sweep(kernel: tile.KernelOp, ids: Sequence[tile.ProgramIdOp]) -> tup
         varying = dependents(seeds)
         bounded = any(bound in varying for loop in loops for bound in loop.operands[:2])
         growth = sum(_trend(loop.ub, seeds) - _trend(loop.lb, seeds) for loop in loops)
-        distinct = sum(any(_addresses_by(operand, seeds) for operand in op.operands) for op in streamed)
+        distinct = [
+            sum(size_in_bytes(op.result) for op in streamed if _addresses_by(op, seeds, looked_up))
+            for looked_up in (False, True)
+        ]
         candidates.append((distinct, not bounded, axis, growth < 0))
     return min(candidates)[2:]
 
@@ -122,14 +128,16 @@ def _trend(value: SSAValue, seeds: Sequence[SSAValue], depth: int = 16) -> int:
     return (total > 0) - (total < 0)
 
 
-def _addresses_by(value: SSAValue, seeds: Sequence[SSAValue]) -> bool:
-    """Whether `value` depends on the seeds by some other way than the bounds of a loop."""
-    seen, work = {value}, [value]
+def _addresses_by(load: Load, seeds: Sequence[SSAValue], looked_up: bool) -> bool:
+    """Whether a load depends on the seeds other than by the bounds of a loop, or unless `looked_up` by other loads."""
+    seen, work = set(load.operands), list(load.operands)
     while work:
         value = work.pop()
         if value in seeds:
             return True
         join, owner = join_of(value), value.owner
+        if isinstance(owner, Load) and not looked_up:
+            continue
         sources = join.sources if join else owner.operands if isinstance(owner, Operation) else ()
         work += [source for source in sources if source not in seen]
         seen.update(sources)
