@@ -253,6 +253,15 @@ def ragged_descriptors(Q, K, V, O, q, k, v, o, aux, index, n):
     out.store([tl.program_id(0) * 128, 0], result(state).to(query.dtype))
 
 
+def strided_descriptors(Q, K, V, O, q, k, v, o, aux, index, n):
+    stride = 64 * (1 + tl.program_id(1))
+    keys = tl.make_tensor_descriptor(k, [n, 64], [stride, 1], [64, 64])
+    _, query, state = start(Q)
+    for j in range(0, n, 64):
+        state = update(state, tl.dot(query, keys.load([j, 0]).T) * 0.125, tile(V, j))
+    put(O, result(state))
+
+
 def chosen_descriptor(Q, K, V, O, q, k, v, o, aux, index, n):
     _, query, state = start(Q)
     for j in range(0, n, 64):

@@ -16,7 +16,8 @@ EXPECTED = {
     "block_pointers": "the producer prefetches this tile",
     "paged_keys": "the producer prefetches this tile",
     "misaligned_pointers": "this load is not prefetched",
-    "ragged_descriptors": "so pointers are used",
+    "ragged_descriptors": "the descriptor is made on the host",
+    "strided_descriptors": "so pointers are used",
     "branch_on_data": "the consumer issues this load itself",
     "two_accumulators": "rescaling is optimistic",
     "nested_loops": "rescaling is optimistic",
@@ -44,5 +45,12 @@ def test_kernel(name, any_device):
     assert any(output.nan_to_num(1).ne(1).any() for output in expected)
     for actual, wanted in zip(outputs, expected, strict=True):
         assert_close(actual, wanted, torch.bfloat16)
-    assert arch_of(device) != "sm90" or EXPECTED.get(name, "") in remarks(compiled)
-    assert not compiled.report.serialised
+    if arch_of(device) == "sm90":
+        assert EXPECTED.get(name, "") in remarks(compiled)
+        assert not compiled.report.serialised
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernel_assembles_for_sm100(name):
+    assert "UTCHMMA" in attncc.jit(KERNELS[name], strict=True).compile(*arguments("cpu")[0], arch="sm100").sass

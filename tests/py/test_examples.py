@@ -27,11 +27,15 @@ def test_is_right_with_more_tiles_than_sms(name, device):
     assert_matches_reference(name, made)
 
 
+@pytest.mark.parametrize(
+    ("seeds", "lengths", "dtype"),
+    [(8, (100, 200, 300, 129), "bf16"), pytest.param(24, (1, 200, 640, 512), "fp16", marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_is_right_on_sm100_in_many_orders(name):
+def test_is_right_on_sm100_in_many_orders(name, seeds, lengths, dtype):
     """An odd number of row tiles leaves a pair with one program."""
-    for seed in range(12):
-        made = problem(name, length=(1, 200, 640, 384, 300, 129)[seed % 6], dtype="fp16" if seed == 3 else "bf16")
+    for seed in range(seeds):
+        made = problem(name, length=lengths[seed % 4], dtype=dtype)
         with attncc.simulation(sms=1 + seed % 3, seed=seed, arch="sm100"):
             made.launch()
         assert_matches_reference(name, made)

@@ -1,5 +1,6 @@
 """The simulator does not see the emitter or the back end. So each role's PTX must do what its IR did."""
 
+import math
 import re
 
 import pytest
@@ -29,7 +30,8 @@ def ir_events(event):
         case hw.ArriveOp():
             return [("arrive", barrier, op.bytes.value.data if op.bytes else 0)]
         case hw.CopyInOp():
-            return [("copy", barrier)] * max(size_in_bytes(op.slot) // shape_of(op.slot)[0] // BOX_BYTES, 1)
+            pieces = size_in_bytes(op.slot) / shape_of(op.slot)[0] / BOX_BYTES  # which the role's warps deal out
+            return [("copy", barrier)] * math.ceil(pieces / pipe.role_around(op).warps.value.data)
         case hw.GatherInOp():
             return [("gather", barrier)]
         case tmem.CommitOp():

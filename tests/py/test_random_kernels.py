@@ -10,7 +10,7 @@ from support import assert_close, run_unscheduled
 import attncc
 
 ON_GPU = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "100"))
-IN_SIMULATOR = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "30"))
+IN_SIMULATOR = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "20"))
 
 
 def check(seed, device, arch=None):

@@ -93,16 +93,22 @@ tile.kernel no_loop() {
 
 // -----
 
+// The masked tile goes first to a branch with an idle arm, so a step that needs neither takes one jump.
 // What the mask loads is loaded inside the branch too.
-// CHECK-LABEL: tile.kernel loaded_mask
+// CHECK-LABEL: tile.kernel shared_branch
 // CHECK:      scf.for %j
 // CHECK-NOT:    tile.load(
-// CHECK:        scf.if %whole
-// CHECK:        } else {
-// CHECK:          tile.load(%pointers
+// CHECK:        %rare = tile.map or(%{{.*}}, %looks)
+// CHECK-NEXT:   %[[MASKED:.*]], %[[SEEN:.*]] = scf.if %rare
+// CHECK-NEXT:     scf.if %whole
+// CHECK:          } else {
+// CHECK:            tile.load(%pointers
+// CHECK:          scf.if %looks
+// CHECK:          scf.yield %x, %acc
+// CHECK:        tile.map add(%[[SEEN]], %[[MASKED]])
 !tile = tensor<4x8xf32>
-tile.kernel loaded_mask() {
-^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile, %pointers: tensor<4x8x!tile.ptr<i32>>,
+tile.kernel shared_branch() {
+^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile, %looks: i1, %pointers: tensor<4x8x!tile.ptr<i32>>,
      %on: tensor<4x8xi1>, %other: tensor<4x8xi32>):
   %zero = tile.constant 0 : i32
   %one = tile.constant 1 : i32
@@ -114,7 +120,13 @@ tile.kernel loaded_mask() {
     %late = tile.map gt(%j, %one) : i1
     %keep = tile.map or(%flagged, %late) : tensor<4x8xi1>
     %masked = tile.map select(%keep, %x, %fill) : !tile
-    %next = tile.map add(%acc, %masked) : !tile
+    %seen = scf.if %looks -> (!tile) {
+      %larger = tile.map max(%acc, %masked) : !tile
+      scf.yield %larger : !tile
+    } else {
+      scf.yield %acc : !tile
+    }
+    %next = tile.map add(%seen, %masked) : !tile
     scf.yield %next : !tile
   }
   tile.store_box(%d, %total, %zero, %zero)
@@ -122,16 +134,17 @@ tile.kernel loaded_mask() {
 
 // -----
 
-// In a loop that writes, the load stays where it is.
-// CHECK-LABEL: tile.kernel loop_that_writes
+// In a loop that writes, the load stays where it is. A branch whose other arm works too is not shared.
+// CHECK-LABEL: tile.kernel separate_branches
 // CHECK:      %flags = tile.load(%pointers
 // CHECK-NEXT: tile.store(%pointers
+// CHECK-NOT:  %rare
 // CHECK:      scf.if %whole
 // CHECK-NOT:  tile.load(
-// CHECK:      tile.store_box
+// CHECK:      scf.if %looks
 !tile = tensor<4x8xf32>
-tile.kernel loop_that_writes() {
-^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile, %pointers: tensor<4x8x!tile.ptr<i32>>,
+tile.kernel separate_branches() {
+^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile, %looks: i1, %pointers: tensor<4x8x!tile.ptr<i32>>,
      %on: tensor<4x8xi1>, %other: tensor<4x8xi32>):
   %zero = tile.constant 0 : i32
   %one = tile.constant 1 : i32
@@ -144,7 +157,13 @@ tile.kernel loop_that_writes() {
     %late = tile.map gt(%j, %one) : i1
     %keep = tile.map or(%flagged, %late) : tensor<4x8xi1>
     %masked = tile.map select(%keep, %x, %fill) : !tile
-    %next = tile.map add(%acc, %masked) : !tile
+    %next = scf.if %looks -> (!tile) {
+      %larger = tile.map max(%acc, %masked) : !tile
+      scf.yield %larger : !tile
+    } else {
+      %sum = tile.map add(%acc, %masked) : !tile
+      scf.yield %sum : !tile
+    }
     scf.yield %next : !tile
   }
   tile.store_box(%d, %total, %zero, %zero)
