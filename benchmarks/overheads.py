@@ -60,5 +60,6 @@ if __name__ == "__main__":
         print(compile_once(*sys.argv[1:]))
     else:
         for name in NAMES:
-            ours, theirs = (min(cold_seconds(name, who) for _ in range(2)) for who in ("attncc", "triton"))
+            turns = [[cold_seconds(name, who) for who in ("attncc", "triton")] for _ in range(5)]
+            ours, theirs = map(min, zip(*turns, strict=True))
             print(f"{name}: cold compile {ours:.2f} s, Triton {theirs:.2f} s, {ours / theirs:.1f}x")

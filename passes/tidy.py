@@ -1,6 +1,5 @@
 """Folding, common subexpressions, hoisting and dead code, run to a fixed point after every pass."""
 
-from collections import ChainMap
 from collections.abc import Hashable, Sequence
 
 from xdsl.dialects import scf
@@ -16,13 +15,13 @@ from attncc.passes.analysis.match import number
 from attncc.passes.analysis.slices import has_effect, is_pure, needed_by
 from attncc.passes.fold import fold
 
-Known = ChainMap[Hashable, Operation]
+Known = dict[Hashable, Operation]
 
 
 def tidy(kernel: tile.KernelOp) -> None:
     remove_dead_code(kernel)
     for root in roles_of(kernel) or [kernel]:
-        while _simplify(root.body.block, ChainMap()):
+        while _simplify(root.body.block, {}):
             remove_dead_code(root)
     kernel.drop_unused_parameters()
 
@@ -156,7 +155,7 @@ def _simplify_regions(op: Operation, known: Known) -> bool:
     for region in op.regions:
         for block in region.blocks:
             isolated = isinstance(op, tile.CombineOp)
-            changed |= _simplify(block, ChainMap() if isolated else known.new_child())
+            changed |= _simplify(block, {} if isolated else known.copy())
     if isinstance(op, scf.ForOp):
         changed |= _hoist(op)
     if isinstance(op, Control):

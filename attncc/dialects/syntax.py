@@ -1,5 +1,6 @@
 """The textual form that all our ops share, and the way from Python values to attributes and back."""
 
+from abc import ABCMeta
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -69,7 +70,13 @@ def _print_bare(printer: Printer, attribute: Attribute) -> None:
         printer.print_attribute(attribute)
 
 
-class Op(IRDLOperation):
+class _PlainChecks(ABCMeta):
+    """No op has virtual subclasses, and looking for them would take a tenth of the passes' time."""
+
+    __instancecheck__ = type.__instancecheck__
+
+
+class Op(IRDLOperation, metaclass=_PlainChecks):
     """Reads and prints as `%result = dialect.op kind(%operands) <property = value, flag> : types {region}`.
 
     `kind` is the property of that name, where the op has one. Operand types are left out: they stand where the
