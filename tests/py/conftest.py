@@ -33,7 +33,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=[*TARGETS, ON_GPU])
+@pytest.fixture(params=["sm90", pytest.param("sm100", marks=pytest.mark.slow), ON_GPU])
 def any_device(request):
     """The simulator as each chip, then the GPU."""
     with attncc.simulation(arch=request.param if request.param in TARGETS else None):

@@ -50,6 +50,12 @@ def test_kernel(name, any_device):
         assert not compiled.report.serialised
 
 
+@pytest.mark.parametrize("name", ["branch_on_data", "chosen_descriptor", "column_sums", "two_accumulators"])
+def test_the_hardest_to_pair_on_sm100(name):
+    with attncc.simulation(arch="sm100"):
+        test_kernel(name, "cpu")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernel_assembles_for_sm100(name):

@@ -34,6 +34,11 @@ def test_the_relative_error_over_the_whole_range(any_device):
     assert 5e-5 < error < 1.1e-4
 
 
+def test_the_packed_form_is_as_accurate():
+    with attncc.simulation(arch="sm100"):
+        test_the_relative_error_over_the_whole_range("cpu")
+
+
 def test_whole_numbers_are_exact(any_device):
     x = torch.arange(-126.0, 128.0)
     assert torch.equal(exp2(x, any_device), x.exp2())

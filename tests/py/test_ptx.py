@@ -148,9 +148,11 @@ def simulated(name, arch):
     return compiled.ptx, compiled._lowered.kernel, call, call.grid(made.grid), trace
 
 
-@pytest.mark.parametrize(
-    ("name", "arch"), [("causal", "sm90"), ("pointers", "sm90"), *((name, "sm100") for name in EXAMPLES)]
-)
+QUICK = [(name, arch) for name in ("causal", "pointers", "sigmoid", "matmul") for arch in ("sm90", "sm100")]
+SLOW = [pytest.param(name, "sm100", marks=pytest.mark.slow) for name in EXAMPLES if (name, "sm100") not in QUICK]
+
+
+@pytest.mark.parametrize(("name", "arch"), QUICK + SLOW)
 def test_each_role_synchronises_as_its_ir_did(name, arch):
     check(*simulated(name, arch))
 

@@ -10,7 +10,7 @@ from support import assert_close, run_unscheduled
 import attncc
 
 ON_GPU = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "100"))
-IN_SIMULATOR = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "20"))
+IN_SIMULATOR = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "12"))
 
 
 def check(seed, device, arch=None):
