@@ -25,7 +25,7 @@ from attncc.schedule import Schedule
 from attncc.simulator import settings
 from attncc.simulator.machine import parameter_values, simulate
 from attncc.stock import StockKernel
-from attncc.target import SM90, TARGETS, Target, target_named
+from attncc.target import BY_CAPABILITY, SM90, TARGETS, Target, target_named
 
 _HINTS = {field.name for field in fields(CUDAOptions)} - {"arch"}
 """Triton's launch options. They matter only if the kernel steps down to stock Triton."""
@@ -69,9 +69,8 @@ def target_for(device: torch.device) -> Target:
     if device.type == "cpu":
         return settings.current.get().target
     gpu = cuda.device(device.index)
-    for target in TARGETS.values():
-        if target.capability == gpu.capability:
-            return target
+    if gpu.capability in BY_CAPABILITY:
+        return BY_CAPABILITY[gpu.capability]
     message = f"{gpu.name} is an sm{gpu.capability} GPU, and attncc compiles for {', '.join(TARGETS)}"
     raise LaunchError(message, way_out="pass CPU tensors to use the simulator, or use @triton.jit on this GPU")
 

@@ -31,6 +31,7 @@ SM90 = Target("sm90", capability=90, flop_per_cycle=4096)
 SM100 = Target("sm100", capability=100, flop_per_cycle=8192, tensor_columns=512, packed_floats=True, polynomial=2)
 
 TARGETS = {target.name: target for target in (SM90, SM100)}
+BY_CAPABILITY = {target.capability: target for target in TARGETS.values()}
 
 
 def target_named(arch: str) -> Target:

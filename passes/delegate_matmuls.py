@@ -141,7 +141,8 @@ class _Delegation:
 
     def _multiply(self, dot: tile.DotOp, kept: Kept, factor: SSAValue | None, keeper: str | None) -> None:
         handover, (channel, started) = self.handover, kept
-        pieces = cut_columns(dot.a, _widths(dot.depth)) if is_tile(dot.a) else [dot.a]
+        widths = _widths(dot.depth)
+        pieces = cut_columns(dot.a, widths) if is_tile(dot.a) else [dot.a]
         with handover.site(Builder.before(dot), dot.result) as b:
             if keeper:
                 self._rescale(b, kept, None if factor is None else handover.relay(b, factor, keeper), keeper)
@@ -154,7 +155,7 @@ class _Delegation:
                     if is_tile(a):
                         b.create(pipe.PutOp, own := self._channel(dot, a, "operand", index), a)
                         a = stack.enter_context(handover.holding(b, own, MMA))
-                    adds, offset = b.map("or", started, index > 0), sum(_widths(dot.depth)[:index])
+                    adds, offset = b.map("or", started, index > 0), sum(widths[:index])
                     op = b.create(pipe.MultiplyOp, a, dot.b, channel, adds, types=(), blocks=(), offset=offset)
                     handover.by(op, MMA).properties.update(dot.properties)
             if keeper:

@@ -20,7 +20,7 @@ from attncc.modelling import model
 from attncc.schedule import Schedule
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings, simulation
-from attncc.target import SM90, TARGETS
+from attncc.target import BY_CAPABILITY, SM90
 
 _SUFFIXES = {"ttir": "ttir", "gluon": "gluon.py", "ptx": "ptx", "cubin": "cubin", "sass": "sass"}
 
@@ -96,7 +96,8 @@ def compile_(options: Namespace) -> int:
 
 def _gpu_arch() -> str | None:
     major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
-    return next((name for name, target in TARGETS.items() if target.capability == 10 * major + minor), None)
+    target = BY_CAPABILITY.get(10 * major + minor)
+    return target.name if target else None
 
 
 def _device(options: Namespace) -> str:

@@ -169,3 +169,9 @@ def test_a_fault_in_a_pass_is_reported_at_the_kernel(monkeypatch):
         attncc.UnsupportedError, match=r"(?s)test_errors.py:\d+.*IndexError, which is a fault of its own"
     ):
         attncc.jit(product, strict=True)[(1,)](randn(64, 64), nans(64, 64, dtype=torch.float32), 64)
+
+
+@pytest.mark.parametrize(("capability", "arch"), [(90, "sm90"), (100, "sm100")])
+def test_a_supported_gpu_gets_its_target(capability, arch, monkeypatch):
+    monkeypatch.setattr(cuda, "device", lambda index: cuda.Device("a GPU", capability, 132, None))
+    assert kernel_module.target_for(torch.device("cuda", 0)).name == arch
