@@ -21,8 +21,9 @@ from attncc.dialects.tile import KernelOp
 from attncc.dialects.types import DescriptorType, PointerType, numpy_type
 from attncc.emitter.gluon import GluonModule
 from attncc.errors import UnsupportedError
-from attncc.frontend.trace import backend_for, build_module
+from attncc.frontend.trace import OPTIONS, backend_for, build_module
 from attncc.target import Target
+from attncc.triton_versions import PTXAS_FLAGS
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def _run_tool(tool: Any, arguments: list[str], source: Path, content: bytes) -> 
 def run_ptxas(ptx: str, target: Target) -> tuple[bytes, str]:
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
-        arguments = ["-lineinfo", "-v", f"--gpu-name=sm_{target.capability}a", "-o", str(cubin)]
+        arguments = ["-lineinfo", "-v", *PTXAS_FLAGS, f"--gpu-name=sm_{target.capability}a", "-o", str(cubin)]
         done = _run_tool(get_ptxas(target.capability), arguments, Path(folder, "kernel.ptx"), ptx.encode())
         if done.returncode:
             raise RuntimeError(done.stderr.replace(f"{folder}/", ""))
@@ -91,7 +92,7 @@ def parameters_of(kernel: KernelOp, tensor_maps: list[dict[str, Any]]) -> tuple[
 def to_ptx(module: GluonModule, target: Target) -> tuple[str, dict[str, Any]]:
     """The PTX, and Triton's metadata."""
     backend, capability = backend_for(target), target.capability
-    options = backend.parse_options({**module.options, "enable_fp_fusion": True, "sanitize_overflow": False})
+    options = backend.parse_options(module.options | OPTIONS)
     hints = {(index,): [["tt.divisibility", n]] for index, n in enumerate(module.divisors) if n > 1}
     metadata: dict[str, Any] = {}
     ir = build_module(GluonASTSource(_load(module), module.signature, {}, hints), target, options)

@@ -12,13 +12,16 @@ from triton._C.libtriton import ir, native_specialize_impl  # pyright: ignore[re
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
-from triton.runtime.jit import JITFunction, create_function_from_signature, get_jit_fn_file_line
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from attncc.errors import CompileError, SourceLine
 from attncc.target import Target
+from attncc.triton_versions import definition_place
 
 TRITON_HOME = str(Path(triton.__file__).parent)
 SENTINEL = "attncc.sentinel"
+OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
+"""Triton's options, where ours do not follow its defaults."""
 
 
 class _StaticAssertionError(CompileError, CompileTimeAssertionFailure):
@@ -81,17 +84,17 @@ class Trace:
 
 
 def definition_line(function: JITFunction) -> SourceLine:
-    return SourceLine(*get_jit_fn_file_line(function))
+    return SourceLine(*definition_place(function))
 
 
 def specialise(function: JITFunction, target: Target, bound: Mapping[str, Any], specialisation: Any) -> ASTSource:
-    _, signature, constants, attributes = function._pack_args(backend_for(target), {}, bound, specialisation, {})
-    return ASTSource(function, signature, constants, attributes)
+    _, *packed = function._pack_args(backend_for(target), dict(OPTIONS), bound, specialisation, {})
+    return ASTSource(function, *packed)
 
 
 def trace(source: ASTSource, target: Target) -> Trace:
     backend = backend_for(target)
-    options = backend.parse_options({"sanitize_overflow": False})
+    options = backend.parse_options(OPTIONS)
     try:
         module = backend.make_ttir(build_module(source, target, options), {}, options, target.capability)
     except CompilationError as error:

@@ -1,0 +1,45 @@
+"""All that differs between the versions of Triton that attncc works with. PyTorch pins its user's version."""
+
+import re
+import warnings
+from typing import Any
+
+import triton
+
+TESTED = ((3, 6), (3, 7), (3, 8), (3, 9))
+VERSION = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
+
+if VERSION not in TESTED:
+    _oldest, _newest = (".".join(map(str, version)) for version in (TESTED[0], TESTED[-1]))
+    _tested = f"attncc is tested with Triton {_oldest} to {_newest}"
+    if TESTED[0] > VERSION:
+        raise ImportError(f"{_tested}, and cannot work with {triton.__version__}: upgrade PyTorch, which pins it")
+    warnings.warn(f"{_tested}, and Triton {triton.__version__} is untested", stacklevel=2)
+
+# Gluon's names.
+BARRIER = "gl.barrier" if VERSION >= (3, 7) else "gl.thread_barrier"
+BOX_LOAD = "tma.async_load" if VERSION >= (3, 8) else "tma.async_copy_global_to_shared"
+BOX_STORE = "tma.async_store" if VERSION >= (3, 8) else "tma.async_copy_shared_to_global"
+BOX_ADD = "tma.async_atomic_add" if VERSION >= (3, 8) else "reduce_add"
+GATHER = "async_copy.async_load" if VERSION >= (3, 8) else "async_copy.async_copy_global_to_shared"
+REINTERPRET = "reinterpret" if VERSION >= (3, 9) else "_reinterpret"
+REINTERPRETS_SLICES = VERSION != (3, 8)
+"""Whether a slice of tensor memory can take another type. If not, the whole takes it, and is sliced afterwards."""
+
+PTXAS_FLAGS = ("--regAllocOptLevel=2",) if VERSION >= (3, 7) else ()
+"""Triton passes this to avoid a fault in the ptxas of CUDA 13."""
+
+FIRST_COLUMN = 1 if VERSION >= (3, 8) else 0
+"""The number that a location in TTIR gives to the start of a line."""
+
+
+def with_tensor_boxes(ttir: str) -> str:
+    """TTIR in which a descriptor's box is a tensor type, as it was before 3.8."""
+    return re.sub(r"(?<=!tt\.tensordesc<)(\d\w+)", r"tensor<\1>", ttir)
+
+
+def definition_place(function: Any) -> tuple[str, int]:
+    """The file and the line of a `JITFunction`'s `def`."""
+    if VERSION >= (3, 8):
+        return function.file_name, function.def_file_line_number
+    return triton.runtime.jit.get_jit_fn_file_line(function)  # pyright: ignore[reportAttributeAccessIssue]
