@@ -14,6 +14,7 @@ from attncc.emitter import spelling
 from attncc.emitter.spelling import dtype
 from attncc.emitter.writer import Function
 from attncc.passes.analysis.match import number
+from attncc.triton_versions import BARRIER, BOX_ADD, BOX_LOAD, BOX_STORE, GATHER, REINTERPRET, REINTERPRETS_SLICES
 
 _LAST_BARRIER = 15
 """Triton numbers its own named barriers upward from 0."""
@@ -208,7 +209,7 @@ def _memory(f: Function, op: Operation) -> str | None:
         case tile.ClaimOp():
             return f"claim({f[op.counter]}, {f[op.total]})"
         case tile.SyncOp():
-            return "gl.thread_barrier()"
+            return f"{BARRIER}()"
     return None
 
 
@@ -216,7 +217,7 @@ def _as_box(f: Function, slot: SSAValue, descriptor: SSAValue) -> str:
     """A slot with the descriptor's rank, which moves no element."""
     if shape_of(slot) == shape_of(descriptor):
         return f[slot]
-    return f"{f[slot]}._reinterpret({dtype(slot)}, {list(shape_of(descriptor))}, {f[descriptor]}.layout)"
+    return f"{f[slot]}.{REINTERPRET}({dtype(slot)}, {list(shape_of(descriptor))}, {f[descriptor]}.layout)"
 
 
 def _gather(f: Function, op: hw.GatherInOp) -> str:
@@ -224,7 +225,7 @@ def _gather(f: Function, op: hw.GatherInOp) -> str:
     runs = [op.run.value.data if axis == op.axis.value.data else 1 for axis in range(2)]
     alignment = [run * element_bytes(op.slot) for run in runs]
     pointers = f"gl.max_contiguous(gl.multiple_of({f[op.pointers]}, {alignment}), {runs})"
-    return f"async_copy.async_copy_global_to_shared({f[op.slot]}, {pointers}, gl.max_constancy({f[op.mask]}, {runs}))"
+    return f"{GATHER}({f[op.slot]}, {pointers}, gl.max_constancy({f[op.mask]}, {runs}))"
 
 
 def _barrier(f: Function, op: hw.BarrierOp) -> str:
@@ -240,15 +241,19 @@ def _matrices(f: Function, op: hw.MmaOp | tmem.MmaOp) -> tuple[str, str]:
 
 
 def _tensor_memory(f: Function, op: Operation) -> str | None:
-    def described(element: str, shape: Sequence[int]) -> str:
-        return f"{element}, {list(shape)}, blackwell.TensorMemoryLayout({tuple(shape)}, 1)"
+    def described(element: str, shape: Sequence[int], block: Sequence[int] = ()) -> str:
+        return f"{element}, {list(shape)}, blackwell.TensorMemoryLayout({tuple(block or shape)}, 1)"
 
     match op:
         case tmem.AllocateOp():
             return f"blackwell.allocate_tensor_memory({described('gl.float32', (tmem.LANES, op.columns.value.data))})"
+        case tmem.ViewOp() if not REINTERPRETS_SLICES and isinstance(memory := op.memory.owner, tmem.AllocateOp):
+            shape, packing = shape_of(op.result), 4 // element_bytes(op.result)
+            whole = described(dtype(op.result), (shape[0], packing * memory.columns.value.data), shape)
+            return f"{f[op.memory]}.{REINTERPRET}({whole}).slice({packing * op.column.value.data}, {shape[1]})"
         case tmem.ViewOp():
             columns = f"{f[op.memory]}.slice({op.column.value.data}, {tmem.columns_of(op.result)})"
-            return f"{columns}._reinterpret({described(dtype(op.result), shape_of(op.result))})"
+            return f"{columns}.{REINTERPRET}({described(dtype(op.result), shape_of(op.result))})"
         case tmem.LoadOp():
             return f"{f[op.view]}.load({f.layout(op.result)})"
         case tmem.StoreOp():
@@ -281,11 +286,11 @@ def _hardware(f: Function, op: Operation) -> str | None:
             return f"mbarrier.arrive({_barrier(f, op)})"
         case hw.CopyInOp():
             args = f"{f[op.descriptor]}, [{f.listed(op.coordinates)}], {_barrier(f, op)}"
-            return f"tma.async_copy_global_to_shared({args}, {_as_box(f, op.slot, op.descriptor)})"
+            return f"{BOX_LOAD}({args}, {_as_box(f, op.slot, op.descriptor)})"
         case hw.GatherInOp():
             return _gather(f, op)
         case hw.CopyOutOp():
-            function = "tma.async_copy_shared_to_global" if op.kind is None else "reduce_add"
+            function = BOX_STORE if op.kind is None else BOX_ADD
             return f"{function}({f[op.descriptor]}, [{f.listed(op.coordinates)}], {_as_box(f, op.slot, op.descriptor)})"
         case hw.CopyOutWaitOp():
             return "tma.store_wait(0)"
