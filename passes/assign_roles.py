@@ -31,7 +31,8 @@ class AssignRolesPass(KernelPass):
                                                          pipe.role producer { pipe.put_box(%channel, %desc, ...) }
 
     Each role keeps its own copy of the loops and the index arithmetic. The rows go to `consumers` warpgroups if no
-    op mixes them, and otherwise to one role. `overlapping` lists the launch arguments that share memory.
+    op but a matmul mixes them, and otherwise to one role. What a loop adds to memory by boxes goes through an
+    `epilogue` role. `overlapping` lists the launch arguments that share memory.
 
     With tensor memory, each program of a pair has a consumer, and up to three more roles serve both: `mma` issues
     the matmuls, `correction` rescales and finishes the accumulators, and `epilogue` stores them.
@@ -65,7 +66,7 @@ class AssignRolesPass(KernelPass):
         for index, loop in enumerate(find(kernel, scf.ForOp)):
             loop.attributes[pipe.LOOP_ID] = to_attribute(index)
         router = Router(kernel, stand_in_for_part(kernel), parts, self.overlapping, self.remark)
-        router.route()
+        router.route(additions=True)
         separate_by_rows(router, warps)
 
 

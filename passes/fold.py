@@ -47,6 +47,12 @@ def _narrowest_shape(b: Builder, kind: str, args: Args, result: SSAValue) -> SSA
         return b.expand(b.map(kind, *sources, to=element_of(result)), expansions[0].axis.value.data)
 
 
+def _cast_first(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | None:
+    """Transpose after a cast, where a matmul can do it."""
+    if kind == "cast" and isinstance(inner := args[0].owner, tile.PermuteOp):
+        return b.permute(b.cast(inner.source, element_of(result)), from_attribute(inner.order))
+
+
 def _operand_order(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | None:
     """Tiles come before scalars, and scalars before constants."""
 
@@ -183,7 +189,8 @@ def _accumulations(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAVa
 
 
 _MAP_RULES: tuple[Rule, ...] = (
-    *(_constants, _narrowest_shape, _operand_order, _identities, _selects, _indices, _scales, _accumulations),
+    *(_constants, _narrowest_shape, _cast_first, _operand_order, _identities),
+    *(_selects, _indices, _scales, _accumulations),
 )
 
 

@@ -204,7 +204,13 @@ def _drain(role: pipe.RoleOp, top: Builder) -> None:
 
 
 def _merge_fences(role: pipe.RoleOp) -> None:
-    """One fence serves for several waits in a row."""
+    """One fence serves for several waits in a row, or for several arrivals."""
+    for fence in find(role, hw.FenceOp):
+        op = fence.prev_op
+        while op is not None and (is_pure(op) or isinstance(op, hw.ArriveOp)):
+            op = op.prev_op
+        if isinstance(op, hw.FenceOp):
+            erase(fence)
     fences = hw.FenceOp | tmem.FenceOp
     for fence in [op for op in role.walk() if isinstance(op, fences)]:
         op = fence.next_op

@@ -6,17 +6,21 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import Loop, defining_op, find, joins, terminator, users
+from attncc.dialects.control import Loop, defining_op, find, inputs_of, joins, terminator, users
 from attncc.dialects.syntax import to_attribute
-from attncc.dialects.types import FutureType, element_bytes, is_float, is_tile, shape_of
+from attncc.dialects.types import FutureType, element_bytes, is_float, is_tile, shape_of, size_in_bytes
 from attncc.passes.analysis.match import kind_of, operands
 from attncc.passes.analysis.memory import Write, may_overlap
 from attncc.passes.analysis.recurrence import counts_from_zero
 from attncc.passes.analysis.slices import dependents, has_effect
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.issue import Dependencies, channel_of, is_slot, issue, issue_alone, wait
+from attncc.passes.overlap_step import overlap_step
 from attncc.passes.rotate import Rotated, rotate
 from attncc.passes.tidy import tidy
+
+_TILE_REGISTERS = 216
+"""The most that a consumer can spare for tiles."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,12 @@ class InterleaveMatmulsPass(KernelPass):
     The matmuls that use other matmuls' results, and feed none, are delayed by a step. With `ping_pong`, two
     consumers take turns to issue, so one's softmax also runs under the other's matmuls. The producer's loop is
     rotated to match. A loop that only accumulates keeps one step in flight. The numbers do not change.
+
+    Where registers have no room for two steps, or the consumers hand each other a tile, as in a backward pass:
+
+    Before:  for j: s, dp = ...             After:  for j: issue s and dp;  wait for s;  p = ...;  wait for dp
+                    put ds;  dv += ...; dk += ...          put ds[j];  get ds[j - 1]
+                    get ds;  put dq = ...                  issue dv, dk and dq[j - 1];  wait for each;  put dq
     """
 
     name = "attn-interleave-matmuls"
@@ -39,7 +49,8 @@ class InterleaveMatmulsPass(KernelPass):
     overlapping: tuple[int, ...] = ()
 
     def run(self, kernel: tile.KernelOp) -> None:
-        *consumers, producer = self.roles(kernel)
+        *others, producer = self.roles(kernel)
+        consumers = list(filter(pipe.is_consumer, others))
         delayed: dict[Attribute, set[SSAValue]] = {}
         for index, role in enumerate(consumers):
             turn = index if self.ping_pong and len(consumers) == 2 else None
@@ -76,14 +87,43 @@ class InterleaveMatmulsPass(KernelPass):
             _stream(loop, dots)
             return set()
         _check_steps_independent(loop, self.overlapping)
+        handed = [op for op in graph.ops if isinstance(op, pipe.GetOp) and pipe.declaration(op.channel).parts > 1]
+        turns = "" if turn is None else ", and the consumers take turns"
+        if handed or _registers_to_overlap(graph, dots) > _TILE_REGISTERS:
+            self.remark(dots[0], f"matmuls run under the vector work of their own step{turns}")
+            overlap_step(*self._delay(loop, graph, handed), turn)
+            return set()
         late = _late_ops(loop, graph, dots)
         channels = {op.channel for op in late if isinstance(op, pipe.GetOp)}
-        turns = "" if turn is None else ", and the consumers take turns"
         self.remark(
             next(dot for dot in dots if dot in late), f"this matmul runs under the next step's vector work{turns}"
         )
         _overlap(rotate(loop, late), turn)
         return channels
+
+    def _delay(
+        self, loop: scf.ForOp, graph: Dependencies, handed: Sequence[pipe.GetOp]
+    ) -> tuple[scf.ForOp, Collection[Operation]]:
+        """Use what the other consumer hands over a step late, if that keeps no tile in registers meanwhile."""
+        late, computed = graph.after(handed), graph.after(op for op in graph.ops if isinstance(op, tile.DotOp))
+        crossing = (x for op in late for x in inputs_of(op) if is_tile(x) and x.owner in computed - late)
+        if not late or any(crossing) or any(isinstance(op, pipe.PutOp) and op.part is not None for op in late):
+            return loop, ()
+        self.remark(handed[0], "this matmul is issued a step late, so that neither consumer waits for the other")
+        for get in handed:
+            pipe.declaration(get.channel).properties["held"] = to_attribute(2)
+        rotated = rotate(loop, late)
+        _hold_two(rotated.loop)
+        return rotated.loop, rotated.late
+
+
+def _registers_to_overlap(graph: Dependencies, dots: Sequence[tile.DotOp]) -> int:
+    """What a thread holds while the last matmuls of a step run beside the first of the next."""
+    role = pipe.role_around(dots[0])
+    assert role is not None
+    results = [dot.result for dot in dots if dot.accumulator.owner not in dots]
+    operands = {dot.a for dot in dots if is_tile(dot.a) and not _feeds(graph, dot, dots)}
+    return sum(map(size_in_bytes, (*results, *operands))) // (4 * 32 * role.warps.value.data)
 
 
 def _check_steps_independent(loop: scf.ForOp, overlapping: Collection[int]) -> None:

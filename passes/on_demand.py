@@ -32,8 +32,12 @@ class OnDemand(Generic[Form]):
 
     def demand(self, op: Operation, forms: Sequence[Form]) -> None:
         """Ask for the operands of `op` in these forms. `finish` puts them in."""
-        pairs = enumerate(zip(op.operands, forms, strict=True))
-        self._pending += [(op, index, form) for index, (operand, form) in pairs if is_tile(operand)]
+        for index, (operand, form) in enumerate(zip(op.operands, forms, strict=True)):
+            if is_tile(operand):
+                self.demand_operand(op, index, form)
+
+    def demand_operand(self, op: Operation, index: int, form: Form) -> None:
+        self._pending.append((op, index, form))
 
     def demand_join(self, join: Join, type_: Attribute, form: Form) -> None:
         join.retype(type_)

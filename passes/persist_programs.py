@@ -109,6 +109,7 @@ def _choose_sweep(kernel: tile.KernelOp, ids: Sequence[tile.ProgramIdOp]) -> tup
         varying = dependents(seeds)
         bounded = any(bound in varying for loop in loops for bound in loop.operands[:2])
         growth = sum(_trend(loop.ub, seeds) - _trend(loop.lb, seeds) for loop in loops)
+        growth = growth or sum(_widening(op, loop, seeds) for loop in loops for op in find(loop, tile.MapOp))
         distinct = [
             sum(size_in_bytes(op.result) for op in streamed if _addresses_by(op, seeds, looked_up))
             for looked_up in (False, True)
@@ -117,8 +118,18 @@ def _choose_sweep(kernel: tile.KernelOp, ids: Sequence[tile.ProgramIdOp]) -> tup
     return min(candidates)[2:]
 
 
+def _widening(op: tile.MapOp, loop: scf.ForOp, seeds: Sequence[SSAValue]) -> int:
+    """A guess at whether a comparison holds in more (1) or in fewer (-1) of a loop's steps as the seeds rise."""
+    if not is_tile(op.result) or (sign := {"ge": 1, "gt": 1, "le": -1, "lt": -1}.get(op.kind.data)) is None:
+        return 0
+    by_seeds, by_step = (_trend(op.args[0], x) - _trend(op.args[1], x) for x in (seeds, loop.body.block.args[:1]))
+    return sign * by_seeds if by_step else 0
+
+
 def _trend(value: SSAValue, seeds: Sequence[SSAValue], depth: int = 16) -> int:
     """A guess at whether a value rises (1) or falls (-1) with the seeds."""
+    while isinstance(value.owner, tile.RearrangeOp):
+        value = value.owner.source
     if value in seeds or not depth or not (args := operands(value, *_MONOTONIC)):
         return int(value in seeds)
     trends = [_trend(arg, seeds, depth - 1) for arg in args]

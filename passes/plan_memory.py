@@ -16,8 +16,8 @@ from attncc.passes.analysis.memory import in_loop, is_program_loop
 _OVERHEAD = 1024
 """Barriers, padding and the arguments of the roles."""
 
-_SWIZZLE_BYTES = 128
-"""A staged store is cut into pieces no narrower than this, at which width it has no bank conflicts."""
+SWIZZLE_BYTES = 128
+"""The width at which a tile in shared memory has no bank conflicts. None is cut into narrower pieces."""
 
 Staging = tuple[pipe.RoleOp | None, Attribute]
 """The stores of one role that have the same tile share a buffer."""
@@ -66,7 +66,7 @@ def plan_memory(kernel: tile.KernelOp, stages: int, capacity: int) -> MemoryPlan
     channels = [channel for channel in find(kernel, pipe.ChannelOp) if not channel.tensor_memory]
     plan = MemoryPlan({channel: channel.held.value.data for channel in channels})
     for store in find(kernel, tile.StoreBoxOp):
-        most = shape_of(store.value)[1] * element_bytes(store.value) // _SWIZZLE_BYTES
+        most = shape_of(store.value)[1] * element_bytes(store.value) // SWIZZLE_BYTES
         pieces = max(most, 1) if store.descriptor.owner is kernel.body.block else 1  # each piece needs its own box
         plan.pieces[staging_of(store)] = min(pieces, plan.pieces.get(staging_of(store), pieces))
     scratch = _OVERHEAD + sum(max(map(_scratch_bytes, role.walk())) for role in pipe.roles_of(kernel))
@@ -83,10 +83,12 @@ def plan_memory(kernel: tile.KernelOp, stages: int, capacity: int) -> MemoryPlan
 
 
 def _wishes(plan: MemoryPlan, stages: int) -> Iterator[tuple[dict, object, int]]:
-    streamed, per_program, outgoing = [], [], []
+    streamed, per_program, outgoing, exchanged = [], [], [], []
     for channel in plan.slots:
         puts = [user for user in users(channel.result) if isinstance(user, pipe.AnyPutOp)]
-        if channel.writer.kind.data == pipe.CORRECTION:
+        if channel.parts > 1:
+            exchanged.append(channel)
+        elif channel.writer.kind.data == pipe.CORRECTION:
             outgoing.append(channel)
         elif channel.writer.kind.data == pipe.PRODUCER:
             if any(map(in_loop, puts)) or len(puts) > 1:
@@ -100,9 +102,16 @@ def _wishes(plan: MemoryPlan, stages: int) -> Iterator[tuple[dict, object, int]]
         )
 
     yield from deepen(streamed)
+    yield from deepen([channel for channel in exchanged if plan.slots[channel] == 1])
     yield from deepen(outgoing)
     for _ in range(3):
         yield from ((plan.pieces, staging, pieces // 2) for staging, pieces in list(plan.pieces.items()) if pieces > 1)
     yield from deepen(per_program)
-    for _ in range(stages):
-        yield from deepen(streamed)
+    for _ in range(stages):  # a small tile gains nothing from more slots than the largest, and would cost registers
+        yield from deepen([channel for channel in streamed if not _is_small(channel)])
+        deepest = max((plan.slots[channel] for channel in streamed if not _is_small(channel)), default=stages)
+        yield from deepen([channel for channel in streamed if _is_small(channel) and plan.slots[channel] < deepest])
+
+
+def _is_small(channel: pipe.ChannelOp) -> bool:
+    return size_in_bytes(channel.result) <= _OVERHEAD

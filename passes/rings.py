@@ -54,7 +54,8 @@ class Ring:
             return named(b.value(hw.BarriersOp, BarriersType(), **options), f"{self.name}_{suffix}")
 
         self.storage = self._allocate(b)
-        self.full = barriers("full", 32 * channel.writer.warps.value.data if self.filled_by is pipe.PutGatherOp else 1)
+        by_threads = self.filled_by is pipe.PutGatherOp
+        self.full = barriers("full", 32 * channel.writer.warps.value.data if by_threads else channel.parts)
         self.empty = None if _is_freed_by_reply(channel) else barriers("empty", channel.readers.value.data)
 
     def _allocate(self, b: Builder) -> SSAValue:
@@ -86,7 +87,7 @@ class Ring:
         elif isinstance(op, pipe.PutGatherOp):
             b.create(hw.GatherInOp, self.full, index, slot, op.pointers, op.mask, axis=op.axis, run=op.run)
         else:
-            b.create(hw.WriteOp, slot, op.operands[1])
+            b.create(hw.WriteOp, slot, op.operands[1], types=(), blocks=(), **op.properties)
             if len(shape_of(slot)) == 2:  # only a matrix can go to the tensor cores or the copy engine
                 b.create(hw.FenceOp)
             b.create(hw.ArriveOp, self.full, index)

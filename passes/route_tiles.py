@@ -14,7 +14,15 @@ from attncc.dialects.syntax import source_line
 from attncc.dialects.types import ChannelType, SlotType, is_tile, shape_of, size_in_bytes, tile_of
 from attncc.errors import UnsupportedError
 from attncc.passes.analysis.match import number
-from attncc.passes.analysis.memory import Load, arguments_behind, contiguous_run, in_loop, may_see_write
+from attncc.passes.analysis.memory import (
+    Load,
+    Write,
+    arguments_behind,
+    contiguous_run,
+    in_loop,
+    may_overlap,
+    may_see_write,
+)
 from attncc.passes.analysis.slices import dependents, needed_by, recompute
 
 _WORTH_PREFETCHING = 2048
@@ -50,30 +58,39 @@ class Router:
     routes: dict[Hashable, list[Route]] = field(default_factory=dict)
     produced: set[Operation] = field(default_factory=set)
     """The ops with effects that belong to the producer."""
+    sent: set[Operation] = field(default_factory=set)
+    """Those that belong to the epilogue role."""
     relayed: dict[SSAValue, SSAValue] = field(default_factory=dict)
     """For each value that the producer needs as well as sends: what the consumers read, and the original."""
 
-    def route(self) -> None:
+    def route(self, additions: bool = False) -> None:
+        """With `additions`, the epilogue role does what loops add to memory by boxes."""
         self.by_part = dependents([self.part])
         loads = [op for op in self.kernel.walk() if isinstance(op, Load)]
         self.unmovable = {op for op in loads if may_see_write(op, self.kernel, self.overlapping)}
         obstacles = {load: self._obstacle(load) for load in loads}
+        for store in find(self.kernel, tile.StoreBoxOp) if additions else ():
+            if store.kind and in_loop(store):
+                self._route_addition(store)
         for load, obstacle in obstacles.items():
             if isinstance(load, tile.LoadBoxOp):
                 self._route_box(load, obstacle)
             elif len(shape_of(load.result)) == 2:
                 self._route_pointers(load, obstacle)
+        for op in find(self.kernel, pipe.AssembleOp):
+            self._exchange(op)
         for dot in find(self.kernel, tile.DotOp):
             self._stage_operands(dot)
         for claim in find(self.kernel, tile.ClaimOp):
             self._share_scalar(claim)
 
-    def _obstacle(self, load: Load) -> str | None:
-        """Why the producer cannot run ahead and do this load."""
-        ops, values = needed_by([load])
+    def _obstacle(self, access: Load | tile.StoreBoxOp) -> str | None:
+        """Why no role but a consumer can do this access."""
+        address = [access.descriptor, *access.coordinates] if isinstance(access, tile.StoreBoxOp) else [access]
+        ops, values = needed_by([*address, *ancestors(access)])
         if not self.unmovable.isdisjoint(ops):
             return "it may read what the program has written"
-        if any(isinstance(op, tile.DotOp | tile.LoadBoxOp | tile.AtomicOp) and op is not load for op in ops):
+        if any(isinstance(op, tile.DotOp | tile.LoadBoxOp | tile.AtomicOp) and op is not access for op in ops):
             return "its address, or whether it runs, depends on the consumers' work"
         if any(value in self.by_part and join_of(value) for value in values):
             return "its address is carried by a loop and differs between consumers"
@@ -88,7 +105,7 @@ class Router:
         self._send(load, pipe.PutBoxOp, load.operands, by_producer=not obstacle)
 
     def _route_pointers(self, load: tile.LoadOp, obstacle: str | None) -> None:
-        feeds_matmul = any(map(_is_matmul_operand, load.result.uses))
+        feeds_matmul = any(map(is_matmul_operand, load.result.uses))
         if not feeds_matmul and not (in_loop(load) and size_in_bytes(load.result) >= _WORTH_PREFETCHING):
             return
         if obstacle or not (run := contiguous_run(load)):
@@ -119,6 +136,37 @@ class Router:
         self._receive(route, load.result, list(load.result.uses), load)
         erase(load)
 
+    def _route_addition(self, store: tile.StoreBoxOp) -> None:
+        """Additions to one tensor may land in any order, but no other access may depend on when they do."""
+        others = [op for op in self.kernel.walk() if isinstance(op, Load | Write) and not _adds(op)]
+        ordered = any(may_overlap(store, other, self.overlapping) for other in others) or self._synchronises()
+        if obstacle := "other accesses must keep their order with it" if ordered else self._obstacle(store):
+            self.remark(store, f"the consumer adds this to memory itself: {obstacle}", False)
+            return
+        b, value = Builder.before(store), store.value
+        route = self._route_for(store, value, store, private=True)
+        b.create(pipe.PutOp, route.channels[0], value)
+        for part, channel in enumerate(route.channels):
+            known = {self.part: b.constant(part)}
+            start = [recompute(b, x, known, lambda op: op.results[0] in self.by_part) for x in store.coordinates]
+            get = b.create(pipe.GetOp, channel, types=[SlotType(tile_of(value))])
+            send = b.create(pipe.SendOp, named(get.result, value.name_hint), store.descriptor, *start, kind=store.kind)
+            self.sent.update((get, send, b.create(pipe.ReleaseOp, channel, get.result)))
+        self.remark(store, "the epilogue role adds this to memory", True)
+        erase(store)
+
+    def _synchronises(self) -> bool:
+        """Whether the kernel may tell others that its writes are done."""
+        releases = (op.ordering.data in ("release", "acq_rel") for op in find(self.kernel, tile.AtomicOp))
+        return any(releases) or bool(find(self.kernel, tile.SyncOp))
+
+    def _exchange(self, op: pipe.AssembleOp) -> None:
+        route = self._route_for(op, op.result, op.source.type, private=False)
+        put = Builder.before(op).create(pipe.PutOp, route.channels[0], op.source, part=0)
+        self._receive(route, op.result, list(op.result.uses), put)
+        self.remark(op, "the consumers hand each other their parts of an operand, through shared memory", True)
+        erase(op)
+
     def _stage_operands(self, dot: tile.DotOp) -> None:
         """The right operand must be in shared memory. So must the left if it is transposed, or outlives a step."""
         loop = next((op for op in ancestors(dot) if isinstance(op, scf.ForOp)), None)
@@ -127,7 +175,7 @@ class Router:
             if is_tile(value) and (not direct or (loop and not defined_in(value, loop))):
                 b = Builder.after_definition(value)
                 b.location = dot.location
-                uses = [use for use in value.uses if _is_matmul_operand(use)]
+                uses = [use for use in value.uses if is_matmul_operand(use)]
                 route = self._route_for(b.anchor or dot, value, pipe.PutOp, private=True)
                 self._receive(route, value, uses, b.create(pipe.PutOp, route.channels[0], value))
 
@@ -171,7 +219,7 @@ class Router:
         b = Builder.before(in_block(uses)[0])
         b.location = site.location
         slot = named(b.value(pipe.GetOp, SlotType(tile_of(value)), channel), value.name_hint)
-        direct = [use for use in uses if _is_matmul_operand(use)]
+        direct = [use for use in uses if is_matmul_operand(use)]
         read = named(b.value(pipe.ReadOp, value.type, slot), value.name_hint)
         last = in_block(direct)[-1] if direct else read.owner
         for use in uses:
@@ -183,8 +231,12 @@ class Router:
         return read
 
 
-def _is_matmul_operand(use: Use) -> bool:
+def is_matmul_operand(use: Use) -> bool:
     return isinstance(use.operation, tile.DotOp) and use.index < 2
+
+
+def _adds(op: Operation) -> bool:
+    return isinstance(op, tile.StoreBoxOp) and op.kind is not None
 
 
 def _finished_before(release: Operation, site: Operation) -> bool:

@@ -7,8 +7,8 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import attn, pipe, tile
 from attncc.dialects.builder import Builder
-from attncc.dialects.control import erase, find, terminator, users
-from attncc.dialects.pipe import CONSUMER, CORRECTION, MMA, PRODUCER
+from attncc.dialects.control import defining_op, erase, find, terminator, users
+from attncc.dialects.pipe import CONSUMER, CORRECTION, EPILOGUE, MMA, PRODUCER
 from attncc.dialects.syntax import to_attribute
 from attncc.passes.analysis.slices import has_effect, is_pure
 from attncc.passes.analysis.uniformity import is_shareable, varying
@@ -40,6 +40,8 @@ class _Slicer:
                 copy.result.replace_all_uses_with(mapping[self.router.relayed[original.results[0]]])
             elif has_effect(original) and not owns(original):
                 erase(copy)
+            elif "part" in copy.properties:
+                copy.properties["part"] = to_attribute(part)
         remove_dead_code(role)
         return role
 
@@ -50,14 +52,21 @@ class _Slicer:
     def finish(self) -> None:
         for op in reversed(self.program):
             erase(op)
+        for channel in find(self.kernel, pipe.ChannelOp):
+            channel.properties["readers"] = to_attribute(len(channel.roles_with(pipe.GetOp)))
 
 
 def separate_by_rows(router: Router, warps: int) -> None:
-    """A consumer for each part of the rows, which does all but the producer's loads."""
+    """A consumer for each part of the rows, which does all but the producer's loads and the epilogue's stores."""
     slicer, routes = _Slicer(router), [route for routes in router.routes.values() for route in routes]
+    delegated = router.produced | router.sent
     for part in range(router.parts):
         own = {route.channels[0]: route.channels[part] for route in routes if len(route.channels) > 1}
-        slicer.add(f"{CONSUMER}{part}", warps, lambda op: op not in router.produced, part, own)
+        slicer.add(f"{CONSUMER}{part}", warps, lambda op: op not in delegated, part, own)
+    if router.sent:
+        slots = [defining_op(read).operands[0] for read in router.relayed]
+        tickets = {op for slot in slots for op in (defining_op(slot), *users(slot))}
+        slicer.add(EPILOGUE, 1, (router.sent | tickets).__contains__)
     slicer.add_producer()
     slicer.finish()
 
@@ -84,8 +93,6 @@ def separate_by_owner(handover: Handover) -> None:
         if own := _pair_in(role):
             run_both(own, channels, lambda op: handover.sites.get(slicer.originals[op]))
     slicer.finish()
-    for channel in find(kernel, pipe.ChannelOp):
-        channel.properties["readers"] = to_attribute(len(channel.roles_with(pipe.GetOp)))
 
 
 def _pair_in(root: Operation) -> scf.ForOp | None:

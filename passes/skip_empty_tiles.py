@@ -9,11 +9,11 @@ from xdsl.ir import SSAValue
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
 from attncc.dialects.control import defined_in, find
-from attncc.passes.analysis.idle_steps import is_idle_without
+from attncc.passes.analysis.idle_steps import is_idle_without, only_adds
 from attncc.passes.analysis.intervals import Intervals, masks_in
 from attncc.passes.analysis.match import number, operands
 from attncc.passes.analysis.recurrence import counts_from_zero, reindex
-from attncc.passes.analysis.slices import first_effect
+from attncc.passes.analysis.slices import has_effect
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.fold import simplified
 
@@ -32,6 +32,7 @@ class SkipEmptyTilesPass(KernelPass):
     Interval arithmetic says whether the mask may hold anywhere in a range of steps, and bisection finds the ends, so
     any index arithmetic works without being solved. Each alternative of an `or` gets its own range, which skips the
     gap between a prefix and a window. A step is skipped only if it changes nothing, so the numbers stay the same.
+    Adding zeros to memory counts as nothing.
     """
 
     name = "attn-skip-empty-tiles"
@@ -58,7 +59,7 @@ def _may_hold(b: Builder, loop: scf.ForOp, masks: Values, first: SSAValue, last:
 
 def _decisive_masks(loop: scf.ForOp, selects: Sequence[tile.MapOp]) -> Values:
     """The masks without which a step is idle, and which are known to be empty in some steps."""
-    if effect := first_effect(loop):
+    if effect := next((op for op in loop.walk() if has_effect(op) and not only_adds(op)), None):
         raise DeclinedError(effect, "every step writes to memory, so none is skipped")
     decisive = [op for op in selects if is_idle_without(loop, op.args[0])]
     if not decisive:

@@ -1,18 +1,24 @@
-"""Rewrite a kernel to compute only one part of its rows."""
+"""Rewrite a kernel to compute only one part of its rows.
+
+A matmul that has too few rows is cut by columns instead. Where one needs an operand that the parts have computed
+between them, as dQ needs the dS of all keys, that is assembled in shared memory.
+"""
 
 from collections.abc import Collection
 
 from xdsl.dialects.builtin import i32
 from xdsl.ir import Attribute, BlockArgument, Operation, OpResult, SSAValue
 
-from attncc.dialects import attn, tile
-from attncc.dialects.builder import Builder
-from attncc.dialects.control import Control, Join, join_of, joins, retype
-from attncc.dialects.syntax import from_attribute
-from attncc.dialects.types import element_of, is_tile, shape_of, tensor
+from attncc.dialects import attn, pipe, tile
+from attncc.dialects.builder import Builder, named
+from attncc.dialects.control import Control, Join, find, join_of, joins, retype
+from attncc.dialects.syntax import from_attribute, to_attribute
+from attncc.dialects.types import element_bytes, element_of, is_tile, shape_of, tensor
 from attncc.passes.analysis.memory import Load, Write, may_overlap
 from attncc.passes.base import DeclinedError
 from attncc.passes.on_demand import OnDemand
+from attncc.passes.plan_memory import SWIZZLE_BYTES
+from attncc.passes.route_tiles import is_matmul_operand
 
 Axis = int | None
 """The axis along which a tile is cut, or None for the whole tile."""
@@ -44,6 +50,7 @@ def _split(kernel: tile.KernelOp, part: SSAValue, parts: int, min_rows: int) -> 
             # A scalar must be the same in every part, unless it speaks only of the warp's own rows.
             splitter.demand(op, [0 if isinstance(op, attn.AnyAboveOp) else None] * len(op.operands))
     splitter.finish()
+    splitter.load_once()
 
 
 def _operand_axes(op: Operation, axis: int) -> list[Axis] | None:
@@ -66,8 +73,8 @@ def _operand_axes(op: Operation, axis: int) -> list[Axis] | None:
             return [0]
         case tile.PieceOp() | attn.FoldOp() if axis < rank - 1:
             return [axis]
-        case tile.DotOp() if axis == 0:
-            return [1 if op.transpose_a else 0, None, 0]
+        case tile.DotOp():
+            return [None, 0 if op.transpose_b else 1, 1] if axis else [1 if op.transpose_a else 0, None, 0]
         case attn.SoftmaxOp() if axis == 0:
             return [0, None, None, 0]
         case tile.RangeOp() | tile.LoadBoxOp():
@@ -75,9 +82,12 @@ def _operand_axes(op: Operation, axis: int) -> list[Axis] | None:
     return None
 
 
-def _row_axes(kernel: tile.KernelOp) -> dict[SSAValue, int]:
-    """For the tiles that come from matmuls, the axis along which the matmuls' rows lie."""
-    axes: dict[SSAValue, int] = {}
+def _row_axes(kernel: tile.KernelOp, enough_rows: int) -> dict[SSAValue, int]:
+    """For the tiles that are computed from matmuls, the axis along which those are cut."""
+    dots = find(kernel, tile.DotOp)
+    if all(shape_of(dot.result)[0] < enough_rows for dot in dots):
+        raise DeclinedError(dots[0], f"{shape_of(dots[0].result)[0]} rows are too few to split")
+    axes: dict[SSAValue, int] = {dot.result: int(shape_of(dot.result)[0] < enough_rows) for dot in dots}
     known = -1
     while known != len(axes):
         known = len(axes)
@@ -87,16 +97,23 @@ def _row_axes(kernel: tile.KernelOp) -> dict[SSAValue, int]:
                     axes.update(dict.fromkeys(join.targets, axes[source]))
             for axis in range(len(shape_of(op.results[0]))) if op.results and op.results[0] not in axes else ():
                 cuts = zip(op.operands, _operand_axes(op, axis) or (), strict=False)
-                if (isinstance(op, tile.DotOp) and axis == 0) or any(axes.get(x, -1) == cut for x, cut in cuts):
+                if any(axes.get(x, -1) == cut for x, cut in cuts):
                     axes.update(dict.fromkeys(op.results, axis))
     return axes
+
+
+def _take_part(dot: Operation) -> None:
+    """Part 0 stands in, until each part has its own copy of the code."""
+    dot.properties["part"] = to_attribute(0)
 
 
 class _Splitter(OnDemand[Axis]):
     def __init__(self, kernel: tile.KernelOp, part: SSAValue, parts: int, min_rows: int):
         super().__init__()
         self.kernel, self.part, self.parts, self.min_rows = kernel, part, parts, min_rows
-        self.row_axes = _row_axes(kernel)
+        self.row_axes = _row_axes(kernel, parts * min_rows)
+        self.whole = {operand: operand.type for dot in find(kernel, tile.DotOp) for operand in dot.operands}
+        """The types of the matmuls' operands, before those that loops carry are cut in place."""
         self.carried: dict[Join, Axis] = {}
 
     def _cut(self, value: SSAValue, axis: Axis) -> Attribute:
@@ -118,10 +135,12 @@ class _Splitter(OnDemand[Axis]):
             return value
         assert isinstance(value, OpResult)
         op = value.op
-        if isinstance(op, tile.DotOp) and form is not None and shape_of(value)[0] < self.parts * self.min_rows:
-            raise DeclinedError(op, f"{shape_of(value)[0]} rows are too few to split")
+        if isinstance(op, tile.DotOp) and form is not None:
+            if (size := shape_of(value)[form]) < self.parts * (8 if form else self.min_rows):
+                raise DeclinedError(op, f"{size} {'columns' if form else 'rows'} are too few to split")
+            return self._multiply(op, form)
         axes = [None] * len(op.operands) if form is None else _operand_axes(op, form)
-        if axes is None or isinstance(op, tile.AtomicOp) or (form is None and isinstance(op, tile.DotOp)):
+        if axes is None or isinstance(op, tile.AtomicOp | tile.DotOp):
             mixer = next((use.operation for use in value.uses if isinstance(use.operation, tile.ReduceOp)), op)
             raise DeclinedError(mixer, "all the rows of this tile are needed together")
         copy = self.copy(value, [self._cut(result, form) for result in op.results], form, axes)
@@ -131,6 +150,39 @@ class _Splitter(OnDemand[Axis]):
             b = Builder.after(copy)
             return b.add(copy.result, self._start(b, shape_of(value)[0]))
         return copy.results[value.index]
+
+    def _can_slice(self, value: SSAValue, axis: Axis) -> bool:
+        """Whether a part of a matrix in shared memory can be addressed alone. A cut must not cross the swizzle."""
+        size = shape_of(self.whole.get(value, value))[axis or 0] // self.parts
+        return axis is None or (size * element_bytes(value) % SWIZZLE_BYTES if axis else size % 8) == 0
+
+    def _multiply(self, dot: tile.DotOp, axis: int) -> SSAValue:
+        copy = Builder.after(dot).like(dot, dot.operands, [self._cut(dot.result, axis)])
+        for index, (operand, wanted) in enumerate(zip(dot.operands, _operand_axes(dot, axis) or (), strict=True)):
+            own = self.row_axes.get(operand, wanted)
+            if index == 2 or own == wanted:
+                self.demand_operand(copy, index, wanted)
+                continue
+            if not self._can_slice(operand, own) or not self._can_slice(operand, wanted):
+                raise DeclinedError(dot, "the parts of an operand are too narrow to be handed between consumers")
+            b = Builder.after_definition(part := self.get(operand, own))
+            copy.operands[index] = named(b.value(pipe.AssembleOp, self.whole[operand], part), operand.name_hint)
+            if wanted is not None:
+                _take_part(copy)
+        return copy.result
+
+    def load_once(self) -> None:
+        """Where matmuls cut a box in several ways, let each read its part of one whole copy."""
+        cuts: dict[SSAValue, list[SSAValue]] = {}
+        for (value, axis), copy in self.made.items():
+            is_operand = isinstance(value.owner, tile.LoadBoxOp) and all(map(is_matmul_operand, copy.uses))
+            if is_operand and self._can_slice(value, axis):
+                cuts.setdefault(value, []).append(copy)
+        for value, copies in cuts.items():
+            for copy in copies if len(copies) > 1 else ():
+                for use in list(copy.uses) if copy.type != value.type else ():
+                    use.operation.operands[use.index] = self.get(value, None)
+                    _take_part(use.operation)
 
     def _cut_box(self, op: tile.LoadBoxOp | tile.StoreBoxOp, axis: int) -> None:
         box, descriptor = list(shape_of(op.descriptor)), op.descriptor

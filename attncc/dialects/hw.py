@@ -14,7 +14,7 @@ from xdsl.irdl import (
 )
 from xdsl.traits import HasParent, Pure
 
-from attncc.dialects.pipe import verify_gather, verify_same_tile
+from attncc.dialects.pipe import verify_gather, verify_part, verify_same_tile
 from attncc.dialects.syntax import Op, require
 from attncc.dialects.tile import KernelOp, MatmulOp, verify_box
 from attncc.dialects.types import BarriersType, BufferType, DescriptorType, FutureType, SlotType
@@ -120,14 +120,15 @@ class GatherInOp(BarrierOp):
 
 @irdl_op_definition
 class WriteOp(Op):
-    """Copy a tile from registers into a slot."""
+    """Copy a tile from registers into a slot, or into that `part` of it."""
 
     name = "hw.write"
     slot = operand_def(SlotType)
     value = operand_def(TensorType)
+    part = opt_prop_def(IntegerAttr)
 
     def verify_(self) -> None:
-        verify_same_tile(self.slot, self.value)
+        verify_part(self.slot, self.value, self.part)
 
 
 @irdl_op_definition

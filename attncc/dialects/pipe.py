@@ -15,14 +15,14 @@ from xdsl.irdl import (
 from xdsl.traits import HasParent, MemoryReadEffect, NoTerminator, Pure
 
 from attncc.dialects.syntax import Op, require
-from attncc.dialects.tile import KernelOp, verify_box
-from attncc.dialects.types import ChannelType, DescriptorType, SlotType, element_of, pointee_of, shape_of
+from attncc.dialects.tile import KernelOp, has_part, verify_box
+from attncc.dialects.types import ChannelType, DescriptorType, SlotType, element_of, pointee_of, shape_of, size_in_bytes
 
 CONSUMER, PRODUCER = "consumer", "producer"
 """The roles that compute are named by this and a number. The role that loads comes last."""
 
 MMA, CORRECTION, EPILOGUE = "mma", "correction", "epilogue"
-"""With tensor memory: the roles that issue matmuls, that rescale and finish accumulators, and that store them."""
+"""The roles that issue matmuls into tensor memory, that rescale and finish accumulators there, and that store tiles."""
 
 LOOP_ID = "pipe.loop"
 """An attribute that is equal on the copies that different roles have of one loop."""
@@ -31,6 +31,13 @@ LOOP_ID = "pipe.loop"
 def verify_same_tile(first: SSAValue, second: SSAValue) -> None:
     same = shape_of(first) == shape_of(second) and element_of(first) == element_of(second)
     require(same, f"{first.type} and {second.type} hold different tiles")
+
+
+def verify_part(whole: SSAValue, part: SSAValue, index: IntegerAttr | None) -> None:
+    if index is None:
+        return verify_same_tile(whole, part)
+    fits = has_part(shape_of(whole), shape_of(part), index) and element_of(whole) == element_of(part)
+    require(fits, f"{part.type} is not part {index.value.data} of {whole.type}")
 
 
 def verify_gather(pointers: SSAValue, mask: SSAValue, destination: SSAValue) -> None:
@@ -75,7 +82,8 @@ def role_around(op: Operation | None) -> RoleOp | None:
 class ChannelOp(Op):
     """A queue that one role puts tiles into, and from which each of `readers` roles gets every tile in order.
 
-    A reader holds up to `held` tiles at once, so there are at least that many slots.
+    A reader holds up to `held` tiles at once, so there are at least that many slots. Several roles may write a
+    channel only if each puts its own part of every tile.
 
     A channel in `tensor_memory` has one slot, which starts at `column` once that has been allocated. It is `kept`
     if each tile is built on the one before, and `ahead` if it is filled before earlier matmuls have been issued.
@@ -101,15 +109,24 @@ class ChannelOp(Op):
         return {role_around(use.operation) for use in self.result.uses if isinstance(use.operation, cls)}
 
     @property
+    def writers(self) -> list[RoleOp]:
+        return sorted(filter(None, self.roles_with(AnyPutOp)), key=lambda role: role.kind.data)
+
+    @property
     def writer(self) -> RoleOp:
-        (role,) = self.roles_with(AnyPutOp)
-        assert role is not None
-        return role
+        return self.writers[0]
+
+    @property
+    def parts(self) -> int:
+        """How many puts fill a tile."""
+        puts = [use.operation for use in self.result.uses if isinstance(use.operation, PutOp)]
+        return max((size_in_bytes(self.result) // size_in_bytes(put.value) for put in puts), default=1)
 
     def verify_(self) -> None:
         roles, writers, readers = self.roles_with(GetOp), self.roles_with(AnyPutOp), self.readers.value.data
         require(len(roles) == readers, f"the channel has {readers} readers, but {len(roles)} roles get from it")
-        require(len(writers) == 1, f"one role must put into a channel, but {len(writers)} do")
+        expected = "one role" if self.parts == 1 else f"{self.parts} roles"
+        require(len(writers) == self.parts, f"{expected} must put into a channel, but {len(writers)} do")
 
 
 def declaration(channel: SSAValue) -> ChannelOp:
@@ -125,14 +142,25 @@ class AnyPutOp(Op):
 
 @irdl_op_definition
 class PutOp(AnyPutOp):
-    """Put a tile that is in registers."""
+    """Put a tile that is in registers, or this role's `part` of one."""
 
     name = "pipe.put"
     channel = operand_def(ChannelType)
     value = operand_def(TensorType)
+    part = opt_prop_def(IntegerAttr)
 
     def verify_(self) -> None:
-        verify_same_tile(self.channel, self.value)
+        verify_part(self.channel, self.value, self.part)
+
+
+@irdl_op_definition
+class AssembleOp(Op):
+    """The tile of which each consumer has a part. `attn-assign-roles` turns it into a channel."""
+
+    name = "pipe.assemble"
+    source = operand_def(TensorType)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
 
 
 @irdl_op_definition
@@ -297,7 +325,7 @@ class SendOp(Op):
 Pipe = Dialect(
     "pipe",
     [
-        *(RoleOp, ChannelOp, PutOp, PutBoxOp, PutGatherOp, GetOp, ReleaseOp, ReadOp),
+        *(RoleOp, ChannelOp, PutOp, PutBoxOp, PutGatherOp, AssembleOp, GetOp, ReleaseOp, ReadOp),
         *(AcquireOp, MultiplyOp, PublishOp, VacantOp, UpdateOp, SendOp),
     ],
     [ChannelType, SlotType],

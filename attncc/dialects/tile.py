@@ -52,6 +52,25 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape | None:
     return result if all(n in (1, m) for shape in tiles for n, m in zip(shape, result, strict=True)) else None
 
 
+Window = tuple[slice, ...]
+
+
+def window(whole: Shape, part: Shape, index: IntegerAttr | None) -> Window:
+    """Where a part lies in a tile that is cut into equal parts along one axis."""
+    starts = (
+        index.value.data * n if index is not None and n < size else 0 for size, n in zip(whole, part, strict=True)
+    )
+    return tuple(slice(start, start + n) for start, n in zip(starts, part, strict=True))
+
+
+def has_part(whole: Shape, part: Shape, index: IntegerAttr | None) -> bool:
+    """Whether a tile has a part of that shape and index. With no index, the part is the whole."""
+    if index is None or len(whole) != len(part):
+        return whole == part
+    counts = [size / n for size, n in zip(whole, part, strict=True) if size != n]
+    return len(counts) == 1 and counts[0].is_integer() and 0 <= index.value.data < counts[0]
+
+
 @irdl_op_definition
 class KernelOp(Op):
     """A kernel, named by `kind`. Each parameter has a source, and a divisor of its value or address."""
@@ -367,24 +386,37 @@ class CombinedOp(Op):
 
 
 class MatmulOp(Op):
-    """`a @ b + accumulator`. An operand is a tile or a slot, and is read transposed if its flag is set."""
+    """`a @ b + accumulator`. An operand is a tile or a slot, and is read transposed if its flag is set.
+
+    With `part`, the result is only that one of the equal parts of the product's rows, or of its columns.
+    """
 
     a = operand_def()
     b = operand_def()
     accumulator = operand_def()
     transpose_a = opt_prop_def(UnitAttr)
     transpose_b = opt_prop_def(UnitAttr)
+    part = opt_prop_def(IntegerAttr)
     result = result_def()
 
     @property
     def depth(self) -> int:
         return shape_of(self.a)[-2 if self.transpose_a else -1]
 
+    def windows(self) -> tuple[Window, Window]:
+        """What is read of `a` and of `b`, as they lie."""
+        *_, rows, columns = shape_of(self.result)
+        a, b = (rows, self.depth), (self.depth, columns)
+        return (
+            window(shape_of(self.a)[-2:], a[::-1] if self.transpose_a else a, self.part),
+            window(shape_of(self.b)[-2:], b[::-1] if self.transpose_b else b, self.part),
+        )
+
     def verify_(self) -> None:
         a, b, result = shape_of(self.a), shape_of(self.b), shape_of(self.result)
         a, b = a[::-1] if self.transpose_a else a, b[::-1] if self.transpose_b else b
-        fits = len(a) >= 2 and a[-1:] == b[-2:-1] and (*a[:-1], b[-1]) == result == shape_of(self.accumulator)
-        require(fits, f"cannot multiply {a} by {b} into {result}")
+        fits = len(a) >= 2 and a[-1:] == b[-2:-1] and result == shape_of(self.accumulator)
+        require(fits and has_part((*a[:-1], b[-1]), result, self.part), f"cannot multiply {a} by {b} into {result}")
 
 
 @irdl_op_definition

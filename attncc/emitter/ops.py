@@ -232,9 +232,18 @@ def _barrier(f: Function, op: hw.BarrierOp) -> str:
     return f"{f[op.barriers]}.index({f.bare(op.index)})"
 
 
+def _sliced(f: Function, slot: SSAValue, window: tile.Window) -> str:
+    spans = [(span.start, span.stop - span.start, axis) for axis, span in enumerate(window)]
+    return f[slot] + "".join(
+        f".slice{span}" for span, size in zip(spans, shape_of(slot), strict=True) if span[1] < size
+    )
+
+
 def _matrices(f: Function, op: hw.MmaOp | tmem.MmaOp) -> tuple[str, str]:
     transposed = ".permute((1, 0))"
     a, b = f[op.a], f[op.b]
+    if isinstance(op, hw.MmaOp):
+        a, b = _sliced(f, op.a, op.windows()[0]), _sliced(f, op.b, op.windows()[1])
     if isinstance(op, tmem.MmaOp) and op.depth != shape_of(op.b)[axis := int(op.transpose_b is not None)]:
         b += f".slice({op.offset.value.data}, {op.depth}, {axis})"
     return a + transposed * bool(op.transpose_a), b + transposed * bool(op.transpose_b)
@@ -295,7 +304,8 @@ def _hardware(f: Function, op: Operation) -> str | None:
         case hw.CopyOutWaitOp():
             return "tma.store_wait(0)"
         case hw.WriteOp():
-            return f"{f[op.slot]}.store({f[op.value]})"
+            window = tile.window(shape_of(op.slot), shape_of(op.value), op.part)
+            return f"{_sliced(f, op.slot, window)}.store({f[op.value]})"
         case pipe.ReadOp():
             return f"{f[op.slot]}.load({f.layout(op.result)})"
         case hw.FenceOp():

@@ -8,12 +8,13 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import pipe
+from attncc.dialects.functions import Array
 from attncc.dialects.types import numpy_type, shape_of
 from attncc.errors import RaceError
 from attncc.simulator.shared import Slot
 from attncc.simulator.state import Message, Role, Steps, Waiting
 from attncc.simulator.tile_ops import gather, load_box, store_box
-from attncc.simulator.values import multiply_into
+from attncc.simulator.values import multiply_into, with_part
 
 
 @dataclass(eq=False)
@@ -26,6 +27,26 @@ class _Channel:
     tiles: list[Message] = field(default_factory=list)
     gets: dict[Role, int] = field(default_factory=dict)
     acquired: Message | None = None
+    puts: dict[Role, int] = field(default_factory=dict)
+    assembling: dict[int, list[tuple[pipe.PutOp, Array]]] = field(default_factory=dict)
+    """By the number of a tile, the parts of it that have been put."""
+
+
+def _put_part(role: Role, op: pipe.PutOp, channel: _Channel, part: Array) -> Steps:
+    count = channel.puts.get(role, 0)
+    channel.puts[role], oldest = count + 1, count - channel.capacity
+
+    def is_free() -> bool:
+        return oldest < 0 or (oldest < len(channel.tiles) and len(channel.tiles[oldest].released_by) == channel.readers)
+
+    yield Waiting(is_free, f"a free slot of {channel.name}")
+    channel.assembling.setdefault(count, []).append((op, role.contents(part)))
+    if len(channel.assembling[count]) == pipe.declaration(op.channel).parts:
+        whole = None
+        for put, value in channel.assembling.pop(count):
+            whole = with_part(put, whole, value)
+        channel.tiles.append(Message(whole))
+    return ()
 
 
 def _put(role: Role, op: pipe.AnyPutOp, channel: _Channel, args: Sequence[Any]) -> Steps:
@@ -61,6 +82,8 @@ def run_channel(role: Role, op: Operation, args: Sequence[Any]) -> Steps:
     match op:
         case pipe.ChannelOp():
             return [_Channel(op.result.name_hint or "a channel", op.readers.value.data, op.held.value.data)]
+        case pipe.PutOp() if op.part is not None:
+            yield from _put_part(role, op, *args)
         case pipe.AnyPutOp():
             yield from _put(role, op, args[0], args)
         case pipe.GetOp():

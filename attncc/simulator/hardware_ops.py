@@ -13,7 +13,7 @@ from attncc.errors import RaceError
 from attncc.simulator.shared import Access, Barrier, Clock, Slot
 from attncc.simulator.state import Future, Role, Steps, Waiting
 from attncc.simulator.tile_ops import gather, load_box, store_box
-from attncc.simulator.values import multiply
+from attncc.simulator.values import multiply, with_part
 
 
 def _copy_in(role: Role, op: hw.CopyInOp | hw.GatherInOp, barrier: Barrier, slot: Slot, args: Sequence[Any]) -> None:
@@ -105,8 +105,9 @@ def run_hardware(role: Role, op: Operation, args: Sequence[Any]) -> Steps:
         case hw.FenceOp():
             role.clock.fence()
         case hw.WriteOp():
-            args[0].begin_write(role.clock, role.access(op, asynchronous=False))
-            args[0].data = role.contents(args[1])
+            slot, value, part = args[0], role.contents(args[1]), None if op.part is None else op.part.value.data
+            slot.begin_write(role.clock, role.access(op, asynchronous=False), part)
+            slot.data = value if part is None else with_part(op, slot.data, value)
         case hw.CopyOutOp():
             _start_read(role, op, args[0])
             role.copies_out.append((op, args))

@@ -54,6 +54,8 @@ class Slot:
     reads: dict[tuple[Hashable, bool], Access] = field(default_factory=dict)
     in_flight: list[Operation] = field(default_factory=list)
     """The asynchronous reads that have started and have not been waited for."""
+    parts: dict[int, Access] = field(default_factory=dict)
+    """The last write of each part, if the slot is written in parts."""
 
     def _check(self, earlier: Access, clock: Clock, asynchronous: bool, complaint: str) -> None:
         if clock.get(earlier.actor, 0) < earlier.time:
@@ -64,18 +66,23 @@ class Slot:
     def begin_read(self, clock: Clock, asynchronous: bool) -> None:
         if self.written is None:
             raise RaceError(f"{self.name} is read before it is full: nothing has been written to it")
-        self._check(self.written, clock, asynchronous, "read before it is full")
+        for write in self.parts.values() or [self.written]:
+            self._check(write, clock, asynchronous, "read before it is full")
 
     def end_read(self, access: Access) -> None:
         self.reads[access.actor, access.asynchronous] = access
 
-    def begin_write(self, clock: Clock, access: Access) -> None:
+    def begin_write(self, clock: Clock, access: Access, part: int | None = None) -> None:
         if self.in_flight:
             reader = self.in_flight[0]
             raise RaceError(f"{self.name} is overwritten while `{reader.name}` at {source_line(reader)} still reads it")
-        for earlier in (*self.reads.values(), *filter(None, [self.written])):
+        for earlier in filter(None, [*self.reads.values(), self.written if part is None else self.parts.get(part)]):
             self._check(earlier, clock, access.asynchronous, "overwritten while in use")
-        self.written, self.reads = access, {}
+        self.written = access
+        if part is None:
+            self.reads = {}
+        else:
+            self.parts[part] = access
 
 
 @dataclass(eq=False)

@@ -17,6 +17,7 @@ Arrays = Sequence[Array]
 
 
 def multiply(op: tile.MatmulOp, a: Array, b: Array, accumulator: Array) -> Array:
+    a, b = (x[..., *window] for x, window in zip((a, b), op.windows(), strict=True))
     a, b = (widened(x).astype(np.result_type(widened(x), widened(accumulator))) for x in (a, b))
     product = (a.T if op.transpose_a else a) @ (b.T if op.transpose_b else b)
     return (product + widened(accumulator)).astype(accumulator.dtype)
@@ -25,6 +26,14 @@ def multiply(op: tile.MatmulOp, a: Array, b: Array, accumulator: Array) -> Array
 def multiply_into(op: pipe.IssueOp, a: Array, b: Array, target: Array, accumulate: Array) -> Array:
     a, b = widened(a.T if op.transpose_a else a), widened(b.T if op.transpose_b else b)
     return a @ b[op.offset.value.data :][: op.depth] + (target if accumulate else 0)
+
+
+def with_part(op: pipe.PutOp | hw.WriteOp, whole: Array, part: Array) -> Array:
+    """A copy of the tile that `op` writes, with the part in its place. What has never been written is NaN."""
+    shape = shape_of(op.operands[0])
+    whole = np.full(shape, np.nan, part.dtype) if whole is None else whole.copy()
+    whole[tile.window(shape, part.shape, op.part)] = part
+    return whole
 
 
 def _halve(arrays: Arrays, axis: int, combine: Callable[[Arrays, Arrays], Arrays]) -> Arrays:

@@ -1,6 +1,7 @@
 """Does a step of a loop change nothing when a mask is false everywhere?"""
 
 import math
+from typing import TypeGuard
 
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
@@ -8,6 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from attncc.dialects import attn, tile
 from attncc.dialects.control import terminator
 from attncc.passes.analysis.match import number
+from attncc.passes.analysis.slices import has_effect
 from attncc.passes.fold import fold_numbers, neutral
 
 Known = SSAValue | float
@@ -25,8 +27,16 @@ def is_idle_without(loop: scf.ForOp, mask: SSAValue) -> bool:
     for op in loop.body.block.ops:
         if mask not in op.results:
             known.update(zip(op.results, _run(op, [look_up(operand) for operand in op.operands]), strict=True))
+    if not all(only_adds(op) and look_up(op.value) == 0 for op in loop.walk() if has_effect(op)):
+        return False
     yielded = terminator(loop.body.block).operands
     return all(look_up(value) is argument for value, argument in zip(yielded, loop.body.block.args[1:], strict=True))
+
+
+def only_adds(op: Operation) -> TypeGuard[tile.StoreBoxOp | tile.AtomicOp]:
+    """Whether all that an op does is to add a value to memory."""
+    adds = isinstance(op, tile.StoreBoxOp | tile.AtomicOp) and op.kind is not None and op.kind.data == "add"
+    return adds and all(result.first_use is None for result in op.results)
 
 
 def _run(op: Operation, args: list[Known]) -> list[Known]:

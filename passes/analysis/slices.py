@@ -33,7 +33,7 @@ def first_effect(op: Operation) -> Operation | None:
     return next(filter(has_effect, op.walk()), None)
 
 
-def needed_by(roots: Iterable[Operation]) -> tuple[set[Operation], set[SSAValue]]:
+def needed_by(roots: Iterable[Operation | SSAValue]) -> tuple[set[Operation], set[SSAValue]]:
     """The ops and values that `roots` need, through data and through the control flow around them."""
     ops: set[Operation] = set()
     values: set[SSAValue] = set()

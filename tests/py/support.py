@@ -66,10 +66,12 @@ def assert_close(actual, expected, narrowest=None, ulps=1.0):
 
 
 def assert_matches_reference(name, made):
-    first, *rest = zip(made.outputs, example(name).reference(made.inputs), strict=True)
-    assert_close(*first)
-    for actual, expected in rest:  # row statistics never pass through 16 bits
-        assert_close(actual, expected, ulps=100)
+    first = made.outputs[0]
+    for actual, expected in zip(made.outputs, example(name).reference(made.inputs), strict=True):
+        if actual.ndim == first.ndim:
+            assert_close(actual, expected, first.dtype)
+        else:  # row statistics never pass through 16 bits
+            assert_close(actual, expected, ulps=100)
 
 
 def imported(kernel, args, constants):

@@ -1,7 +1,6 @@
 """Values after every pass, and under every schedule."""
 
 import pytest
-import torch
 from support import assert_matches_reference, imported, problem
 from xdsl.parser import Parser
 
@@ -27,13 +26,13 @@ from attncc.target import TARGETS
 def test_values_are_right_after_every_pass(name, arch):
     made = problem(name, length=320)
     module, call = imported(made.kernel, made.args, made.constants)
-    stages = []
+    stages, blank = [], [output.clone() for output in made.outputs]
 
     def check(stage, module):
         stages.append(stage)
         reread = Parser(make_context(), str(module)).parse_module()  # so the textual form is tested too
-        for output in made.outputs:
-            output.fill_(torch.nan)
+        for output, content in zip(made.outputs, blank, strict=True):
+            output.copy_(content)
         simulate(kernel_of(reread), call.args, call.grid(made.grid), Settings(sms=2, seed=len(stages)))
         assert_matches_reference(name, made)
 
