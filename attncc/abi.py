@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 Source = tuple[Any, ...]
 """How the host computes a parameter. Arguments are numbered in order, with tuples flattened and constants counted.
@@ -16,6 +16,11 @@ Source = tuple[Any, ...]
     ("describe", i, sizes, strides, padding)    a descriptor of the tensor that is argument i
     ("granules", i)              the number of 16-byte steps from that tensor's start to the end of its storage
 """
+
+INTEGERS = {"bool": range(2)}
+"""The values of each integer type."""
+INTEGERS |= {f"int{bits}": range(-(2 ** (bits - 1)), 2 ** (bits - 1)) for bits in (8, 16, 32, 64)}
+INTEGERS |= {f"uint{bits}": range(2**bits) for bits in (8, 16, 32, 64)}
 
 _OPERATORS = {"add": "({} + {})", "sub": "({} - {})", "mul": "({} * {})", "div": "int({} / {})"}
 _OPERATORS |= {"min": "min({}, {})", "max": "max({}, {})"}
@@ -32,7 +37,10 @@ def unpack(descriptor):
 
 
 def expression(source: Source, is_descriptor: bool = False) -> str:
-    """Python for a source, over `args`, `grid` and `queue`. A descriptor is (base, sizes, strides, padding)."""
+    """Python for a source, over `args`, `grid` and `queue`. A descriptor is (base, sizes, strides, padding).
+
+    Sources are also read from bundles. So only integers and the words matched here may reach the result.
+    """
     match source:
         case "arg", int(index):
             return f"unpack(args[{index}])" if is_descriptor else f"args[{index}]"
@@ -79,10 +87,6 @@ class Parameter:
     tensor_map: TensorMapFormat | None = None
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
-
-
 @dataclass(frozen=True)
 class Binary:
     """All that it takes to launch a kernel."""
@@ -92,15 +96,12 @@ class Binary:
     threads: int
     shared_bytes: int
     parameters: tuple[Parameter, ...]
+    cluster: int = 1
+    """CTAs that run one program together."""
+    cooperative: bool = False
+    scratch_bytes: int = 0
+    """Global memory that each CTA needs. Stock Triton keeps there the descriptors that a kernel makes."""
 
     @property
     def persistent(self) -> bool:
         return any(parameter.source == ("queue",) for parameter in self.parameters)
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        def parameter(source: Any, kind: str, tensor_map: dict[str, Any] | None) -> Parameter:
-            form = TensorMapFormat(**{k: _frozen(v) for k, v in tensor_map.items()}) if tensor_map else None
-            return Parameter(_frozen(source), kind, form)
-
-        return cls(**{**fields, "parameters": tuple(parameter(**entry) for entry in fields["parameters"])})

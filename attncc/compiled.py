@@ -1,10 +1,8 @@
 """A kernel compiled for one specialisation of its arguments. Each stage is worked out when it is first needed."""
 
-import base64
 import functools
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -17,12 +15,12 @@ from attncc.frontend.trace import Trace
 from attncc.lowering import Lowered, Options, kernel_of, lower, paused_collector, run_pipeline
 from attncc.passes.analysis.memory import ANYWHERE, written_arguments
 from attncc.report import Report
-from attncc.runtime import cache
+from attncc.runtime import cache, records
 from attncc.runtime.launcher import Launcher
 
 
 @dataclass(frozen=True)
-class _Built:
+class Built:
     """What the disk cache keeps."""
 
     gluon: str
@@ -31,14 +29,6 @@ class _Built:
     binary: Binary
     report: Report
     reserve: int
-
-    def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "cubin": base64.b64encode(self.cubin).decode()}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        binary, report = Binary.from_json(fields["binary"]), Report.from_json(fields["report"])
-        return cls(**{**fields, "cubin": base64.b64decode(fields["cubin"]), "binary": binary, "report": report})
 
 
 class CompiledKernel:
@@ -110,30 +100,35 @@ class CompiledKernel:
     def _launcher(self) -> Launcher:
         return Launcher(self._built.binary, self._built.cubin, self._names)
 
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        """The trace stands for the source, its helpers, closures and globals, and the argument types."""
+        return self._trace, self._options
+
     @functools.cached_property
-    def _built(self) -> _Built:
-        # The trace stands for the source, its helpers, closures and globals, and the argument types.
-        key = cache.key_for(self._trace, self._options)
+    def _built(self) -> Built:
+        key = cache.key_for(*self._identity)
         if record := cache.load(key):
-            built = _Built.from_json(record)
+            built = records.decode(Built, record)
             self._set_reserve(built.reserve)
             return built
         with paused_collector():
             built = self._build()
-        cache.store(key, built.to_json())
+        cache.store(key, records.encode(built))
         return built
 
-    def _build(self) -> _Built:
+    def _build(self) -> Built:
         """The passes can only estimate the scratch memory that Triton adds, so a kernel may need a second try."""
         lowered, target = self._lowered, self._options.target
         module = emit_gluon(lowered.kernel)
         assembly = assemble(module, lowered.kernel, target)
         report = Report.of(lowered, assembly)
         if assembly.binary.shared_bytes <= target.shared_bytes:
-            return _Built(module.text, assembly.ptx, assembly.cubin, assembly.binary, report, self._options.reserve)
+            return Built(module.text, assembly.ptx, assembly.cubin, assembly.binary, report, self._options.reserve)
         scratch = assembly.binary.shared_bytes - sum(channel.bytes for channel in report.channels)
         if scratch <= self._options.reserve:
-            raise ResourceError(f"the kernel needs {assembly.binary.shared_bytes} bytes of shared memory")
+            needs = f"the kernel needs {assembly.binary.shared_bytes} bytes of shared memory"
+            raise ResourceError(f"{needs}, and {target.name} has {target.shared_bytes}", way_out="shrink the tiles")
         self._set_reserve(scratch)
         return self._build()
 

@@ -10,7 +10,6 @@ from typing import Any, overload
 
 import torch
 from triton.backends.nvidia.compiler import CUDAOptions
-from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITCallable, JITFunction, MockTensor
 
 from attncc.compiled import CompiledKernel
@@ -24,15 +23,12 @@ from attncc.runtime.signature import classifier
 from attncc.schedule import Schedule
 from attncc.simulator import settings
 from attncc.simulator.machine import parameter_values, simulate
-from attncc.stock import StockKernel
+from attncc.stock import StockKernel, TooBigError
 from attncc.target import BY_CAPABILITY, SM90, TARGETS, Target, target_named
+from attncc.triton_versions import rounds_on_load
 
 _HINTS = {field.name for field in fields(CUDAOptions)} - {"arch"}
 """Triton's launch options. They matter only if the kernel steps down to stock Triton."""
-
-
-class _TooBigError(ResourceError, OutOfResources):
-    """`triton.autotune` skips a configuration that raises Triton's own error."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +77,7 @@ class Kernel(JITFunction):
     def __init__(self, fn: Callable[..., Any], strict: bool, schedule: Schedule, **triton_options: Any):
         super().__init__(fn, **triton_options)
         self.strict, self.schedule = strict, schedule
-        self._stock = JITFunction(fn, **triton_options)
+        self.hints: dict[str, Any] = {"debug": True} if self.debug else {}
         self._variants: dict[Any, tuple[CompiledKernel, Captures]] = {}
         self._compiling = threading.RLock()
         self._classify = classifier(self.signature, {param.name for param in self.params if param.is_constexpr})
@@ -105,7 +101,10 @@ class Kernel(JITFunction):
             raise LaunchError(f"`{self.__name__}` has no parameter or option named {', '.join(sorted(unknown))}")
         if not isinstance(schedule, Schedule):
             raise LaunchError(f"`schedule` must be an attncc.Schedule, not {schedule!r}")
-        return Call(bound, specialisation, hints, schedule, list(flattened(bound.values())))
+        leaves = list(flattened(bound.values()))
+        if any(map(rounds_on_load, leaves)):
+            raise LaunchError("a descriptor that rounds to tf32 is not supported", way_out="round in the kernel")
+        return Call(bound, specialisation, self.hints | hints, schedule, leaves)
 
     def compile(self, *args: Any, arch: str = "sm90", **kwargs: Any) -> CompiledKernel:
         """Compile for the types of these arguments, without a GPU. A `torch.dtype` may stand for a tensor."""
@@ -139,8 +138,6 @@ class Kernel(JITFunction):
         compiled = self.prepare(call, target, tensors, assemble=on_gpu)
         if not on_gpu:
             _simulate(compiled, call, grid)
-        elif isinstance(compiled, StockKernel):
-            self._run_stock(call, grid, device)
         else:
             compiled._launcher(call.args, grid, device.index)
             if key is not None and not any(isinstance(value, tuple) for value in call.bound.values()):
@@ -171,7 +168,8 @@ class Kernel(JITFunction):
                     captures = Captures([self, *(arg for arg in call.args if isinstance(arg, JITCallable))])
                     self._variants[key] = self._compile(call, Options(*options), assemble), captures
                 entry = self._variants[key]
-        return entry
+        compiled, captures = entry
+        return compiled.with_hints(call.hints) if isinstance(compiled, StockKernel) else compiled, captures
 
     def _compile(self, call: Call, options: Options, assemble: bool) -> CompiledKernel:
         source = specialise(self, options.target, call.bound, call.specialisation)
@@ -182,21 +180,13 @@ class Kernel(JITFunction):
         except UnsupportedError as error:
             error.where = error.where or definition_line(self)
             if self.strict and isinstance(error, ResourceError):
-                raise _TooBigError(error.message, error.where, error.way_out) from None
+                raise TooBigError(error.message, error.where, error.way_out) from None
             if self.strict:
                 raise
             message = f"`{self.__name__}` steps down to stock Triton: {error.message}"
             warnings.warn(diagnostic("warning", message, error.where, error.way_out), StepDownWarning, stacklevel=6)
             return StockKernel(traced, options, call.names, source, call.hints, error)
         return compiled
-
-    def _run_stock(self, call: Call, grid: tuple[int, int, int], device: torch.device) -> None:
-        try:
-            with torch.cuda.device(device):
-                self._stock.run(grid=grid, warmup=False, **call.bound, **call.hints)
-        except OutOfResources as error:
-            message = f"stock Triton needs {error.required} of {error.name} too, and {error.limit} is the limit"
-            raise _TooBigError(message, definition_line(self), "use smaller tiles or fewer stages") from None
 
 
 def _simulate(compiled: CompiledKernel, call: Call, grid: tuple[int, int, int]) -> None:

@@ -1,7 +1,7 @@
 """What a compilation made of a kernel, in figures."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from xdsl.ir import SSAValue
 
@@ -10,7 +10,6 @@ from attncc.dialects.control import find, users
 from attncc.dialects.tile import KernelOp
 from attncc.dialects.types import ViewType, element_of, shape_of, size_in_bytes
 from attncc.emitter.backend import Assembly
-from attncc.errors import SourceLine
 from attncc.lowering import Lowered
 from attncc.passes.base import Remark
 from attncc.passes.pair_programs import PairProgramsPass
@@ -84,14 +83,6 @@ class Report:
             tuple(lowered.remarks),
             _columns(kernel),
         )
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        remarks = (Remark(**{**r, "where": r["where"] and SourceLine(*r["where"])}) for r in fields["remarks"])
-        roles, channels = (RoleReport(**r) for r in fields["roles"]), (ChannelReport(**c) for c in fields["channels"])
-        columns = (ColumnsReport(**c) for c in fields["tensor_memory"])
-        fields = {**fields, "tensor_memory": tuple(columns)}
-        return cls(**{**fields, "roles": tuple(roles), "channels": tuple(channels), "remarks": tuple(remarks)})
 
     def __str__(self) -> str:
         if not self.specialised:

@@ -1,22 +1,30 @@
-"""The last step down: a kernel that attncc cannot specialise, compiled by stock Triton."""
+"""The last step down: a kernel that attncc cannot specialise, compiled by Triton's own passes."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import triton
 from triton.compiler.compiler import ASTSource
+from triton.runtime.errors import OutOfResources
 
-from attncc.compiled import CompiledKernel
-from attncc.errors import UnsupportedError
-from attncc.frontend.trace import Trace, backend_for
+from attncc.compiled import Built, CompiledKernel
+from attncc.emitter.backend import assemble_stock
+from attncc.errors import ResourceError, UnsupportedError
+from attncc.frontend.trace import Trace, definition_line
 from attncc.lowering import IMPORTED, Lowered, Options, kernel_of
 from attncc.passes.base import Remark
 from attncc.report import Report
 
 
+class TooBigError(ResourceError, OutOfResources):
+    """`triton.autotune` skips a configuration that raises Triton's own error."""
+
+
 class StockKernel(CompiledKernel):
-    """It has no roles and no Gluon. The simulator runs it as it was imported."""
+    """It has no roles and no Gluon, and the simulator runs it as it was imported.
+
+    It is cached and launched like any other, since Triton's launcher would need a C compiler.
+    """
 
     def __init__(
         self,
@@ -29,9 +37,22 @@ class StockKernel(CompiledKernel):
     ):
         super().__init__(trace, options, names)
         self._source, self._hints, self._reason = source, dict(hints), reason
+        self._siblings = {repr(self._hints): self}
+
+    def with_hints(self, hints: Mapping[str, Any]) -> "StockKernel":
+        """The same kernel under other launch options of Triton's, such as `num_warps`."""
+        if (key := repr(dict(hints))) not in self._siblings:
+            self._siblings[key] = StockKernel(
+                self._trace, self._options, self._names, self._source, hints, self._reason
+            )
+        return self._siblings[key]
 
     @functools.cached_property
     def _stock(self) -> Any:
+        import triton
+
+        from attncc.frontend.trace import backend_for
+
         return triton.compile(self._source, backend_for(self._options.target).target, self._hints)
 
     @property
@@ -39,17 +60,9 @@ class StockKernel(CompiledKernel):
         raise self._reason
 
     @property
-    def ptx(self) -> str:
-        return self._stock.asm["ptx"]
-
-    @property
-    def cubin(self) -> bytes:
-        return self._stock.asm["cubin"]
-
-    @property
     def report(self) -> Report:
         remark = Remark("driver", self._reason.where, False, self._reason.message)
-        return Report(self._source.name, self._options.target.name, "none", (), (), 0, 0, False, (remark,))
+        return Report(self._source.fn.__name__, self._options.target.name, "none", (), (), 0, 0, False, (remark,))
 
     @functools.cached_property
     def ir(self) -> dict[str, str]:
@@ -62,3 +75,15 @@ class StockKernel(CompiledKernel):
     @functools.cached_property
     def _written(self) -> frozenset[int]:
         return frozenset()  # nothing is reordered, so overlaps do not matter
+
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        """The source too, since under `debug` it has assertions that the trace leaves out."""
+        return *super()._identity, self._source.hash(), self._hints
+
+    def _build(self) -> Built:
+        try:
+            assembly = assemble_stock(self._source, self._trace, self._options.target, self._hints)
+        except ResourceError as error:
+            raise TooBigError(error.message, definition_line(self._source.fn), error.way_out) from None
+        return Built("", assembly.ptx, assembly.cubin, assembly.binary, self.report, self._options.reserve)

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -43,3 +44,25 @@ def definition_place(function: Any) -> tuple[str, int]:
     if VERSION >= (3, 8):
         return function.file_name, function.def_file_line_number
     return triton.runtime.jit.get_jit_fn_file_line(function)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def rounds_on_load(argument: Any) -> bool:
+    """Whether it is a descriptor that asks the copy engine to round, which newer ones can."""
+    return getattr(argument, "round_f32_to_tf32", False)
+
+
+_LOC = re.compile(r"\.loc\s+(\d+ \d+ \d+)(?:,.*inlined_at (\d+ \d+ \d+))?[ \t]*//(.*)")
+
+
+def replace_locations(ptx: str, file: str, directive: Callable[[tuple[int, ...]], str]) -> str:
+    """Replace each `.loc`, given its stack of inlined calls as lines of `file`, outermost first.
+
+    Up to 3.7 a comment has the whole stack. Later it has one frame, and the `.loc` names an earlier one as its caller.
+    """
+    frame, stacks = re.compile(rf"{re.escape(file)}:(\d+)"), dict[str, tuple[int, ...]]()
+
+    def replace(loc: re.Match[str]) -> str:
+        stacks[loc[1]] = (*stacks.get(loc[2], ()), *map(int, reversed(frame.findall(loc[3]))))
+        return directive(stacks[loc[1]])
+
+    return _LOC.sub(replace, ptx)

@@ -14,11 +14,9 @@ from typing import Any
 import triton
 from triton import knobs
 
-import attncc
-
 
 def directory() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    home = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
     return Path(os.environ.get("ATTNCC_CACHE_DIR") or home / "attncc")
 
 
@@ -29,7 +27,7 @@ def _digest(data: bytes) -> str:
 @functools.cache
 def _tools() -> str:
     """Our own source, and the versions of all else that shapes a cubin."""
-    package = Path(attncc.__file__).parent
+    package = Path(__file__).parents[1]
     files = sorted(Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
     source = _digest(b"".join(file.read_bytes() for file in files if file.suffix == ".py"))
     assemblers = knobs.nvidia.ptxas.version, knobs.nvidia.ptxas_blackwell.version

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
 
-from attncc.abi import TensorMapFormat
+from attncc.abi import Binary, TensorMapFormat
 from attncc.errors import AttnccError
 
 TENSOR_MAP_BYTES = 128
+_PORTABLE_CLUSTER = 8
+_SMALL_TENSOR_BYTES, _LARGE_TENSOR_BIT = 128 * 1024, 85
 
 
 def checked(outcome: tuple[Any, ...]) -> Any:
@@ -37,12 +39,43 @@ def device(index: int) -> Device:
     return Device(properties.name, 10 * properties.major + properties.minor, properties.multi_processor_count, context)
 
 
-def load_function(cubin: bytes, name: str, shared_bytes: int) -> Any:
+def load_function(cubin: bytes, binary: Binary) -> Any:
     """Load a kernel into the current context, for as long as the process lasts."""
-    function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), name.encode()))
-    attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    checked(driver.cuFuncSetAttribute(function, attribute, shared_bytes))
+    function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), binary.name.encode()))
+    names = driver.CUfunction_attribute
+    checked(
+        driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+    )
+    if binary.cluster > _PORTABLE_CLUSTER:
+        checked(driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
     return function
+
+
+def launch(function: Any, binary: Binary, grid: Sequence[int], stream: int, parameters: int) -> None:
+    """The grid counts clusters. `parameters` is the address of an array of pointers to them."""
+    if binary.cluster == 1 and not binary.cooperative:
+        checked(
+            driver.cuLaunchKernel(function, *grid, binary.threads, 1, 1, binary.shared_bytes, stream, parameters, 0)
+        )
+        return
+    cluster, cooperative = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = binary.cluster, 1, 1
+    cooperative.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+    cooperative.value.cooperative = 1
+    attributes = [cluster] * (binary.cluster > 1) + [cooperative] * binary.cooperative
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid[0] * binary.cluster, grid[1], grid[2]
+    config.blockDimX, config.blockDimY, config.blockDimZ = binary.threads, 1, 1
+    config.sharedMemBytes, config.hStream = binary.shared_bytes, driver.CUstream(stream)
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    checked(driver.cuLaunchKernelEx(config, function, parameters, 0))
+
+
+@functools.cache
+def _mistakes_small_tensors() -> bool:
+    """Drivers up to CUDA 13.1 set a bit in the map of a small tensor that CUTLASS and Triton both clear."""
+    return checked(driver.cuDriverGetVersion()) <= 13010
 
 
 def encode_tensor_map(
@@ -63,4 +96,8 @@ def encode_tensor_map(
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill(int(padding == "nan")),
     )
-    return ctypes.string_at(checked(encoded).getPtr(), TENSOR_MAP_BYTES)
+    tensor_map = bytearray(ctypes.string_at(checked(encoded).getPtr(), TENSOR_MAP_BYTES))
+    last = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) * form.element_bytes
+    if last + 1 < _SMALL_TENSOR_BYTES and _mistakes_small_tensors():
+        tensor_map[_LARGE_TENSOR_BIT // 8] &= ~(1 << _LARGE_TENSOR_BIT % 8)
+    return bytes(tensor_map)

@@ -1,6 +1,7 @@
 """Launch a cubin on PyTorch's current stream."""
 
 import ctypes
+import math
 import struct
 import threading
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ _CELL = 8
 """Every parameter but a tensor map gets this many bytes. The driver reads as many as its type has."""
 
 _SCRATCH_POINTERS = 2
-"""Triton appends these to every kernel. Ours use neither."""
+"""Triton appends these to every kernel. The first is to global scratch memory, and the second is for its profiler."""
 
 _KEPT_TENSOR_MAPS = 4096
 
@@ -46,11 +47,14 @@ def _queue(device: int, stream: int) -> torch.Tensor | _Counter:
     return _queues.get((device, stream)) or _queues.setdefault((device, stream), _Counter(stream))
 
 
-def _cell(kind: str) -> tuple[str, str]:
-    """For a parameter that is no descriptor: its `struct` format, and how to convert its value."""
-    if "float" not in kind:
-        return "Q", "{}.data_ptr()" if kind == "pointer" else "{} & 0xFFFF_FFFF_FFFF_FFFF"
-    return {"float32": ("f4x", "{}"), "float64": ("d", "{}")}.get(kind) or ("8s", f"{kind}({{}}).tobytes()")
+_CELLS = {
+    "pointer": ("Q", "{}.data_ptr()"),
+    "float64": ("d", "{}"),
+    "float32": ("f4x", "{}"),
+    **{kind: ("8s", f"{kind}({{}}).tobytes()") for kind in ("float16", "bfloat16")},
+    **dict.fromkeys(abi.INTEGERS, ("Q", "{} & 0xFFFF_FFFF_FFFF_FFFF")),
+}
+"""For each kind of parameter but a descriptor: its `struct` format, and how to convert its value."""
 
 
 class _DescriptorPacker:
@@ -88,9 +92,10 @@ class Launcher:
                 own = [cuda.TENSOR_MAP_BYTES, *[_CELL] * 2 * len(form.box)]
                 code, convert = f"{sum(own)}s", f"pack{index}({{}})"
             else:
-                own, (code, convert) = [_CELL], _cell(parameter.kind)
+                own, (code, convert) = [_CELL], _CELLS[parameter.kind]
             cells.append((code, convert.format(abi.expression(parameter.source, form is not None))))
             sizes += own
+        self.scratch_offset = sum(sizes)
         sizes += [_CELL] * _SCRATCH_POINTERS
         self.evaluate = abi.evaluator((text for _, text in cells), **scope)
         self.layout = struct.Struct("".join(code for code, _ in cells))  # native, so a float that overflows is inf
@@ -117,19 +122,21 @@ class Launcher:
     def _launch(self, args: Sequence[Any], grid: tuple[int, int, int], index: int, device: cuda.Device) -> None:
         stream, binary = torch._C._cuda_getCurrentRawStream(index), self.binary
         if self.persistent:
-            queue, ctas = _queue(index, stream), (min(device.sms, grid[0] * grid[1] * grid[2]), 1, 1)
+            queue, ctas = _queue(index, stream), (min(device.sms // binary.cluster, grid[0] * grid[1] * grid[2]), 1, 1)
         elif max(grid[1:]) < 2**16:
             queue, ctas = None, grid
         else:
             raise LaunchError(
                 f"axes 1 and 2 of the grid {grid} must be under 65536", way_out="use a persistent schedule"
             )
-        values = self.evaluate(args, grid, queue)
+        values, scratch = self.evaluate(args, grid, queue), None
+        if binary.scratch_bytes:
+            size = math.prod(ctas) * binary.cluster * binary.scratch_bytes
+            scratch = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", index))
         with self.lock:
             if (function := self.functions.get(index)) is None:
-                function = self.functions[index] = cuda.load_function(self.cubin, binary.name, binary.shared_bytes)
+                function = self.functions[index] = cuda.load_function(self.cubin, binary)
             self.layout.pack_into(self.buffer, 0, *values)
-            parameters = ctypes.addressof(self.pointers)
-            cuda.checked(
-                driver.cuLaunchKernel(function, *ctas, binary.threads, 1, 1, binary.shared_bytes, stream, parameters, 0)
-            )
+            if scratch is not None:
+                struct.pack_into("Q", self.buffer, self.scratch_offset, scratch.data_ptr())
+            cuda.launch(function, binary, ctas, stream, ctypes.addressof(self.pointers))

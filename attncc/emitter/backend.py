@@ -1,10 +1,10 @@
-"""Triton's back end and ptxas, called stage by stage: `triton.compile` would hash all of Triton first."""
+"""Triton's back end and ptxas, stage by stage: `triton.compile` would hash all of Triton, and keep a second cache."""
 
-import hashlib
 import linecache
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,17 @@ import triton
 from triton import knobs
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+from triton.compiler.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 
-from attncc.abi import Binary, Parameter, TensorMapFormat
+from attncc.abi import Binary, Parameter, Source, TensorMapFormat
 from attncc.dialects.syntax import source_line
 from attncc.dialects.tile import KernelOp
 from attncc.dialects.types import DescriptorType, PointerType, numpy_type
 from attncc.emitter.gluon import GluonModule
-from attncc.errors import UnsupportedError
-from attncc.frontend.trace import OPTIONS, backend_for, build_module
+from attncc.emitter.lines import relocate
+from attncc.errors import ResourceError, SourceLine, UnsupportedError
+from attncc.frontend.trace import OPTIONS, Trace, backend_for, build_module
 from attncc.target import Target
 from attncc.triton_versions import PTXAS_FLAGS
 
@@ -46,10 +48,9 @@ class Assembly:
 
 def _load(module: GluonModule) -> Any:
     """Triton reads a function's source through `inspect`, which looks in `linecache`."""
-    name = f"attncc_{hashlib.sha256(module.text.encode()).hexdigest()[:12]}"
-    file = f"{name}.py"
+    file = module.file
     linecache.cache[file] = (len(module.text), None, module.text.splitlines(keepends=True), file)
-    scope: dict[str, Any] = {"__name__": name}
+    scope: dict[str, Any] = {"__name__": Path(file).stem}
     exec(compile(module.text, file, "exec"), scope)
     return scope[module.entry]
 
@@ -75,18 +76,49 @@ def disassemble(cubin: bytes, with_lines: bool = False) -> str:
         return _run_tool(*tool, Path(folder, "kernel.cubin"), cubin).stdout
 
 
+def _descriptor(source: Source, meta: dict[str, Any]) -> Parameter:
+    element = TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]]
+    form = TensorMapFormat(tuple(meta["block_size"]), element, meta["elem_size"], meta["swizzle"])
+    return Parameter(source, "descriptor", form)
+
+
+def scalar_kind(short_name: str) -> str:
+    """NumPy's name for a type in Triton's signatures."""
+    stem, bits = short_name.rstrip("0123456789"), short_name.lstrip("bfipu")
+    return "bool" if bits == "1" else {"i": "int", "u": "uint", "fp": "float", "bf": "bfloat"}[stem] + bits
+
+
 def parameters_of(kernel: KernelOp, tensor_maps: list[dict[str, Any]]) -> tuple[Parameter, ...]:
     parameters, maps = [], iter(tensor_maps)
     for value in kernel.body.block.args:
         if isinstance(value.type, DescriptorType):
-            meta = next(maps)
-            element = TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]]
-            form = TensorMapFormat(tuple(meta["block_size"]), element, meta["elem_size"], meta["swizzle"])
-            parameters.append(Parameter(kernel.source(value), "descriptor", form))
+            parameters.append(_descriptor(kernel.source(value), next(maps)))
         else:
             kind = "pointer" if isinstance(value.type, PointerType) else numpy_type(value).name
             parameters.append(Parameter(kernel.source(value), kind))
     return tuple(parameters)
+
+
+def _stock_parameters(trace: Trace, tensor_maps: list[dict[str, Any]]) -> Iterator[Parameter]:
+    maps = iter(tensor_maps)
+    for index, type_ in enumerate(trace.argument_types):
+        if type_.startswith("tensordesc"):
+            yield _descriptor(("arg", index), next(maps))
+        elif type_ != "constexpr":
+            yield Parameter(("arg", index), "pointer" if type_.startswith("*") else scalar_kind(type_))
+
+
+def _binary(metadata: dict[str, Any], target: Target, parameters: Iterable[Parameter]) -> Binary:
+    return Binary(
+        metadata["name"],
+        target.capability,
+        32 * metadata["num_warps"],
+        metadata["shared"],
+        tuple(parameters),
+        metadata["num_ctas"],
+        metadata["launch_cooperative_grid"],
+        metadata["global_scratch_size"] or 0,
+    )
 
 
 def to_ptx(module: GluonModule, target: Target) -> tuple[str, dict[str, Any]]:
@@ -94,7 +126,7 @@ def to_ptx(module: GluonModule, target: Target) -> tuple[str, dict[str, Any]]:
     backend, capability = backend_for(target), target.capability
     options = backend.parse_options(module.options | OPTIONS)
     hints = {(index,): [["tt.divisibility", n]] for index, n in enumerate(module.divisors) if n > 1}
-    metadata: dict[str, Any] = {}
+    metadata = dict(vars(options))
     ir = build_module(GluonASTSource(_load(module), module.signature, {}, hints), target, options)
     ir = backend.make_llir(backend.gluon_to_ttgir(ir, metadata, options, capability), metadata, options, capability)
     return backend.make_ptx(ir, metadata, options, capability), metadata
@@ -103,6 +135,7 @@ def to_ptx(module: GluonModule, target: Target) -> tuple[str, dict[str, Any]]:
 def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
     try:
         ptx, metadata = to_ptx(module, target)
+        ptx = relocate(ptx, module, lambda op: source_line(op or kernel) or SourceLine(module.file, 0))
         cubin, log = run_ptxas(ptx, target)
     except (RuntimeError, triton.CompilationError) as error:
         cause: BaseException = error
@@ -113,6 +146,29 @@ def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
         raise UnsupportedError(
             f"Triton's back end refused the scheduled kernel: {reason}", source_line(kernel), way_out
         ) from error
-    parameters = parameters_of(kernel, metadata["tensordesc_meta"])
-    binary = Binary(metadata["name"], target.capability, 32 * metadata["num_warps"], metadata["shared"], parameters)
-    return Assembly(ptx, cubin, log, binary)
+    return Assembly(ptx, cubin, log, _binary(metadata, target, parameters_of(kernel, metadata["tensordesc_meta"])))
+
+
+def _check_fit(metadata: dict[str, Any], target: Target) -> None:
+    for needed, limit, unit in (
+        (metadata["shared"], target.shared_bytes, "bytes of shared memory"),
+        (metadata["tmem_size"] or 0, target.tensor_columns, "columns of tensor memory"),
+    ):
+        if needed > limit:
+            message = f"stock Triton needs {needed} {unit}, and {target.name} has {limit}"
+            raise ResourceError(message, way_out="shrink the tiles, or lower num_stages")
+
+
+def assemble_stock(source: ASTSource, trace: Trace, target: Target, hints: Mapping[str, Any]) -> Assembly:
+    """What `triton.jit` would make of the kernel."""
+    backend, stages = backend_for(target), dict[str, Any]()
+    defaults = {"enable_fp_fusion": knobs.language.default_fp_fusion, "debug": knobs.runtime.debug}
+    options = backend.parse_options(defaults | dict(hints))
+    backend.add_stages(stages, options, source.language)
+    metadata, code = dict(vars(options)), build_module(source, target, options)
+    for name in ("ttir", "ttgir", "llir"):
+        code = stages[name](code, metadata)
+    _check_fit(metadata, target)
+    ptx = stages["ptx"](code, metadata)
+    binary = _binary(metadata, target, _stock_parameters(trace, metadata["tensordesc_meta"]))
+    return Assembly(ptx, stages["cubin"](ptx, metadata), "", binary)

@@ -1,6 +1,7 @@
 """A lowered kernel as a Python module that needs only Triton and PyTorch."""
 
 import functools
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +27,11 @@ class GluonModule:
     options: dict[str, int]
     bodies: dict[str, Function]
     """Those of the entry and the roles, by name."""
+
+    @property
+    def file(self) -> str:
+        """The name under which the text is compiled."""
+        return f"attncc_{hashlib.sha256(self.text.encode()).hexdigest()[:12]}.py"
 
     @functools.cached_property
     def _places(self) -> list[tuple[str, int]]:

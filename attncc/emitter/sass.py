@@ -9,13 +9,13 @@ from xdsl.ir import Operation
 from attncc.dialects.tile import KernelOp
 from attncc.emitter.backend import disassemble, run_ptxas, to_ptx
 from attncc.emitter.gluon import emit_gluon
+from attncc.emitter.lines import relocate
+from attncc.errors import SourceLine
 from attncc.target import Target
 
 Instruction = tuple[str, int]
 """An opcode, and the cycles before its warp may issue again."""
 
-_LOC = re.compile(r"\.loc\s+\d+ \d+ \d+\s*// (.*)")
-_FRAME = re.compile(r"attncc_\w+\.py:(\d+)")
 _LISTING = re.compile(
     r'//## File "[^"]*", line (?P<line>\d+)|(?P<label>\.L_\w+):'
     r"|/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<operands>.*)\n\s*/\* 0x(?P<high>[0-9a-f]{16})"
@@ -25,18 +25,17 @@ _STALL_BIT = 41
 
 
 def instructions_by_op(kernel: KernelOp, target: Target) -> dict[Operation, list[Instruction]]:
-    """A cubin keeps only the innermost line of an inlined call, whereas the PTX has the whole stack in comments.
+    """The kernel is assembled with line numbers that count ops.
 
-    So the kernel is assembled with line numbers that count ops. ptxas moves instructions, and gives those that it
-    adds the line of a neighbour. So each basic block goes whole to the block of the IR from which most of it comes.
+    ptxas moves instructions, and gives those that it adds the line of a neighbour. So each basic block goes whole to
+    the block of the IR from which most of it comes.
     """
     module, numbers = emit_gluon(kernel), dict[Operation | None, int]()
 
-    def renumber(loc: re.Match[str]) -> str:
-        op = module.op_at([int(line) for line in reversed(_FRAME.findall(loc[1]))])
-        return f".loc 1 {numbers.setdefault(op, len(numbers) + 1)} 0"
+    def numbered(op: Operation | None) -> SourceLine:
+        return SourceLine("ops", numbers.setdefault(op, len(numbers) + 1))
 
-    cubin, _ = run_ptxas(_LOC.sub(renumber, to_ptx(module, target)[0]), target)
+    cubin, _ = run_ptxas(relocate(to_ptx(module, target)[0], module, numbered), target)
     found = defaultdict(list)
     for block in _basic_blocks(disassemble(cubin, with_lines=True), [None, *numbers]):
         ops = [op for op, _ in block if op and not op.regions] or [op for op, _ in block if op]

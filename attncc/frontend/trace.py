@@ -104,7 +104,14 @@ def trace(source: ASTSource, target: Target) -> Trace:
     invalid = builder.get_or_insert_function(module, SENTINEL, builder.get_function_ty([], []), "private", False)
     module.push_back(invalid)
     invalid.add_entry_block()
-    return Trace(str(module), tuple(flattened(source.signature.values())))
+    return Trace(str(module), tuple(_argument_types(source)))
+
+
+def _argument_types(source: ASTSource) -> Iterator[str]:
+    """A tuple that is a constexpr has one type in the signature, but an argument for each of its leaves."""
+    for index, type_ in enumerate(source.signature.values()):
+        leaves = flattened([source.constants[index,] if type_ == "constexpr" else type_])
+        yield from (type_ if type_ == "constexpr" else leaf for leaf in leaves)
 
 
 def _located(error: CompilationError, function: JITFunction) -> CompileError:
