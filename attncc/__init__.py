@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from attncc.errors import (
     AttnccError,
+    BundleError,
     CompileError,
     DeadlockError,
     GradientError,
@@ -26,10 +27,13 @@ if TYPE_CHECKING:
     from attncc.library.api import LiveTiles, attention, live_tiles, packed_attention
     from attncc.library.huggingface import register_transformers
     from attncc.report import Report
+    from attncc.runtime.bundle import Bundle, load
     from attncc.tuning import autotune
 
 __all__ = [
     "AttnccError",
+    "Bundle",
+    "BundleError",
     "CompileError",
     "CompiledKernel",
     "DeadlockError",
@@ -50,14 +54,16 @@ __all__ = [
     "compat",
     "jit",
     "live_tiles",
+    "load",
     "packed_attention",
     "register_transformers",
     "simulation",
 ]
 
-# These import PyTorch and Triton, which `attncc-opt` has no use for.
+# Imported on first use, since `attncc-opt` needs no PyTorch or Triton, and `load` no Triton or xDSL.
 _MODULES = {"CompiledKernel": "compiled", "Kernel": "kernel", "jit": "kernel", "Report": "report", "autotune": "tuning"}
 _MODULES |= dict.fromkeys(("LiveTiles", "attention", "live_tiles", "packed_attention"), "library.api")
+_MODULES |= dict.fromkeys(("Bundle", "load"), "runtime.bundle")
 _MODULES |= {"register_transformers": "library.huggingface", "compat": "compat"}
 
 

@@ -97,7 +97,9 @@ class Binary:
     shared_bytes: int
     parameters: tuple[Parameter, ...]
     cluster: int = 1
-    """CTAs that run one program together."""
+    """CTAs in a cluster. Without a `cluster_axis` they run one program together."""
+    cluster_axis: int | None = None
+    """The axis of the grid along which neighbouring programs share a cluster, with a CTA each."""
     cooperative: bool = False
     scratch_bytes: int = 0
     """Global memory that each CTA needs. Stock Triton keeps there the descriptors that a kernel makes."""
@@ -105,3 +107,9 @@ class Binary:
     @property
     def persistent(self) -> bool:
         return any(parameter.source == ("queue",) for parameter in self.parameters)
+
+    def clusters(self, grid: Sequence[int]) -> Sequence[int]:
+        """The grid of clusters that covers a grid of programs."""
+        if self.cluster_axis is None:
+            return grid
+        return [-(-size // self.cluster) if axis == self.cluster_axis else size for axis, size in enumerate(grid)]

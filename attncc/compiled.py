@@ -10,6 +10,7 @@ from attncc.abi import Binary
 from attncc.emitter.backend import assemble, disassemble
 from attncc.emitter.gluon import emit_gluon
 from attncc.errors import AttnccError, ResourceError, UnsupportedError
+from attncc.frontend import limits
 from attncc.frontend.importer import import_kernel
 from attncc.frontend.trace import Trace
 from attncc.lowering import Lowered, Options, kernel_of, lower, paused_collector, run_pipeline
@@ -88,6 +89,8 @@ class CompiledKernel:
 
     @functools.cached_property
     def _lowered(self) -> Lowered:
+        limits.check_length(self._trace)
+        limits.check_tiles(self._imported)
         return lower(self._imported, self._options)
 
     @functools.cached_property

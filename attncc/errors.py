@@ -65,6 +65,10 @@ class LaunchError(AttnccError, ValueError):
     """The arguments, the grid or the device cannot be used. Nothing was launched."""
 
 
+class BundleError(AttnccError):
+    """A bundle is missing, damaged, of a newer format or for another chip."""
+
+
 class SimulationError(AttnccError):
     """The simulator met a fault, such as an access out of bounds."""
 

@@ -1,11 +1,9 @@
 """JSON records on disk. An entry is written whole or not at all, and one that is damaged counts as absent."""
 
-import contextlib
 import functools
 import hashlib
 import json
 import os
-import tempfile
 import warnings
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +11,8 @@ from typing import Any
 
 import triton
 from triton import knobs
+
+from attncc.runtime.files import write_whole
 
 
 def directory() -> Path:
@@ -47,15 +47,8 @@ def load(key: str) -> Any | None:
 
 
 def store(key: str, record: Any) -> None:
-    payload, partial = json.dumps(record).encode(), None
+    payload = json.dumps(record).encode()
     try:
-        directory().mkdir(parents=True, exist_ok=True)
-        handle, partial = tempfile.mkstemp(dir=directory(), suffix=".partial")
-        with os.fdopen(handle, "wb") as file:
-            file.write(_digest(key.encode() + payload).encode() + b"\n" + payload)
-        os.replace(partial, directory() / f"{key}.json")
+        write_whole(directory() / f"{key}.json", _digest(key.encode() + payload).encode() + b"\n" + payload)
     except OSError as error:
         warnings.warn(f"attncc cannot write to its cache in {directory()}: {error.strerror}", stacklevel=2)
-        if partial:
-            with contextlib.suppress(OSError):
-                os.unlink(partial)

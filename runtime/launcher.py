@@ -124,7 +124,7 @@ class Launcher:
         if self.persistent:
             queue, ctas = _queue(index, stream), (min(device.sms // binary.cluster, grid[0] * grid[1] * grid[2]), 1, 1)
         elif max(grid[1:]) < 2**16:
-            queue, ctas = None, grid
+            queue, ctas = None, binary.clusters(grid)
         else:
             raise LaunchError(
                 f"axes 1 and 2 of the grid {grid} must be under 65536", way_out="use a persistent schedule"

@@ -12,11 +12,14 @@ import torch
 
 from attncc.cli import bench, problem
 from attncc.cli.compare import max_error, tolerance
+from attncc.cli.export import write_bundle
 from attncc.cli.problem import Problem, Size, UsageError
 from attncc.compiled import CompiledKernel
 from attncc.kernel import target_for
 from attncc.lowering import kernel_of
 from attncc.modelling import model
+from attncc.runtime.bundle import Bundle
+from attncc.runtime.files import write_whole
 from attncc.schedule import Schedule
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings, simulation
@@ -81,16 +84,21 @@ def _stage(compiled: CompiledKernel, stage: str) -> tuple[str, bytes]:
 
 def compile_(options: Namespace) -> int:
     source = _Input(options)
-    compiled = source.compile(source.problem("cpu", to_run=False))
-    stages = [_stage(compiled, stage) for stage in options.emit or ("ptx", "cubin")]
+    made = source.problem("cpu", to_run=False)
+    compiled, names = source.compile(made), options.emit or ("ptx", "cubin")
+    stages = [_stage(compiled, stage) for stage in names]
     if options.output == "-":
         sys.stdout.buffer.write(b"".join(content for _, content in stages))
         return 0
     print(compiled.report)
-    Path(options.output).mkdir(parents=True, exist_ok=True)
     for suffix, content in stages:
-        (path := Path(options.output, f"{source.path.stem}.{suffix}")).write_bytes(content)
+        write_whole(path := Path(options.output, f"{source.path.stem}.{suffix}"), content)
         print(f"wrote {path}")
+    if "cubin" in names and not made.kernel.__module__.startswith("attncc."):  # the library's arguments are internal
+        path = write_bundle(
+            Path(options.output), source.path.stem, compiled, made.kernel.bind(made.args, made.constants)
+        )
+        print(f"wrote {path}, for attncc.load: {Bundle(path).signature}")
     return 0
 
 

@@ -62,8 +62,8 @@ def draw(timeline: Timeline, title: str, path: Path) -> None:
         xlim=(0, min(timeline.cycles, _SHOWN_CYCLES)),
         ylim=(len(lanes) - 0.5, -0.5),
         xlabel="modelled cycles",
-        title=title,
     )
+    axes.set_title(title, parse_math=False)
     handles = [Patch(color=_COLOURS[activity], label=label) for activity, label in _LEGEND.items()]
     if any(span.activity == "matmul" and span.role == "consumer1" for span in timeline.spans):
         handles.insert(2, Patch(color=_SECOND_CONSUMER, label="matmul of consumer1"))

@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(function=function)
         return subparser
 
-    compile_ = command("compile", "compile_", "write a kernel's PTX and cubin, and print a report")
+    compile_ = command("compile", "compile_", "write a kernel's PTX, cubin and bundle, and print a report")
     _add_kernel(compile_, heads=2, length=512)
     stages = "ttir, import, the name of a pass, gluon, ptx, cubin or sass; may be repeated"
     compile_.add_argument("--emit", action="append", metavar="STAGE", help=stages)

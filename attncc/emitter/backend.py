@@ -5,7 +5,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from triton.compiler.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from attncc.abi import Binary, Parameter, Source, TensorMapFormat
-from attncc.dialects.syntax import source_line
+from attncc.dialects.syntax import from_attribute, source_line
 from attncc.dialects.tile import KernelOp
 from attncc.dialects.types import DescriptorType, PointerType, numpy_type
 from attncc.emitter.gluon import GluonModule
@@ -116,8 +116,8 @@ def _binary(metadata: dict[str, Any], target: Target, parameters: Iterable[Param
         metadata["shared"],
         tuple(parameters),
         metadata["num_ctas"],
-        metadata["launch_cooperative_grid"],
-        metadata["global_scratch_size"] or 0,
+        cooperative=metadata["launch_cooperative_grid"],
+        scratch_bytes=metadata["global_scratch_size"] or 0,
     )
 
 
@@ -146,7 +146,9 @@ def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
         raise UnsupportedError(
             f"Triton's back end refused the scheduled kernel: {reason}", source_line(kernel), way_out
         ) from error
-    return Assembly(ptx, cubin, log, _binary(metadata, target, parameters_of(kernel, metadata["tensordesc_meta"])))
+    binary = _binary(metadata, target, parameters_of(kernel, metadata["tensordesc_meta"]))
+    axis = kernel.properties.get("cluster")
+    return Assembly(ptx, cubin, log, binary if axis is None else replace(binary, cluster_axis=from_attribute(axis)))
 
 
 def _check_fit(metadata: dict[str, Any], target: Target) -> None:

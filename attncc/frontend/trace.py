@@ -18,7 +18,7 @@ from attncc.errors import CompileError, SourceLine
 from attncc.target import Target
 from attncc.triton_versions import definition_place
 
-TRITON_HOME = str(Path(triton.__file__).parent)
+TRITON_HOME = f"{Path(triton.__file__).parent}/"
 SENTINEL = "attncc.sentinel"
 OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
 """Triton's options, where ours do not follow its defaults."""

@@ -24,7 +24,7 @@ def bare_arguments(*shapes):
 
 def test_compile_writes_ptx_and_cubin_and_reports(tmp_path, capsys):
     assert main(["compile", CAUSAL, "--arch", "sm90"]) == 0
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"causal.ptx", "causal.cubin"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"causal.ptx", "causal.cubin", "causal.bundle.json"}
     report = capsys.readouterr().out
     for pattern in (
         r"consumer1 +4 +240",
