@@ -50,7 +50,7 @@ class AllocateRegistersPass(KernelPass):
         # Roles of one warp share a warpgroup, and so a number of registers.
         helpers = [[role] for role in roles if role not in consumers and role.warps.value.data > 1]
         helpers += filter(None, [[role for role in roles if role.warps.value.data == 1]])
-        needs = [min(max(map(_helper_need, group)), _MOST_FOR_HELPERS) for group in helpers]
+        needs = [max(map(_helper_need, group)) for group in helpers]
         # A CTA starts with the same number for each warpgroup, so only a multiple of 8 of those can be shared out.
         pool = target_named(self.arch).registers // (total := groups + len(helpers)) // 8 * 8 * total
         if producer.warps.value.data > 1:  # the back end hoists address arithmetic into what the consumers can spare
@@ -65,7 +65,8 @@ class AllocateRegistersPass(KernelPass):
             self.remark(pressure.at, message, applied=pressure.peak <= share)
             role.properties["registers"] = to_attribute(share)
         for index, group in enumerate(helpers):
-            needs[index] = min(needs[index] + pool - groups * share - sum(needs), _MOST_FOR_HELPERS)
+            most = _MOST_FOR_HELPERS if needs[index] <= _MOST_FOR_HELPERS else min(needs[index] + _SCALARS, _MOST)
+            needs[index] = min(needs[index] + pool - groups * share - sum(needs), most)
             for role in group:
                 role.properties["registers"] = to_attribute(needs[index])
         for role in roles if find(kernel, tmem.MmaOp) else ():
@@ -73,8 +74,10 @@ class AllocateRegistersPass(KernelPass):
 
 
 def _helper_need(role: pipe.RoleOp) -> int:
+    """Only the correction role may hold a whole tile."""
     uniform = 0 if role.kind.data == pipe.PRODUCER else _UNIFORM
-    return max(_round_up(_Pressure(role).peak - uniform), _SCALARS)
+    most = _MOST if role.kind.data == pipe.CORRECTION else _MOST_FOR_HELPERS
+    return min(max(_round_up(_Pressure(role).peak - uniform), _SCALARS), most)
 
 
 def _keep_to_itself(kernel: tile.KernelOp, role: pipe.RoleOp) -> None:

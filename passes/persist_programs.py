@@ -39,6 +39,9 @@ class PersistProgramsPass(KernelPass):
     name = "attn-persist-programs"
 
     def run(self, kernel: tile.KernelOp) -> None:
+        if kernel.cluster is not None:
+            self.remark(kernel, "the CTAs of a cluster cannot share a queue, so each runs one program", False)
+            return
         for loop in find(kernel, scf.WhileOp):
             if any(op.result.first_use for op in find(loop, tile.AtomicOp)):
                 self.remark(loop, "this loop may wait for another program, which must not be queued behind it", False)

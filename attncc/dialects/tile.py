@@ -73,12 +73,16 @@ def has_part(whole: Shape, part: Shape, index: IntegerAttr | None) -> bool:
 
 @irdl_op_definition
 class KernelOp(Op):
-    """A kernel, named by `kind`. Each parameter has a source, and a divisor of its value or address."""
+    """A kernel, named by `kind`. Each parameter has a source, and a divisor of its value or address.
+
+    With `cluster`, two CTAs run each program, and the grid has half as many along that axis, rounded up.
+    """
 
     name = "tile.kernel"
     kind = prop_def(StringAttr)
     sources = opt_prop_def(ArrayAttr)
     divisors = opt_prop_def(ArrayAttr)
+    cluster = opt_prop_def(IntegerAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator(), IsolatedFromAbove())
 
@@ -343,6 +347,22 @@ class PieceOp(RearrangeOp):
 
 
 @irdl_op_definition
+class JoinOp(Op):
+    """Lay equal matrices side by side. Their number is a power of 2."""
+
+    name = "tile.join"
+    pieces = var_operand_def(TensorType)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        count, shape = len(self.pieces), shape_of(self.result)
+        fits = count.bit_count() == 1 and len(shape) == 2
+        fits = fits and all(shape_of(piece) == (shape[0], shape[1] / count) for piece in self.pieces)
+        require(fits, f"pieces of shapes {[shape_of(piece) for piece in self.pieces]} do not make {self.result.type}")
+
+
+@irdl_op_definition
 class ReduceOp(Op):
     """Combine the elements along an axis with one of `REDUCTIONS`, in any order."""
 
@@ -388,7 +408,8 @@ class CombinedOp(Op):
 class MatmulOp(Op):
     """`a @ b + accumulator`. An operand is a tile or a slot, and is read transposed if its flag is set.
 
-    With `part`, the result is only that one of the equal parts of the product's rows, or of its columns.
+    With `part`, the result is only that one of the equal parts of the product's rows, or of its columns. With
+    `halved`, each CTA of a cluster has half of the columns of `b`.
     """
 
     a = operand_def()
@@ -396,6 +417,7 @@ class MatmulOp(Op):
     accumulator = operand_def()
     transpose_a = opt_prop_def(UnitAttr)
     transpose_b = opt_prop_def(UnitAttr)
+    halved = opt_prop_def(UnitAttr)
     part = opt_prop_def(IntegerAttr)
     result = result_def()
 
@@ -415,6 +437,7 @@ class MatmulOp(Op):
     def verify_(self) -> None:
         a, b, result = shape_of(self.a), shape_of(self.b), shape_of(self.result)
         a, b = a[::-1] if self.transpose_a else a, b[::-1] if self.transpose_b else b
+        b = (*b[:-1], 2 * b[-1]) if self.halved else b
         fits = len(a) >= 2 and a[-1:] == b[-2:-1] and result == shape_of(self.accumulator)
         require(fits and has_part((*a[:-1], b[-1]), result, self.part), f"cannot multiply {a} by {b} into {result}")
 
@@ -552,7 +575,7 @@ Tile = Dialect(
     [
         *(KernelOp, ConstantOp, AssumeOp, ProgramIdOp, NumProgramsOp, ClaimOp, RangeOp),
         *(MapOp, LibdeviceOp, AssemblyOp),
-        *(BroadcastOp, ExpandOp, ReshapeOp, PermuteOp, PieceOp, ReduceOp, CombineOp, CombinedOp, DotOp),
+        *(BroadcastOp, ExpandOp, ReshapeOp, PermuteOp, PieceOp, JoinOp, ReduceOp, CombineOp, CombinedOp, DotOp),
         *(LoadOp, StoreOp, AtomicOp, SyncOp, DescribeOp, LoadBoxOp, StoreBoxOp),
     ],
     [PointerType, DescriptorType],

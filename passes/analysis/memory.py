@@ -8,7 +8,7 @@ from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from attncc.dialects import tile
-from attncc.dialects.control import ancestors, defining_op, join_of
+from attncc.dialects.control import ancestors, defining_op, find, join_of
 from attncc.dialects.types import (
     DescriptorType,
     PointerType,
@@ -58,6 +58,16 @@ def may_overlap(first: Operation, second: Operation, overlapping: Collection[int
     """Distinct arguments do not overlap, except for those that the launch found to."""
     a, b = arguments_behind(first.operands[0]), arguments_behind(second.operands[0])
     return ANYWHERE in a | b or bool(a & b) or not (a.isdisjoint(overlapping) or b.isdisjoint(overlapping))
+
+
+def adds(op: Operation) -> bool:
+    return isinstance(op, tile.StoreBoxOp) and op.kind is not None
+
+
+def synchronises(kernel: tile.KernelOp) -> bool:
+    """Whether the kernel may tell others that its writes are done."""
+    releases = (op.ordering.data in ("release", "acq_rel") for op in find(kernel, tile.AtomicOp))
+    return any(releases) or bool(find(kernel, tile.SyncOp))
 
 
 def _loops_in_program(op: Operation) -> Iterator[Operation]:
