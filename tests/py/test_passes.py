@@ -20,6 +20,7 @@ from attncc.target import TARGETS
             (name, "sm90")
             for name in ("causal", "causal_two_loops", "sigmoid", "matmul", "bias", "streaming", "pointers")
         ),
+        ("sigmoid_backward", "sm90"),
         *((name, "sm100") for name in ("causal", "sigmoid", "matmul")),
     ],
 )

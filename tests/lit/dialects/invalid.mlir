@@ -390,3 +390,11 @@ tile.kernel bad_update() {
 tile.kernel bad_fence() {
   tmem.fence during()
 }
+
+// -----
+
+// CHECK: tensor<64x64xf16> is not part 2 of !pipe.slot<tensor<128x64xf16>>
+tile.kernel bad_part() {
+^bb0(%slot: !pipe.slot<tensor<128x64xf16>>, %x: tensor<64x64xf16>):
+  hw.write(%slot, %x) <part = 2>
+}

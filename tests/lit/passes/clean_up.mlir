@@ -148,3 +148,17 @@ tile.kernel branches() {
     }
   }
 }
+
+// -----
+
+// A transposition passes a cast, and joins the matmul.
+// CHECK-LABEL: tile.kernel transposed
+// CHECK-NOT:  tile.permute
+// CHECK:      tile.dot({{.*}}) <transpose_a>
+tile.kernel transposed() {
+^bb0(%x: tensor<8x8xf32>, %b: tensor<8x8xf16>, %out: tensor<8x8x!tile.ptr<f32>>):
+  %t = tile.permute(%x) <order = [1, 0]> : tensor<8x8xf32>
+  %a = tile.map cast(%t) : tensor<8x8xf16>
+  %y = tile.dot(%a, %b, %x) : tensor<8x8xf32>
+  tile.store(%out, %y)
+}

@@ -79,3 +79,21 @@ tile.kernel listed() {
     tile.store(%out, %x)
   }
 } loc("listed.py":1:1)
+
+// -----
+
+// Only the mask says that later programs have fewer steps, as in a causal backward pass.
+// CHECK-LABEL: tile.kernel masked
+// REMARK-NEXT: sweeps go up grid axis 0
+tile.kernel masked() {
+^bb0(%n: i32, %x: tensor<8xf32>, %out: tensor<8x!tile.ptr<f32>>):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %key = tile.program_id() <axis = 0> : i32
+  %range = tile.range() : tensor<8xi32>
+  scf.for %j = %zero to %n step %one : i32 {
+    %queries = tile.map add(%range, %j) : tensor<8xi32>
+    %keep = tile.map ge(%queries, %key) : tensor<8xi1>
+    tile.store(%out, %x, %keep)
+  }
+} loc("masked.py":1:1)

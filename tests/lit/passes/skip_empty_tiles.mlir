@@ -183,3 +183,31 @@ tile.kernel hashed() {
   }
   tile.store_box(%d, %total, %zero, %zero)
 } loc("hashed":1:0)
+
+// -----
+
+// A step that would add zeros to memory is idle too. One that would store them is not.
+// CHECK-LABEL: tile.kernel adding
+// CHECK:      scf.for %j = %zero to %live_steps
+// CHECK:      scf.for %i = %zero to %n step
+// REMARK-NEXT: tiles that the mask empties are skipped
+// REMARK-NEXT: declined: every step writes to memory
+!tile = tensor<4x8xf32>
+tile.kernel adding() {
+^bb0(%d: !tile.descriptor<!tile>, %n: i32, %x: !tile):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %fill = tile.constant 0.0 : f32
+  %range = tile.range() : tensor<4xi32>
+  %rows = tile.expand(%range) <axis = 1> : tensor<4x1xi32>
+  scf.for %j = %zero to %n step %one : i32 {
+    %keep = tile.map ge(%rows, %j) : tensor<4x1xi1>
+    %masked = tile.map select(%keep, %x, %fill) : !tile
+    tile.store_box add(%d, %masked, %j, %zero)
+  }
+  scf.for %i = %zero to %n step %one : i32 {
+    %keep = tile.map ge(%rows, %i) : tensor<4x1xi1>
+    %masked = tile.map select(%keep, %x, %fill) : !tile
+    tile.store_box(%d, %masked, %i, %zero)
+  }
+} loc("adding":1:0)

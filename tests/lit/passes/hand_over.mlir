@@ -1,0 +1,100 @@
+// RUN: attncc-opt %s -p attn-assign-roles --split-input-file --remarks > %t
+// RUN: filecheck %s < %t && filecheck %s --check-prefix=REMARK < %t
+// RUN: attncc-opt %s -p attn-assign-roles,attn-interleave-matmuls --split-input-file | filecheck %s --check-prefix=STEP
+// RUN: attncc-opt %s -p attn-assign-roles,attn-interleave-matmuls,attn-assign-layouts,attn-insert-barriers \
+// RUN:   --split-input-file | filecheck %s --check-prefix=RING
+
+// dQ has too few rows to split, so it is cut by columns, and needs the dS of both consumers. k is cut both ways, and
+// loaded once. The epilogue role adds dQ to memory.
+// CHECK-LABEL: tile.kernel backward
+// CHECK:      %k_channel = pipe.channel() <held = 1, readers = 2> : !pipe.channel<tensor<128x128xf16>>
+// CHECK:      %ds_channel = pipe.channel() <held = 1, readers = 2> : !pipe.channel<tensor<128x64xf16>>
+// CHECK:      pipe.role consumer1()
+// CHECK:        tile.dot(%[[K:k_\d+]], {{.*}}) <part = 1, transpose_b> : tensor<64x64xf32>
+// CHECK:        pipe.put(%ds_channel, {{.*}}) <part = 1>
+// CHECK:        %[[DS:.*]] = pipe.get(%ds_channel)
+// CHECK-NEXT:   %[[DQ:.*]] = tile.dot(%[[DS]], %[[K]], {{.*}}) <part = 1, transpose_a> : tensor<64x64xf32>
+// CHECK:        pipe.put(%dq_channel_1, %[[DQ]])
+// CHECK:      pipe.role epilogue() <warps = 1>
+// CHECK:        %[[FIRST:.*]] = pipe.get(%dq_channel)
+// CHECK-NEXT:   pipe.send add(%[[FIRST]],
+// CHECK:        %[[SECOND:.*]] = pipe.get(%dq_channel_1)
+// CHECK-NEXT:   pipe.send add(%[[SECOND]],
+// REMARK:     the epilogue role adds this to memory
+// REMARK:     the consumers hand each other their parts of an operand
+
+// The matmuls go in two batches, a turn each. dQ is the previous step's, and nothing blocks during a turn.
+// STEP-LABEL: tile.kernel backward
+// STEP:       %ds_channel = pipe.channel() <held = 2, readers = 2>
+// STEP:       scf.for
+// STEP:         hw.await_turn() <consumer = 0>
+// STEP-NEXT:    hw.mma({{.*}}) <part = 0, transpose_b>
+// STEP-NEXT:    hw.give_turn() <consumer = 1>
+// STEP:         %[[OLD:.*]] = pipe.get(%ds_channel)
+// STEP:         pipe.put(%ds_channel, %[[NEW:.*]]) <part = 0>
+// STEP-NEXT:    hw.await_turn() <consumer = 0>
+// STEP-NEXT:    %[[DK:.*]] = hw.mma(%[[NEW]],
+// STEP-NEXT:    %[[DQ:.*]] = hw.mma(%[[OLD]],
+// STEP-NEXT:    hw.give_turn() <consumer = 1>
+// STEP-NEXT:    hw.mma_wait(%[[DK]], %[[NEW]]) <pending = 1>
+// STEP-NEXT:    pipe.release(%q_channel,
+// STEP-NEXT:    hw.mma_wait(%[[DQ]]) <pending = 0>
+
+// A tile is full once both consumers have written their parts.
+// RING-LABEL: tile.kernel backward
+// RING:       %ds_full = hw.barriers() <arrivals = 2, slots = 2>
+// RING:       hw.write({{.*}}) <part = 0>
+// RING-NEXT:  hw.fence()
+// RING-NEXT:  hw.arrive(%ds_full,
+!k = tensor<128x128xf16>
+!q = tensor<64x128xf16>
+!s = tensor<128x64xf32>
+!dk = tensor<128x128xf32>
+!dq = tensor<64x128xf32>
+tile.kernel backward() {
+^bb0(%ks: !tile.descriptor<!k>, %qs: !tile.descriptor<!q>, %dks: !tile.descriptor<!dk>, %dqs: !tile.descriptor<!dq>, %n: i32):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %nothing = tile.constant 0.0 : f32
+  %no_s = tile.broadcast(%nothing) : !s
+  %no_dk = tile.broadcast(%nothing) : !dk
+  %no_dq = tile.broadcast(%nothing) : !dq
+  %k = tile.load_box(%ks, %zero, %zero) : !k
+  %total = scf.for %j = %zero to %n step %one iter_args(%dk = %no_dk) -> (!dk) : i32 {
+    %q = tile.load_box(%qs, %j, %zero) : !q
+    %s = tile.dot(%k, %q, %no_s) <transpose_b> : !s
+    %ds = tile.map cast(%s) : tensor<128x64xf16>
+    %next = tile.dot(%ds, %q, %dk) : !dk
+    %dq = tile.dot(%ds, %k, %no_dq) <transpose_a> : !dq
+    tile.store_box add(%dqs, %dq, %j, %zero)
+    scf.yield %next : !dk
+  }
+  tile.store_box(%dks, %total, %zero, %zero)
+} loc("backward":1:0)
+
+// -----
+
+// Halves of 32 columns would cut the swizzle. A later store may overwrite the sum, so no other role may add to it.
+// CHECK-LABEL: tile.kernel narrow
+// CHECK-NOT:  pipe.role {{consumer1|epilogue}}
+// CHECK:      tile.store_box add(
+// REMARK:     declined: the parts of an operand are too narrow to be handed between consumers
+// REMARK:     declined: the consumer adds this to memory itself: other accesses must keep their order with it
+!x = tensor<128x64xf16>
+!y = tensor<128x64xf32>
+tile.kernel narrow() {
+^bb0(%xs: !tile.descriptor<!x>, %out: !tile.descriptor<!y>, %n: i32):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %nothing = tile.constant 0.0 : f32
+  %no_gram = tile.broadcast(%nothing) : tensor<64x64xf32>
+  %no_y = tile.broadcast(%nothing) : !y
+  scf.for %j = %zero to %n step %one : i32 {
+    %x = tile.load_box(%xs, %j, %zero) : !x
+    %gram = tile.dot(%x, %x, %no_gram) <transpose_a> : tensor<64x64xf32>
+    %half = tile.map cast(%gram) : tensor<64x64xf16>
+    %y = tile.dot(%x, %half, %no_y) : !y
+    tile.store_box add(%out, %y, %zero, %zero)
+  }
+  tile.store_box(%out, %no_y, %one, %zero)
+} loc("narrow":1:0)
