@@ -1,11 +1,13 @@
 """All that differs between the versions of Triton that attncc works with. PyTorch pins its user's version."""
 
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import triton
+from triton._C.libtriton import llvm  # pyright: ignore[reportMissingImports]
 
 TESTED = ((3, 6), (3, 7), (3, 8), (3, 9))
 VERSION = tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
@@ -44,6 +46,25 @@ def definition_place(function: Any) -> tuple[str, int]:
     if VERSION >= (3, 8):
         return function.file_name, function.def_file_line_number
     return triton.runtime.jit.get_jit_fn_file_line(function)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def make_ptx(backend: Any, llvm_ir: str, metadata: dict[str, Any], options: Any, capability: int) -> str:
+    """Triton's stage of that name, for a kernel with roles.
+
+    LLVM's machine CSE moves what the roles have in common ahead of them all, where it stays live. In 3.9 that spills,
+    and a flag can turn the pass off for one compilation. Earlier, a flag would hold for the rest of the process.
+    """
+    if VERSION != (3, 9):
+        return backend.make_ptx(llvm_ir, metadata, options, capability)
+    nvidia: Any = sys.modules[backend.__module__]
+    chip, flags = nvidia.sm_arch_from_capability(capability), [*nvidia.get_llvm_flags(), "disable-machine-cse"]
+    features, version = (
+        nvidia.get_features(options, capability),
+        nvidia.get_ptx_version_from_options(options, capability),
+    )
+    ptx = llvm.translate_to_asm(llvm_ir, "nvptx64-nvidia-cuda", chip, features, flags, True, False, False)
+    metadata["name"] = re.findall(r"\.entry (\w+)", ptx)[0]
+    return re.sub(r"\.version .*\n\.target .*", f".version {version / 10}\n.target {chip}", ptx, count=1)
 
 
 def rounds_on_load(argument: Any) -> bool:

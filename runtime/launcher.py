@@ -42,7 +42,7 @@ _queues: dict[tuple[int, int], _Counter] = {}
 
 def _queue(device: int, stream: int) -> torch.Tensor | _Counter:
     """Kernels leave their counter at 0, so a stream can share one. A graph may replay on any stream, so it cannot."""
-    if torch.cuda.is_current_stream_capturing():
+    if stream and torch.cuda.is_current_stream_capturing():  # the default stream cannot be captured
         return torch.zeros(1, dtype=torch.int32, device=torch.device("cuda", device))
     return _queues.get((device, stream)) or _queues.setdefault((device, stream), _Counter(stream))
 

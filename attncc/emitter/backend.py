@@ -25,7 +25,7 @@ from attncc.emitter.lines import relocate
 from attncc.errors import ResourceError, SourceLine, UnsupportedError
 from attncc.frontend.trace import OPTIONS, Trace, backend_for, build_module
 from attncc.target import Target
-from attncc.triton_versions import PTXAS_FLAGS
+from attncc.triton_versions import PTXAS_FLAGS, make_ptx
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def to_ptx(module: GluonModule, target: Target) -> tuple[str, dict[str, Any]]:
     metadata = dict(vars(options))
     ir = build_module(GluonASTSource(_load(module), module.signature, {}, hints), target, options)
     ir = backend.make_llir(backend.gluon_to_ttgir(ir, metadata, options, capability), metadata, options, capability)
-    return backend.make_ptx(ir, metadata, options, capability), metadata
+    return make_ptx(backend, ir, metadata, options, capability), metadata
 
 
 def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
