@@ -84,7 +84,7 @@ class _Assigner(OnDemand[Layout]):
             case hw.MmaWaitOp():
                 source = op.inputs[op.results.index(result)]  # pyright: ignore[reportArgumentType]
                 return self._operand_layout(source) if is_tile(source) else self.home.get(source)
-            case pipe.ReadOp() if op.column is not None:
+            case pipe.ReadOp() if op.column is not None and shape[0] > 1:
                 return self._default(shape)
             case _ if len(shape) == 2 and (homes or has_effect(op)):
                 return self._default(shape)
