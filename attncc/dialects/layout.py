@@ -4,19 +4,38 @@ import math
 from collections.abc import Sequence
 from typing import Self
 
-from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, TensorType
+import numpy as np
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, TensorType, UnitAttr
 from xdsl.ir import Attribute, Dialect, ParametrizedAttribute
-from xdsl.irdl import irdl_attr_definition, irdl_op_definition, operand_def, result_def, traits_def
+from xdsl.irdl import (
+    irdl_attr_definition,
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    traits_def,
+)
 from xdsl.traits import Pure
 
+from attncc.dialects.functions import Array
 from attncc.dialects.pipe import verify_same_tile
 from attncc.dialects.syntax import Op, from_attribute, to_attribute
+from attncc.dialects.tile import RearrangeOp
 from attncc.dialects.types import Shape
+
+INTERLEAVED = (0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15)
+"""Each 16 columns of an accumulator, thread by thread."""
+
+
+def interleaved(matrix: Array, axis: int) -> Array:
+    starts = np.arange(0, matrix.shape[axis], len(INTERLEAVED))
+    return matrix.take(np.add.outer(starts, INTERLEAVED).ravel(), axis)
 
 
 class Layout(ParametrizedAttribute):
     @classmethod
-    def of(cls, *parameters: Attribute | int | Sequence[int]) -> Self:
+    def of(cls, *parameters: Attribute | int | Sequence[int] | Sequence[Shape]) -> Self:
         return cls.new([to_attribute(parameter) for parameter in parameters])
 
     def threads_along(self) -> Shape:
@@ -35,6 +54,18 @@ class MmaLayout(Layout):
     """
 
     name = "layout.mma"
+    warps: IntegerAttr
+    columns: IntegerAttr
+
+    def threads_along(self) -> Shape:
+        return 8 * self.warps.value.data, 4
+
+
+@irdl_attr_definition
+class ByteMmaLayout(Layout):
+    """The same places, for instructions on 8-bit operands, which are twice as deep."""
+
+    name = "layout.byte_mma"
     warps: IntegerAttr
     columns: IntegerAttr
 
@@ -80,6 +111,45 @@ class BlockedLayout(Layout):
         return tuple(a * b for a, b in zip(from_attribute(self.lanes), from_attribute(self.warps), strict=True))
 
 
+@irdl_attr_definition
+class LinearLayout(Layout):
+    """For each bit of the number of a register, a lane and a warp, how far it moves along each axis of `shape`."""
+
+    name = "layout.linear"
+    registers: ArrayAttr
+    lanes: ArrayAttr
+    warps: ArrayAttr
+    shape: ArrayAttr
+
+    def threads_along(self) -> Shape:
+        steps = from_attribute(self.lanes) + from_attribute(self.warps)
+        return tuple(1 << sum(map(bool, along)) for along in zip(*steps, strict=True))
+
+
+@irdl_attr_definition
+class WordLayout(Layout):
+    """Each four 8-bit elements of a thread are one value. LLVM would carry them through loops and branches singly."""
+
+    name = "layout.words"
+    parent: LinearLayout
+
+    def threads_along(self) -> Shape:
+        return self.parent.threads_along()
+
+
+@irdl_op_definition
+class RepackOp(RearrangeOp):
+    """A matrix with `axis`, which is a matmul's depth, moved last, and perhaps put in the order of `INTERLEAVED`."""
+
+    name = "layout.repack"
+    axis = prop_def(IntegerAttr)
+    interleaved = opt_prop_def(UnitAttr)
+
+    def fits(self, source: Shape, result: Shape) -> bool:
+        moved = {0: source[::-1], 1: source}.get(self.axis.value.data)
+        return len(source) == 2 and result == moved and result[1] % len(INTERLEAVED) == 0
+
+
 @irdl_op_definition
 class ConvertOp(Op):
     """The same tile in another layout."""
@@ -93,4 +163,8 @@ class ConvertOp(Op):
         verify_same_tile(self.source, self.result)
 
 
-Layouts = Dialect("layout", [ConvertOp], [MmaLayout, OperandLayout, SliceLayout, BlockedLayout])
+Layouts = Dialect(
+    "layout",
+    [ConvertOp, RepackOp],
+    [MmaLayout, ByteMmaLayout, OperandLayout, SliceLayout, BlockedLayout, LinearLayout, WordLayout],
+)

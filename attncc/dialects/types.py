@@ -13,6 +13,8 @@ from xdsl.irdl import irdl_attr_definition
 
 Shape = tuple[int, ...]
 
+e4m3 = builtin.Float8E4M3FNType()
+
 
 @irdl_attr_definition
 class PointerType(ParametrizedAttribute, TypeAttribute):
@@ -101,7 +103,7 @@ _SCALARS: dict[Attribute, tuple[type, str]] = {
     builtin.bf16: (ml_dtypes.bfloat16, "bfloat16"),
     builtin.f32: (np.float32, "float32"),
     builtin.f64: (np.float64, "float64"),
-    builtin.Float8E4M3FNType(): (ml_dtypes.float8_e4m3fn, "float8e4nv"),
+    e4m3: (ml_dtypes.float8_e4m3fn, "float8e4nv"),
     builtin.Float8E5M2Type(): (ml_dtypes.float8_e5m2, "float8e5"),
 }
 
@@ -154,6 +156,10 @@ def is_integer(thing: Typed) -> bool:
 
 def is_float(thing: Typed) -> bool:
     return element_of(thing) in _SCALARS and not is_integer(thing)
+
+
+def is_fp8(thing: Typed) -> bool:
+    return is_float(thing) and element_bytes(thing) == 1
 
 
 def numpy_type(thing: Typed) -> np.dtype:

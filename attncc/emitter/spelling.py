@@ -1,22 +1,33 @@
 """How Gluon spells types, layouts, constants and elementwise functions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from xdsl.dialects.builtin import f32, i1, i32
 from xdsl.ir import Attribute, SSAValue
 
 from attncc.dialects.functions import COMPARISONS, FUNCTIONS, PACKED
-from attncc.dialects.layout import BlockedLayout, MmaLayout, OperandLayout, SliceLayout
+from attncc.dialects.layout import (
+    BlockedLayout,
+    ByteMmaLayout,
+    LinearLayout,
+    MmaLayout,
+    OperandLayout,
+    SliceLayout,
+    WordLayout,
+)
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.tile import ConstantOp
 from attncc.dialects.types import (
     PointerType,
     Typed,
+    e4m3,
     element_bytes,
     element_of,
     is_float,
+    is_fp8,
     is_integer,
+    layout_of,
     shape_of,
     triton_name,
 )
@@ -89,6 +100,13 @@ def _unsigned(text: str, thing: Typed) -> str:
     return text if text.isdigit() or element_of(thing) == i1 else f"{text}.to(gl.u{triton_name(thing)})"
 
 
+def _to_bytes(text: str, result: Typed) -> str:
+    """Four floats to a register. Triton would convert them in pairs, and spend an instruction on joining those."""
+    convert = f"cvt.rn.satfinite.{'e4m3' if element_of(result) == e4m3 else 'e5m2'}x2.f32"
+    code = f"{{ .reg .b16 a, b; {convert} a, $2, $1; {convert} b, $4, $3; mov.b32 $0, {{a, b}}; }}"
+    return f'gl.inline_asm_elementwise("{code}", "=r,f,f,f,f", [{text}], {dtype(result)}, True, 4)'
+
+
 def call(kind: str, args: Sequence[str], types: Sequence[Typed], result: Typed) -> str:
     """An elementwise function of operands that are already spelled."""
     if kind == "bitcast":
@@ -99,6 +117,13 @@ def call(kind: str, args: Sequence[str], types: Sequence[Typed], result: Typed) 
             _unsigned(arg, type_) if is_integer(type_) else _unsigned(arg, result)
             for arg, type_ in zip(args, types, strict=True)
         ]
+    if (
+        kind == "cast"
+        and isinstance(layout_of(result), LinearLayout)
+        and element_of(types[0]) == f32
+        and is_fp8(result)
+    ):
+        return _to_bytes(args[0], result)
     if kind in ("cast", "castu"):
         return f"{args[0]}.to({dtype(result)})"
     template = "{} // {}" if kind == "div" and is_integer(result) else _TEMPLATES.get(kind)
@@ -110,12 +135,18 @@ def call(kind: str, args: Sequence[str], types: Sequence[Typed], result: Typed) 
 def register_layout(layout: Attribute, parent: str) -> tuple[str, str]:
     """A name for a layout, and its constructor. `parent` names the layout that it derives from."""
     match layout:
-        case MmaLayout():
-            columns = layout.columns.value.data
-            return (
-                f"MMA{columns}",
-                f"gl.NVMMADistributedLayout([3, 0], [{layout.warps.value.data}, 1], [16, {columns}, 16])",
+        case MmaLayout() | ByteMmaLayout():
+            columns, (suffix, depth) = (
+                layout.columns.value.data,
+                ("", 16) if isinstance(layout, MmaLayout) else ("_BYTES", 32),
             )
+            return (
+                f"MMA{columns}{suffix}",
+                f"gl.NVMMADistributedLayout([3, 0], [{layout.warps.value.data}, 1], [16, {columns}, {depth}])",
+            )
+        case LinearLayout():
+            steps = [[list(step) for step in from_attribute(part)] for part in layout.parameters[:3]]
+            return "LINEAR", f"gl.DistributedLinearLayout({str(steps)[1:-1]}, [], {list(from_attribute(layout.shape))})"
         case OperandLayout():
             return f"{parent}_LEFT", f"gl.DotOperandLayout(0, {parent}.value, 2)"
         case SliceLayout():
@@ -123,6 +154,24 @@ def register_layout(layout: Attribute, parent: str) -> tuple[str, str]:
             return f"{parent}_{'ROWS' if axis else 'COLUMNS'}", f"gl.SliceLayout({axis}, {parent}.value)"
     assert isinstance(layout, BlockedLayout)
     return "BLOCKED", f"gl.BlockedLayout({', '.join(str(list(from_attribute(p))) for p in layout.parameters)})"
+
+
+def converted(text: str, source: Typed, result: Typed, name: Callable[[Attribute | None], str]) -> str:
+    """A tile in another layout. Gluon has no packed type, so a word stands in the first of its four elements."""
+    if isinstance(layout_of(source), WordLayout):
+        text = f'gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [{text}], {dtype(source)}, True, 4)'
+    if isinstance(layout := layout_of(result), WordLayout):
+        text = f"gl.convert_layout({text}, {name(layout.parent)})"
+        return f'gl.inline_asm_elementwise("mov.b32 $0, $4;", "=r,=r,=r,=r,r", [{text}], gl.int32, True, 4)'
+    return f"gl.convert_layout({text}, {name(layout)})"
+
+
+def repacked(text: str, shape: Sequence[int], axis: int, interleaved: bool) -> str:
+    """A matrix of this shape with `axis` moved last, and perhaps interleaved."""
+    rows, depth = shape[1 - axis], shape[axis]
+    text += "" if axis else ".permute([1, 0])"
+    order = f".reshape({[rows, depth // 16, 2, 4, 2]}).permute([0, 1, 3, 2, 4]).reshape({[rows, depth]})"
+    return text + order * interleaved
 
 
 def shared_layout(tile: SSAValue, column_major: bool = False) -> str:
