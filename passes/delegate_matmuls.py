@@ -2,23 +2,24 @@
 
 An accumulator becomes a channel in tensor memory, and a flag that says whether a matmul has written it yet. One
 that is rescaled goes to its keeper and back between matmuls. Any other stays with the MMA role until it is read.
+A product that a loop only adds to memory passes the consumer by.
 """
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import f32, i1
 from xdsl.ir import Operation, SSAValue
 
-from attncc.dialects import attn, hw, pipe, tile
+from attncc.dialects import attn, hw, pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import ancestors, defining_op, erase, join_of
 from attncc.dialects.pipe import CONSUMER, CORRECTION, EPILOGUE, MMA
 from attncc.dialects.types import element_of, is_tile, shape_of, tensor
 from attncc.passes.analysis.accumulators import Accumulator, accumulators, scaled
 from attncc.passes.analysis.match import number
-from attncc.passes.analysis.memory import Load, Write, may_overlap
+from attncc.passes.analysis.memory import Load, Write, adds, in_loop, may_overlap, synchronises
 from attncc.passes.analysis.slices import dependents
 from attncc.passes.cut_columns import cut_columns, piece_of
 from attncc.passes.handover import Handover
@@ -66,16 +67,26 @@ class _Delegation:
     def __init__(self, handover: Handover):
         self.handover, self.kernel = handover, handover.kernel
         self.reusable: dict[Hashable, list[tuple[SSAValue, set[Operation | None]]]] = {}
+        self.outputs: dict[object, SSAValue] = {}
 
     def run(self) -> None:
         steered, found = self.handover.relay_control(), accumulators(self.kernel)
         finals = [value for accumulator in found if accumulator.carried for value in accumulator.finals]
         epilogue = [] if steered else self._epilogue(finals)
+        additions = {} if steered else {accumulator: self._addition(accumulator) for accumulator in found}
         left: dict[SSAValue, Kept] = {}
         for accumulator in found:
-            left |= self._delegate(accumulator, CORRECTION if accumulator.carried and epilogue else CONSUMER)
+            if addition := additions.get(accumulator):
+                self._finish(addition, self._delegate(accumulator, CORRECTION), at_once=True)
+            else:
+                left |= self._delegate(accumulator, CORRECTION if accumulator.carried and epilogue else CONSUMER)
         if epilogue:
-            self._finish(epilogue, left)
+            self._finish(epilogue, left, at_once=False)
+
+    def _addition(self, accumulator: Accumulator) -> list[Operation]:
+        """The ops by which a step adds a product to memory, if that is all that follows from it."""
+        ops = [] if accumulator.joins or synchronises(self.kernel) else self._epilogue(accumulator.finals)
+        return ops if all(in_loop(op) and (adds(op) or isinstance(op, tile.ElementwiseOp)) for op in ops) else []
 
     def _epilogue(self, finals: Sequence[SSAValue]) -> list[Operation]:
         """The ops that follow from the accumulators, if the correction role can do them a few columns at a time."""
@@ -89,7 +100,8 @@ class _Delegation:
             if not isinstance(op, tile.StoreBoxOp):
                 inputs = (x for x in op.operands if x in computed and x not in following)
                 return isinstance(op, tile.ElementwiseOp) and all(shape_of(x)[1:] in ((), (1,)) for x in inputs)
-            ordered = any(may_overlap(op, other, self.handover.router.overlapping) for other in others)
+            rivals = [other for other in others if not (adds(op) and adds(other))]
+            ordered = any(may_overlap(op, other, self.handover.router.overlapping) for other in rivals)
             return op.descriptor.owner is self.kernel.body.block and computed.isdisjoint(op.coordinates) and not ordered
 
         return ops if all(map(suits, ops)) else []
@@ -97,9 +109,11 @@ class _Delegation:
     def _channel(self, dot: tile.DotOp, like: SSAValue, name: str | None, purpose: Hashable) -> SSAValue:
         """A channel for tiles that are used at once. Matmuls in different loops share one."""
         loop = next((op for op in ancestors(dot) if isinstance(op, scf.ForOp)), None)
-        candidates = self.reusable.setdefault((like.type, purpose), [])
+        chain = dot.attributes.get(tmem.CHAIN)
+        candidates = self.reusable.setdefault((like.type, purpose, chain), [])
         if not any(loop not in loops for _, loops in candidates):
-            candidates.append((new_channel(self.kernel, dot.location, like, name, tensor_memory=True), set()))
+            made = new_channel(self.kernel, dot.location, like, name, tensor_memory=True, chain=chain)
+            candidates.append((made, set()))
         channel, loops = next(candidate for candidate in candidates if loop not in candidate[1])
         loops.add(loop)
         return channel
@@ -107,7 +121,8 @@ class _Delegation:
     def _delegate(self, accumulator: Accumulator, keeper: str) -> dict[SSAValue, Kept]:
         """Returns the final values that are left for the correction role to read."""
         first, rescaled, handover = accumulator.dots[0], accumulator.rescaled, self.handover
-        channel = self._channel(first, first.result, first.result.name_hint, len(accumulator.values) > 1 and first)
+        purpose = first if len(accumulator.values) > 1 else keeper
+        channel = self._channel(first, first.result, first.result.name_hint, purpose)
         if accumulator.carried:
             pipe.declaration(channel).set_flag("kept")
         additions = [(dot, *scaled(dot)) for dot in accumulator.dots]
@@ -141,7 +156,7 @@ class _Delegation:
 
     def _multiply(self, dot: tile.DotOp, kept: Kept, factor: SSAValue | None, keeper: str | None) -> None:
         handover, (channel, started) = self.handover, kept
-        widths = _widths(dot.depth)
+        widths = [dot.depth] if tmem.CHAIN in dot.attributes else _widths(dot.depth)
         pieces = cut_columns(dot.a, widths) if is_tile(dot.a) else [dot.a]
         with handover.site(Builder.before(dot), dot.result) as b:
             if keeper:
@@ -182,8 +197,11 @@ class _Delegation:
 
         b.when(started, visit)
 
-    def _finish(self, ops: Sequence[Operation], finals: dict[SSAValue, Kept]) -> None:
-        """The correction role computes the outputs piece by piece, and the epilogue role stores them."""
+    def _finish(self, ops: Sequence[Operation], finals: dict[SSAValue, Kept], at_once: bool) -> None:
+        """The correction role computes the outputs piece by piece, and the epilogue role stores them.
+
+        Columns that the next step waits for are all read `at_once`, and released before any piece is stored.
+        """
         handover, stores = self.handover, [op for op in ops if isinstance(op, tile.StoreBoxOp)]
         (columns,) = {shape_of(channel)[1] for channel, _ in finals.values()}
         width = min(columns, _KEEPER_COLUMNS)
@@ -191,16 +209,21 @@ class _Delegation:
         with handover.site(Builder.before(stores[-1]), stores[-1].value) as b, contextlib.ExitStack() as stack:
             relayed = {x: handover.relay(b, x, CORRECTION) for x in inputs if x in handover.computed}
             slots = {x: stack.enter_context(handover.holding(b, kept[0], CORRECTION)) for x, kept in finals.items()}
-            outputs: dict[object, SSAValue] = {}
-            for index, column in enumerate(range(0, columns, width)):
-                made = {x: b.select(finals[x][1], _read(b, slot, column, width), 0.0) for x, slot in slots.items()}
+            reads: Iterable[dict[SSAValue, SSAValue]] = (
+                {x: b.select(finals[x][1], _read(b, slot, column, width), 0.0) for x, slot in slots.items()}
+                for column in range(0, columns, width)
+            )
+            if at_once:
+                reads = list(reads)
+                stack.close()
+            for index, made in enumerate(reads):
                 made |= relayed
                 for store in stores:
                     piece = piece_of(b, store.value, index, width, ops, made)
-                    if piece.type not in outputs:
-                        outputs[piece.type] = new_channel(self.kernel, store.location, piece, "output")
-                    handover.by(b.create(pipe.PutOp, outputs[piece.type], piece), CORRECTION)
-                    self._send(b, store, outputs[piece.type], column)
+                    if piece.type not in self.outputs:
+                        self.outputs[piece.type] = new_channel(self.kernel, store.location, piece, "output")
+                    handover.by(b.create(pipe.PutOp, self.outputs[piece.type], piece), CORRECTION)
+                    self._send(b, store, self.outputs[piece.type], index * width)
         for store in stores:
             erase(store)
         handover.router.remark(stores[0], "the correction role finishes this, and the epilogue role stores it", True)

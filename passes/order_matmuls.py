@@ -28,7 +28,8 @@ class OrderMatmulsPass(KernelPass):
                     o0 += p0 @ v[j]; o1 += p1 @ v[j]                     o1 += p1 @ v[j - 1];  s1 = q1 @ k[j]
 
     Each program keeps its own order, so its weights may overwrite its scores. If tensor memory has room for both,
-    the scores go `ahead` of the previous step's last matmuls instead. The numbers do not change.
+    the scores go `ahead` of the previous step's last matmuls instead. The chains of one program take turns in the
+    same way. The numbers do not change.
     """
 
     name = "attn-order-matmuls"
@@ -41,7 +42,38 @@ class OrderMatmulsPass(KernelPass):
             for loop in find(role, scf.ForOp):
                 if find(loop, pipe.MultiplyOp) and not any(isinstance(op, Loop) for op in loop.body.walk()):
                     with self.unless_declined():
-                        self._rotate(loop, ahead)
+                        self._rotate_chains(loop, ahead) if _has_chains(loop) else self._rotate(loop, ahead)
+
+    def _rotate_chains(self, loop: scf.ForOp, ahead: bool) -> None:
+        ops, matmuls = [op for op in loop.body.block.ops if first_effect(op)], find(loop, pipe.MultiplyOp)
+        replies = [op for op in matmuls if not all(map(_is_independent, _channels([op], loop)))]
+        _check_rotatable(loop, matmuls[0], ahead or len(set(map(_chain, matmuls))) > 1)
+        self.remark(replies[-1], "this matmul is issued a step late, and the chains take turns")
+
+        def turn(matmul: pipe.MultiplyOp) -> tuple[int, bool]:
+            return _chain(matmul), (matmul in replies) == ahead
+
+        def served(op: Operation) -> pipe.MultiplyOp:
+            """A slot is got for the first matmul that is issued on it, and released after the last."""
+            own = [matmul for matmul in matmuls if op is matmul or _channels([op]) & _channels([matmul], loop)]
+            own = sorted(own or matmuls, key=lambda matmul: (matmul in replies, turn(matmul)))
+            return op if isinstance(op, pipe.MultiplyOp) else own[-isinstance(op, pipe.ReleaseOp)]
+
+        order = sorted(ops, key=lambda op: (turn(served(op)), matmuls.index(served(op))))
+        late = [op for op in ops if served(op) in replies]
+        for release in (op for op in late if isinstance(op, pipe.ReleaseOp)):
+            channel, earlier = pipe.declaration(release.channel), order[: order.index(release)]
+            if _is_put_before(channel, _channels(op for op in earlier if op not in late)):
+                channel.properties["held"] = to_attribute(2)
+        for matmul in matmuls:
+            if ahead and matmul not in replies:
+                pipe.declaration(matmul.target).set_flag("ahead")
+
+        rotated = rotate(loop, late)
+        body = rotated.loop.body.block
+        copies = dict(zip([*late, *(op for op in ops if op not in late)], filter(first_effect, body.ops), strict=True))
+        for op in order:
+            Builder.before(terminator(body)).insert(copies[op])
 
     def _rotate(self, loop: scf.ForOp, ahead: bool) -> None:
         ops = [op for op in loop.body.block.ops if first_effect(op)]
@@ -56,14 +88,9 @@ class OrderMatmulsPass(KernelPass):
                 break
             leading.append(op)
         delayed, first = _channels(last, loop), _channels(leading, loop)
-        if not counts_from_zero(loop):
-            raise DeclinedError(loop, "the loop does not count from 0 in steps of 1")
-        if find(loop, pipe.ReadOp):
-            raise DeclinedError(early[0], "the course of a step depends on a consumer's results")
+        _check_rotatable(loop, early[0], ahead or not first or any(channel.part is not None for channel in first))
         if not last or not leading or not delayed.isdisjoint(_channels(early, loop)):
             raise DeclinedError(early[0], "no matmul of a step can start before those of the previous step")
-        if not ahead and all(channel.part is None for channel in first):
-            raise DeclinedError(early[0], "tensor memory has no room for the next scores beside the weights")
         self.remark(
             last[-1], "this matmul is issued a step late, " + ("after" if ahead else "before") + " the next scores"
         )
@@ -87,6 +114,26 @@ class OrderMatmulsPass(KernelPass):
         order = sorted(heads + tails if ahead else tails + heads, key=_part)
         for op in [*order, *(op for op in following if op not in heads)]:
             Builder.before(terminator(body)).insert(op)
+
+
+def _check_rotatable(loop: scf.ForOp, first: Operation, has_room: bool) -> None:
+    if not counts_from_zero(loop):
+        raise DeclinedError(loop, "the loop does not count from 0 in steps of 1")
+    if find(loop, pipe.ReadOp):
+        raise DeclinedError(first, "the course of a step depends on a consumer's results")
+    if not has_room:
+        raise DeclinedError(first, "tensor memory has no room for the next scores beside the weights")
+
+
+def _has_chains(loop: scf.ForOp) -> bool:
+    """Whether the loop runs the chains of a single program."""
+    targets = [pipe.declaration(op.target) for op in find(loop, pipe.MultiplyOp)]
+    return all(target.part is None for target in targets) and any(not x.kept and x.chain is not None for x in targets)
+
+
+def _chain(matmul: pipe.MultiplyOp) -> int:
+    chain = pipe.declaration(matmul.target).chain
+    return 0 if chain is None else chain.value.data
 
 
 def _channels(ops: Iterable[Operation], loop: Operation | None = None) -> Channels:

@@ -9,7 +9,7 @@ from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Operand, named
 from attncc.dialects.control import Control, defined_in, find, replace, steering
 from attncc.dialects.syntax import to_attribute
-from attncc.dialects.tmem import LANES
+from attncc.dialects.tmem import CHAIN, LANES
 from attncc.dialects.types import DescriptorType, shape_of, size_in_bytes
 from attncc.passes.analysis.linear import Linear, is_index, linear
 from attncc.passes.analysis.match import number
@@ -46,6 +46,8 @@ class PairProgramsPass(KernelPass):
             rows = {shape_of(dot.result)[0] for dot in find(kernel, tile.DotOp)}
             if rows not in ({LANES}, {2 * LANES}):
                 raise DeclinedError(kernel, f"a CTA runs one program, since not all matmuls have {LANES} rows")
+            if rows == {LANES} and len({dot.attributes.get(CHAIN) for dot in find(kernel, tile.DotOp)} - {None}) > 1:
+                raise DeclinedError(kernel, "a CTA runs one program, whose own chains of matmuls take turns")
             self._check_lockstep(kernel)
             if rows == {2 * LANES}:
                 split_in_parts(kernel, 2, LANES, self.overlapping)

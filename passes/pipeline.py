@@ -7,6 +7,7 @@ from attncc.passes.allocate_tensor_memory import AllocateTensorMemoryPass
 from attncc.passes.assign_layouts import AssignLayoutsPass
 from attncc.passes.assign_roles import AssignRolesPass
 from attncc.passes.base import KernelPass
+from attncc.passes.chain_matmuls import ChainMatmulsPass
 from attncc.passes.clean_up import CleanUpPass
 from attncc.passes.count_loops import CountLoopsPass
 from attncc.passes.drop_full_masks import DropFullMasksPass
@@ -24,6 +25,7 @@ from attncc.passes.pair_programs import PairProgramsPass
 from attncc.passes.persist_programs import PersistProgramsPass
 from attncc.passes.reverse_keys import ReverseKeysPass
 from attncc.passes.skip_empty_tiles import SkipEmptyTilesPass
+from attncc.passes.stream_columns import StreamColumnsPass
 from attncc.schedule import Schedule
 from attncc.target import TARGETS, Target
 
@@ -44,10 +46,12 @@ def pipeline(
         FoldRowSumsPass(),
         LowerSoftmaxPass(schedule.softmax, arch),
         schedule.mask_ranges and DropFullMasksPass(),
+        on_tensor_memory and ChainMatmulsPass(shared),
         on_tensor_memory and schedule.consumers > 1 and PairProgramsPass(shared),
         on_tensor_memory and schedule.persistent and PersistProgramsPass(),
         AssignRolesPass(schedule.consumers, shared, arch),
         not on_tensor_memory and InterleaveMatmulsPass(schedule.interleave, schedule.ping_pong, shared),
+        on_tensor_memory and StreamColumnsPass(shared),
         on_tensor_memory and schedule.interleave and OrderMatmulsPass(arch),
         on_tensor_memory and AllocateTensorMemoryPass(arch),
         EmulateExp2Pass(target.polynomial if schedule.polynomial is None else schedule.polynomial),

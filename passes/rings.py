@@ -26,7 +26,7 @@ def _is_freed_by_reply(channel: pipe.ChannelOp) -> bool:
     own = [op for op in ops if (role := pipe.role_around(op)) and pipe.is_consumer(role)]
 
     def passes(other: pipe.ChannelOp) -> bool:
-        return bool(other.tensor_memory) and not other.kept and not other.ahead
+        return bool(other.tensor_memory) and not other.kept and not other.ahead and other.chain == channel.chain
 
     def has_reply(op: pipe.PutOp | pipe.ReleaseOp) -> bool:
         putting, other = isinstance(op, pipe.PutOp), op
@@ -37,7 +37,7 @@ def _is_freed_by_reply(channel: pipe.ChannelOp) -> bool:
                 return True
         return False
 
-    return passes(channel) and all(map(has_reply, own))
+    return passes(channel) and bool(own) and all(map(has_reply, own))
 
 
 class Ring:

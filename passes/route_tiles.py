@@ -7,9 +7,9 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Operation, SSAValue, Use
 
-from attncc.dialects import pipe, tile
+from attncc.dialects import pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import ancestors, defined_in, erase, find, join_of
+from attncc.dialects.control import ancestors, defined_in, defining_op, erase, find, join_of
 from attncc.dialects.syntax import source_line
 from attncc.dialects.types import ChannelType, SlotType, is_tile, shape_of, size_in_bytes, tile_of
 from attncc.errors import UnsupportedError
@@ -17,11 +17,13 @@ from attncc.passes.analysis.match import number
 from attncc.passes.analysis.memory import (
     Load,
     Write,
+    adds,
     arguments_behind,
     contiguous_run,
     in_loop,
     may_overlap,
     may_see_write,
+    synchronises,
 )
 from attncc.passes.analysis.slices import dependents, needed_by, recompute
 
@@ -138,8 +140,8 @@ class Router:
 
     def _route_addition(self, store: tile.StoreBoxOp) -> None:
         """Additions to one tensor may land in any order, but no other access may depend on when they do."""
-        others = [op for op in self.kernel.walk() if isinstance(op, Load | Write) and not _adds(op)]
-        ordered = any(may_overlap(store, other, self.overlapping) for other in others) or self._synchronises()
+        others = [op for op in self.kernel.walk() if isinstance(op, Load | Write) and not adds(op)]
+        ordered = any(may_overlap(store, other, self.overlapping) for other in others) or synchronises(self.kernel)
         if obstacle := "other accesses must keep their order with it" if ordered else self._obstacle(store):
             self.remark(store, f"the consumer adds this to memory itself: {obstacle}", False)
             return
@@ -155,11 +157,6 @@ class Router:
         self.remark(store, "the epilogue role adds this to memory", True)
         erase(store)
 
-    def _synchronises(self) -> bool:
-        """Whether the kernel may tell others that its writes are done."""
-        releases = (op.ordering.data in ("release", "acq_rel") for op in find(self.kernel, tile.AtomicOp))
-        return any(releases) or bool(find(self.kernel, tile.SyncOp))
-
     def _exchange(self, op: pipe.AssembleOp) -> None:
         route = self._route_for(op, op.result, op.source.type, private=False)
         put = Builder.before(op).create(pipe.PutOp, route.channels[0], op.source, part=0)
@@ -173,9 +170,11 @@ class Router:
         for index, value in enumerate(dot.operands[:2]):
             direct = index == 0 and not dot.transpose_a and shape_of(value)[0] >= self.min_direct_rows
             if is_tile(value) and (not direct or (loop and not defined_in(value, loop))):
-                b = Builder.after_definition(value)
+                b, uses = Builder.after_definition(value), [use for use in value.uses if is_matmul_operand(use)]
+                if tmem.CHAIN in dot.attributes and defining_op(value).parent is dot.parent:
+                    # The chain's earlier matmuls take the tile from tensor memory, and run while it is written.
+                    b, uses = Builder.before(dot), [use for use in uses if not use.operation.is_before_in_block(dot)]
                 b.location = dot.location
-                uses = [use for use in value.uses if is_matmul_operand(use)]
                 route = self._route_for(b.anchor or dot, value, pipe.PutOp, private=True)
                 self._receive(route, value, uses, b.create(pipe.PutOp, route.channels[0], value))
 
@@ -233,10 +232,6 @@ class Router:
 
 def is_matmul_operand(use: Use) -> bool:
     return isinstance(use.operation, tile.DotOp) and use.index < 2
-
-
-def _adds(op: Operation) -> bool:
-    return isinstance(op, tile.StoreBoxOp) and op.kind is not None
 
 
 def _finished_before(release: Operation, site: Operation) -> bool:

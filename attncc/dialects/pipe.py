@@ -87,7 +87,8 @@ class ChannelOp(Op):
 
     A channel in `tensor_memory` has one slot, which starts at `column` once that has been allocated. It is `kept`
     if each tile is built on the one before, and `ahead` if it is filled before earlier matmuls have been issued.
-    `part` tells which program of a pair a channel serves, unless it serves both.
+    `part` tells which program of a pair a channel serves, unless it serves both. The MMA role keeps to the order of
+    the program only among channels of one `chain`.
     """
 
     name = "pipe.channel"
@@ -99,6 +100,7 @@ class ChannelOp(Op):
     ahead = opt_prop_def(UnitAttr)
     column = opt_prop_def(IntegerAttr)
     part = opt_prop_def(IntegerAttr)
+    chain = opt_prop_def(IntegerAttr)
     result = result_def(ChannelType)
     traits = traits_def(HasParent(KernelOp))
 
@@ -283,7 +285,7 @@ def _verify_columns(slot: SSAValue, piece: SSAValue, column: IntegerAttr | None)
 
 @irdl_op_definition
 class ReadOp(Op):
-    """Copy a slot into registers. Of one in tensor memory, this may be the piece that starts at `column`."""
+    """Copy a slot into registers, or the piece of it that starts at `column`."""
 
     name = "pipe.read"
     slot = operand_def(SlotType)

@@ -134,6 +134,13 @@ def _piece(f: Function, op: tile.PieceOp) -> str:
     return text
 
 
+def _join(pieces: Sequence[str], shape: Sequence[int]) -> str:
+    if not (half := len(pieces) // 2):
+        return pieces[0]
+    left, right = (_join(side, [shape[0], shape[1] // 2]) for side in (pieces[:half], pieces[half:]))
+    return f"gl.join({left}, {right}).permute([0, 2, 1]).reshape({shape})"
+
+
 def _tile(f: Function, op: Operation) -> str | None:
     def laid_out(text: str) -> str:
         return f"gl.convert_layout({text}, {f.layout(op.results[0])})" if is_tile(op.results[0]) else text
@@ -169,6 +176,8 @@ def _tile(f: Function, op: Operation) -> str | None:
             return laid_out(f"{f[op.source]}.permute({list(from_attribute(op.order))})")
         case tile.PieceOp():
             return laid_out(_piece(f, op))
+        case tile.JoinOp():
+            return laid_out(_join([f[piece] for piece in op.pieces], shape))
         case ConvertOp():
             return laid_out(f[op.source])
         case tile.ReduceOp():
@@ -307,7 +316,9 @@ def _hardware(f: Function, op: Operation) -> str | None:
             window = tile.window(shape_of(op.slot), shape_of(op.value), op.part)
             return f"{_sliced(f, op.slot, window)}.store({f[op.value]})"
         case pipe.ReadOp():
-            return f"{f[op.slot]}.load({f.layout(op.result)})"
+            first, (*rows, width) = op.column.value.data if op.column else 0, shape_of(op.result)
+            window = (*(slice(0, size) for size in rows), slice(first, first + width))
+            return f"{_sliced(f, op.slot, window)}.load({f.layout(op.result)})"
         case hw.FenceOp():
             return "hopper.fence_async_shared()"
         case hw.MmaOp():

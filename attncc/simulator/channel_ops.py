@@ -99,7 +99,7 @@ def run_channel(role: Role, op: Operation, args: Sequence[Any]) -> Steps:
         case pipe.ReadOp() if isinstance(slot := args[0], Slot):
             slot.begin_read(role.clock, asynchronous=False)
             slot.end_read(role.access(op, asynchronous=False))
-            return [slot.data]
+            return [slot.data[_columns(op, op.result)]]
         case pipe.ReadOp():
             return [role.contents(args[0])[_columns(op, op.result)].copy()]
         case pipe.UpdateOp():

@@ -99,6 +99,8 @@ def compute(op: Operation, args: Arrays) -> Arrays:
         case tile.PieceOp():
             start = op.index.value.data * shape_of(result)[-1]
             return [args[0][..., start : start + shape_of(result)[-1]]]
+        case tile.JoinOp():
+            return [np.concatenate(args, -1)]
         case tile.AssumeOp() | ConvertOp() | hw.PinOp():
             return args
         case tile.ReduceOp():
