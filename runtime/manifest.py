@@ -104,6 +104,17 @@ def find(directory: Path, name: str | None) -> Path:
     return directory / f"{name or names[0]}{SUFFIX}"
 
 
+def _check_indices(source: Any, arguments: int) -> None:
+    match source:
+        case "grid", int(axis) if axis not in range(3):
+            raise ValueError(f"a grid has no axis {axis}")
+        case "arg" | "size" | "stride" | "describe" | "granules", int(index), *_ if index not in range(arguments):
+            raise ValueError(f"the kernel has no argument {index}")
+        case tuple():
+            for part in source:
+                _check_indices(part, arguments)
+
+
 def read(path: Path) -> tuple[Manifest, bytes]:
     cubin_path = path.with_name(f"{path.name.removesuffix(SUFFIX)}.cubin")
     try:
@@ -117,7 +128,10 @@ def read(path: Path) -> tuple[Manifest, bytes]:
         for part, checksum in _checksums(fields.get("kernel"), cubin).items():
             if not isinstance(stored, dict) or stored.get(part) != checksum:
                 raise ValueError(f"{(cubin_path if part == 'cubin' else path).name} does not match its checksum")
-        return records.decode(Manifest, fields["kernel"]), cubin
+        manifest = records.decode(Manifest, fields["kernel"])
+        for parameter in manifest.binary.parameters:
+            _check_indices(parameter.source, len(list(leaves(manifest.arguments))))
+        return manifest, cubin
     except OSError as error:
         raise damaged(path, f"{Path(error.filename or path).name}: {error.strerror}") from None
     except json.JSONDecodeError as error:

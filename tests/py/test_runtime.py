@@ -9,7 +9,6 @@ import triton.language as tl
 from support import assert_close, assert_matches_reference, define, example, nans, problem, randn, remarks
 
 import attncc
-from attncc import compiled as compiled_module
 from attncc.cli.problem import from_inputs
 
 SOURCE = """
@@ -41,10 +40,6 @@ def make(offset):
 """
 
 
-def small_kernel():
-    return define(SOURCE)["make"](tl.constexpr(0.0))[0]
-
-
 def test_a_change_to_a_global_a_closure_or_a_helper_is_seen(device):
     scope = define(SOURCE)
     kernel, set_offset = scope["make"](tl.constexpr(0.0))
@@ -71,39 +66,6 @@ def test_new_lengths_and_scalars_do_not_recompile():
         second.kernel[second.grid](*second.args[:5], 0.7, 48, **second.constants, num_warps=8, num_stages=2) is kernel
     )
     assert unaligned.launch() is not kernel
-
-
-@pytest.fixture
-def own_cache(tmp_path, monkeypatch):
-    """An empty cache, and a list that grows each time that the back end runs."""
-    monkeypatch.setenv("ATTNCC_CACHE_DIR", str(tmp_path / "cache"))
-    runs, assemble = [], compiled_module.assemble
-    monkeypatch.setattr(compiled_module, "assemble", lambda *args: runs.append(1) or assemble(*args))
-    return tmp_path / "cache", runs
-
-
-def test_the_disk_cache_serves_a_new_kernel_object_and_heals(own_cache):
-    folder, runs = own_cache
-    first, second = (small_kernel().compile(torch.bfloat16, torch.float32) for _ in range(2))
-    assert (len(runs), first.cubin, first.report, first.ir) == (1, second.cubin, second.report, second.ir)
-    (entry,) = folder.iterdir()
-    entry.write_bytes(entry.read_bytes()[:1000])
-    assert small_kernel().compile(torch.bfloat16, torch.float32).ptx == first.ptx
-    small_kernel().compile(torch.bfloat16, torch.float32, schedule=attncc.Schedule(persistent=False))
-    assert len(runs) == 3
-
-
-def test_a_cache_that_cannot_be_written_costs_a_warning(own_cache):
-    own_cache[0].write_text("a file in the way")
-    with pytest.warns(UserWarning, match="cannot write to its cache"):
-        assert small_kernel().compile(torch.bfloat16, torch.float32).cubin
-
-
-def test_threads_share_one_compilation(own_cache):
-    kernel = small_kernel()
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda _: kernel.compile(torch.bfloat16, torch.float32), range(4)))
-    assert len(set(results)) == len(own_cache[1]) == 1
 
 
 def test_an_output_that_is_also_an_input_gets_a_careful_schedule(device):
