@@ -8,7 +8,7 @@ from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import Loop, defining_op, find, inputs_of, joins, terminator, users
 from attncc.dialects.syntax import to_attribute
-from attncc.dialects.types import FutureType, element_bytes, is_float, is_tile, shape_of, size_in_bytes
+from attncc.dialects.types import FutureType, element_bytes, is_float, is_fp8, is_tile, shape_of, size_in_bytes
 from attncc.passes.analysis.match import kind_of, operands
 from attncc.passes.analysis.memory import Write, may_overlap
 from attncc.passes.analysis.recurrence import counts_from_zero
@@ -206,6 +206,7 @@ def _overlap(rotated: Rotated, turn: int | None) -> None:
     place([*early, *(load for load in loads if graph.before([load]).isdisjoint(dots))])
     if turn is not None:
         b.create(hw.AwaitTurnOp, consumer=turn)
+    fp8 = any(is_fp8(dot.a) for dot in late)
     first = [issue(b, dot).result for dot in early]
     place(late)
     second = [issue(b, dot).result for dot in late]
@@ -218,10 +219,12 @@ def _overlap(rotated: Rotated, turn: int | None) -> None:
         op for op in graph.ops if op not in blocked | placed and (has_effect(op) or any(map(is_tile, op.results)))
     ]
     place(shadow)
-    if split := _start_exponentials(shadow, pieces=2 if sum(shape_of(x)[1] for x in second) >= 128 else 4):
+    pieces = 8 if fp8 else 2 if sum(shape_of(x)[1] for x in second) >= 128 else 4
+    if split := _start_exponentials(shadow, pieces):
         for release in freed:  # each has a barrier, which passes unnoticed among the exponentials
             Builder.before(split).insert(release)
-    wait(b, second, pending=0)
+    # An FP8 product takes an accumulator of its own, whose registers the rest of the exponentials need.
+    wait(Builder.after(split) if fp8 and split else b, second, pending=0)
     place(releases(placed))
     for op in shadow:
         _pin_if_packed(b, op, shadow)
@@ -233,7 +236,7 @@ def _start_exponentials(shadow: Sequence[Operation], pieces: int) -> Operation |
 
     So the first of `pieces` of the exponentials goes in a block before it, and LLVM shares it with the whole tile's.
     It should last about as long as that matmul: on an H100, half is 4% faster than a quarter at head dim 128, and
-    10% slower at 64.
+    10% slower at 64. In FP8 there are registers for only an eighth.
     """
     results = [op.results[0] for op in shadow if op.results]
     value = next((x for x in results if kind_of(x) == "exp2" and len(shape_of(x)) == 2 and shape_of(x)[1] >= 32), None)
@@ -256,8 +259,8 @@ def _start_exponentials(shadow: Sequence[Operation], pieces: int) -> Operation |
 
 
 def _pin_if_packed(b: Builder, op: Operation, shadow: Collection[Operation]) -> None:
-    """Keep the packing to 16 bits among the exponentials. LLVM would sink it below the next branch."""
-    if isinstance(op, tile.MapOp) and is_tile(op.result) and is_float(op.result) and element_bytes(op.result) == 2:
+    """Keep the packing to 16 or 8 bits among the exponentials. LLVM would sink it below the next branch."""
+    if isinstance(op, tile.MapOp) and is_tile(op.result) and is_float(op.result) and element_bytes(op.result) < 4:
         later = {use for use in op.result.uses if b.block.find_ancestor_op_in_block(use.operation) not in shadow}
         if later:
             pinned = named(b.value(hw.PinOp, op.result.type, op.result), op.result.name_hint)

@@ -7,7 +7,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import defining_op, inputs_of, join_of, replace, users
-from attncc.dialects.types import FutureType, SlotType, element_of, is_tile, shape_of, tensor
+from attncc.dialects.types import FutureType, SlotType, element_of, is_fp8, is_tile, shape_of, tensor
 from attncc.passes.analysis.slices import has_effect, is_pure
 
 
@@ -76,7 +76,8 @@ def wait(b: Builder, futures: Sequence[SSAValue], pending: int) -> None:
     finished = [future for future in futures if not any(mma.accumulator is future for mma in mmas)]
     uses = {use for future in finished for use in future.uses}
     types = [tensor(element_of(future), shape_of(future)) for future in finished]
-    kept = list(dict.fromkeys(mma.a for mma in mmas if is_tile(mma.a)))
+    # Triton's wait cannot hold 8-bit operands. ptxas guards their registers all the same.
+    kept = list(dict.fromkeys(mma.a for mma in mmas if is_tile(mma.a) and not is_fp8(mma.a)))
     op = b.create(hw.MmaWaitOp, *finished, *kept, types=[*types, *(value.type for value in kept)], pending=pending)
     op.location = defining_op(finished[0]).location
     for future, result in zip(finished, op.results, strict=False):

@@ -12,6 +12,7 @@ from xdsl.ir import Attribute, BlockArgument, Operation, OpResult, SSAValue
 from attncc.dialects import attn, pipe, tile
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import Control, Join, find, join_of, joins, retype
+from attncc.dialects.layout import RepackOp
 from attncc.dialects.syntax import from_attribute, to_attribute
 from attncc.dialects.types import element_bytes, element_of, is_tile, shape_of, tensor
 from attncc.passes.analysis.memory import Load, Write, may_overlap
@@ -63,6 +64,8 @@ def _operand_axes(op: Operation, axis: int) -> list[Axis] | None:
             return [axis - (axis > op.axis.value.data)]
         case tile.PermuteOp():
             return [from_attribute(op.order)[axis]]
+        case RepackOp() if axis == 0:
+            return [1 - op.axis.value.data]
         case tile.ReduceOp():
             return [axis + (axis >= op.axis.value.data)]
         case tile.CombineOp() if op.kind.data == "reduce":
@@ -163,6 +166,8 @@ class _Splitter(OnDemand[Axis]):
             if index == 2 or own == wanted:
                 self.demand_operand(copy, index, wanted)
                 continue
+            if "interleaved" in dot.properties and index == 0:
+                raise DeclinedError(dot, "an FP8 operand cannot be handed between consumers")
             if not self._can_slice(operand, own) or not self._can_slice(operand, wanted):
                 raise DeclinedError(dot, "the parts of an operand are too narrow to be handed between consumers")
             b = Builder.after_definition(part := self.get(operand, own))

@@ -83,6 +83,9 @@ class Op(IRDLOperation, metaclass=_PlainChecks):
     operands are defined.
     """
 
+    def set_flags(self, **flags: bool) -> None:
+        self.properties = {name: x for name, x in self.properties.items() if name not in flags} | to_properties(flags)
+
     def print(self, printer: Printer) -> None:
         properties = dict(self.properties)
         if isinstance(kind := properties.pop("kind", None), StringAttr):
