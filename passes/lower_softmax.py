@@ -9,7 +9,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from attncc.dialects import attn, tile
 from attncc.dialects.builder import Builder, Values, named
 from attncc.dialects.control import Join, add_variable, defining_op, find, joins, replace, users
-from attncc.dialects.types import element_bytes, element_of, is_float, is_tile, shape_of, tensor
+from attncc.dialects.types import e4m3, element_bytes, element_of, is_float, is_tile, shape_of, tensor
 from attncc.passes.analysis.match import kind_of, number, operands
 from attncc.passes.analysis.recurrence import as_sum
 from attncc.passes.analysis.slices import dependents
@@ -34,6 +34,9 @@ _WIDE = 12
 _VERY_WIDE, _HEADROOM = 64, 48
 """bf16 has range to spare below 1 too. A maximum past the first is overstated by the second, to move less often."""
 
+_E4M3_LARGEST, _E4M3_PEAK, _E4M3_MASS = 448.0, 256.0, 320.0
+"""e4m3 spans only 2^18, so all of it is used: the largest weight is put at the second, or their sum under the third."""
+
 _FUSABLE = 2.0**14
 """Past this magnitude, `fma(score, scale, -maximum)` loses too much to the rounding of the scaled maximum."""
 
@@ -54,6 +57,8 @@ class LowerSoftmaxPass(KernelPass):
 
     With a stale maximum the largest weight is no longer exactly 1, and in a peaked row its rounding to 16 bits would
     show in the output. A lazy step therefore notes how its largest weights round, and that is undone after the loop.
+
+    Weights that are rounded to e4m3 have little room above them, so one that dominates always moves the maximum.
     """
 
     name = "attn-lower-softmax"
@@ -76,9 +81,15 @@ def _narrowings(op: attn.SoftmaxOp) -> list[SSAValue]:
     return [value for value in derived if kind_of(value) == "cast" and is_float(value) and element_bytes(value) < 4]
 
 
-def _is_at_most(value: SSAValue, weights: SSAValue) -> bool:
-    choice = operands(value, "select")
-    return value is weights or (bool(choice) and all(number(x) == 0 or _is_at_most(x, weights) for x in choice[1:]))
+def _multiple(value: SSAValue, weights: SSAValue) -> float:
+    """At most how many times the weights a value is."""
+    if value is weights or number(value) == 0:
+        return 1.0
+    if arms := operands(value, "select")[1:] or operands(value, "cast"):
+        return max(_multiple(arm, weights) for arm in arms)
+    if (product := operands(value, "mul")) and (factor := number(product[1])) is not None:
+        return _multiple(product[0], weights) * max(abs(factor), 1.0)
+    return math.inf
 
 
 def _packs(op: Operation) -> bool:
@@ -89,8 +100,8 @@ def _safest_mode(op: attn.SoftmaxOp, in_registers: bool) -> tuple[Rescale, str]:
     if op.stale is None:
         return "eager", "the true maximum is needed"
     for value in _narrowings(op):
-        bounded = element_of(value) == f16 and _is_at_most(operands(value, "cast")[0], op.weights)
-        if element_of(value) != bf16 and not bounded:
+        most = {bf16: math.inf, f16: 1.0, e4m3: _E4M3_LARGEST}.get(element_of(value), 0.0)
+        if _multiple(value, op.weights) > most:
             return "eager", f"a larger weight could overflow {element_of(value)}"
     if not in_registers or not all(map(_packs, users(op.weights))):
         return "lazy", "redoing a tile would keep the weights in registers beside the scores"
@@ -131,7 +142,13 @@ class _Lowering:
         self.gain = named(self.b.mul(gain, op.gain), "gain")
         self.scale = named(self.b.mul(self.gain, op.unit), "scale")
         self.narrowest = min(map(element_of, _narrowings(op)), key=lambda type_: _LIMITS.get(type_, 0), default=bf16)
-        self.limit = _LIMITS.get(self.narrowest, 0)
+        self.limit, self.margin, self.lift = _LIMITS.get(self.narrowest, 0), _LAZY_MARGIN, 0.0
+        multiples = [_multiple(value, op.weights) for value in _narrowings(op) if element_of(value) == e4m3]
+        self.tight = bool(multiples) and op.stale is not None and max(multiples) <= _E4M3_LARGEST
+        """Whether the weights are fitted to e4m3. The maximum is then understated, to `lift` them."""
+        if self.tight:
+            self.limit, self.lift = (math.log2(x / max(multiples)) for x in (_E4M3_LARGEST, _E4M3_PEAK))
+            self.margin = 0
         self.folded = tensor(f32, (shape_of(op.scores)[0], attn.FOLDED_COLUMNS))
         self.sums = [total for total in map(as_sum, joins(loop)) if total and total.factor is op.rescale]
 
@@ -163,6 +180,9 @@ class _Lowering:
         if self.mode != "eager" and self.narrowest == bf16:
             very_wide = self._any_above(b, b.map("abs", _finite(b, peak)), _VERY_WIDE)
             peak = b.add(peak, b.select(very_wide, b.map("div", float(_HEADROOM), self.op.unit), 0.0))
+        if self.tight:  # a huge maximum would round the lift, and has no small weights to keep
+            fusable = b.map("lt", b.map("abs", b.mul(peak, self.op.unit)), _FUSABLE)
+            peak = b.sub(peak, b.select(fusable, b.map("div", self.lift, self.op.unit), 0.0))
         raised = named(b.map("max", old, peak), "raised")
         huge = self._any_above(b, b.map("abs", _finite(b, raised)), _FUSABLE)
         return [raised, huge, _times_rows(b, excess, self._rescale(b, old, raised))]
@@ -186,7 +206,7 @@ class _Lowering:
         largest = peaks if self.in_registers else b.expand(b.reduce("max", peaks, 1), 1)
         margins = self._exponents(b, largest, old)
         kept = [old, old, huge, b.add(excess, self._rounding(b, margins)) if self.in_registers else peaks]
-        grew = b.value(attn.AnyAboveOp, i1, margins, b.constant(self.limit - _LAZY_MARGIN, f32))
+        grew = b.value(attn.AnyAboveOp, i1, margins, b.constant(self.limit - self.margin, f32))
         for reason in (first, huge, falling, self.mode == "eager"):
             grew = b.map("or", grew, reason)
         raised, finite, huge, last = b.if_(named(grew, "grew"), move, lambda _: kept)
@@ -212,6 +232,13 @@ class _Lowering:
         )
         return b.sub(b.mul(x, scale), b.expand(offset, 1))
 
+    def _make_room(self, b: Builder, maximum: SSAValue, weights: SSAValue) -> tuple[SSAValue, SSAValue]:
+        """Halve each row until its sum is within e4m3, so that the partial sums of tiles like it stay well within."""
+        total = b.reduce("add", b.value(attn.FoldOp, self.folded, weights, kind="add"), 1)
+        halvings = b.map("max", b.map("ceil", b.map("log2", b.mul(total, 1 / _E4M3_MASS))), 0.0)
+        smaller = _times_rows(b, weights, b.map("exp2", b.mul(halvings, -1.0)))
+        return b.add(maximum, b.map("div", halvings, self.op.unit)), smaller
+
     def _undo_rounding(self, excess: SSAValue) -> None:
         """Scale the accumulators as if the denominator had summed the rounded weights. It stays exact itself."""
 
@@ -220,7 +247,7 @@ class _Lowering:
             return bool(ops) and all(isinstance(op, cls) and op.operands[0] is self.op.weights for op in ops)
 
         denominator = next((total for total in self.sums if of_weights(total.terms, attn.FoldOp)), None)
-        if self.mode == "eager" or denominator is None:
+        if self.mode == "eager" or self.tight or denominator is None:
             return
         b = Builder.after(self.loop)
         exact = b.reduce("add", denominator.join.targets[1], 1)
@@ -234,7 +261,8 @@ class _Lowering:
         op, b, hopeful = self.op, self.b, self.mode == "optimistic"
         sums = [total.join.targets[0] for total in self.sums if self.in_registers or not total.products]
         rescaled, readers = [users(total)[0] for total in sums], users(op.weights) if hopeful else []
-        state = [self._variable("first", True), self._variable("wary", True), self._variable("huge", False)]
+        weighs = hopeful and self.tight  # then the first step is done as a redo is, to see the sum of its weights
+        state = [self._variable("first", True), self._variable("wary", not weighs), self._variable("huge", False)]
         state.append(self._variable("excess", 0.0, self.folded))
         (first, wary, huge, excess), no = (variable.targets[0] for variable in state), b.constant(False, i1)
         self._undo_rounding(state[3].targets[1])
@@ -245,13 +273,15 @@ class _Lowering:
             looks, lambda b: self._look(b, first, huge, excess), lambda _: trusted
         )
         # A huge maximum needs the exact form. A step that can be redone leaves that to the redo.
-        redoable = b.map("and", b.negate(first), hopeful)
+        redoable = b.map("or", b.map("and", b.negate(first), hopeful), weighs)
         exponents = self._either_form(b, b.map("and", huge, b.negate(redoable)), raised, finite)
         weights = named(b.map("exp2", exponents), op.weights.name_hint)
         if not hopeful:
             defining_op(weights).attributes[attn.BOUNDED] = UnitAttr()
         masses = b.value(attn.FoldOp, self.folded, weights, kind="add")
         too_large = b.value(attn.AnyAboveOp, i1, masses, b.constant(2.0**self.limit, f32))
+        if weighs:  # a look has checked each weight, and their sums may well be larger
+            too_large = b.map("or", b.map("and", too_large, b.negate(looks)), first)
         failed = named(b.map("and", b.map("or", too_large, huge), redoable), "failed")
 
         def read(b: Builder, weights: SSAValue) -> list[SSAValue]:
@@ -259,11 +289,15 @@ class _Lowering:
 
         def redo(b: Builder) -> Values:
             maximum, *rest = self._raise(b, b.map("mul_rn", self.base, self.gain), raised, excess)
-            return [maximum, *rest, *read(b, b.map("exp2", b.mul(self._shifted(b, maximum), op.unit)))]
+            weights = b.map("exp2", b.mul(self._shifted(b, maximum), op.unit))
+            maximum, weights = self._make_room(b, maximum, weights) if weighs else (maximum, weights)
+            return [maximum, *rest, *read(b, weights)]
 
         def catch_up(b: Builder) -> Values:
             maximum, *rest = b.if_(failed, redo, lambda _: [raised, huge, excess, *hoped])
-            rescale, wide = self._rescale(b, op.maximum, maximum), self._any_above(b, b.map("abs", maximum), _WIDE)
+            rescale = self._rescale(b, op.maximum, maximum)
+            level = b.add(maximum, b.map("div", self.lift, op.unit)) if self.tight else maximum
+            wide = self._any_above(b, b.map("abs", level), _WIDE)
             return [maximum, rescale, wide, *rest, *(_times_rows(b, total, rescale) for total in sums)]
 
         hoped = read(b, weights)
