@@ -8,7 +8,7 @@ from attncc.dialects import pipe, tile
 from attncc.dialects.control import find
 from attncc.dialects.syntax import source_line, to_attribute
 from attncc.dialects.tmem import LANES
-from attncc.dialects.types import element_bytes, element_of, shape_of, size_in_bytes
+from attncc.dialects.types import element_bytes, element_of, is_fp8, shape_of, size_in_bytes
 from attncc.errors import UnsupportedError
 from attncc.passes.base import KernelPass
 from attncc.passes.delegate_matmuls import delegate_matmuls
@@ -79,9 +79,9 @@ def _check_supported(kernel: tile.KernelOp, target: Target) -> None:
         refuse(kernel, "the kernel has no matmul to schedule", "use @triton.jit for kernels without tl.dot")
     for dot in dots:
         shape, element = shape_of(dot.result), element_of(dot.a)
-        if element not in (f16, bf16) or element_of(dot.result) != f32:
+        if not (element in (f16, bf16) or is_fp8(element)) or element_of(dot.result) != f32:
             message = f"a matmul of {element} into {element_of(dot.result)} is not supported"
-            refuse(dot, message, "cast the operands to bfloat16 or float16, and accumulate in float32")
+            refuse(dot, message, "cast the operands to bfloat16, float16 or FP8, and accumulate in float32")
         if len(shape) != 2 or shape[0] < target.mma_rows or not 8 <= shape[1] <= target.mma_columns:
             way_out = f"use a matrix of at least {target.mma_rows} rows and 8 to {target.mma_columns} columns"
             refuse(dot, f"the tensor cores cannot compute a result of shape {shape} asynchronously", way_out)

@@ -7,8 +7,17 @@ from xdsl.ir import Attribute, Operation
 
 from attncc.dialects import pipe, tile
 from attncc.dialects.control import ancestors, find, users
-from attncc.dialects.layout import ConvertOp, Layout, MmaLayout, OperandLayout, SliceLayout
-from attncc.dialects.syntax import source_line
+from attncc.dialects.layout import (
+    ByteMmaLayout,
+    ConvertOp,
+    Layout,
+    LinearLayout,
+    MmaLayout,
+    OperandLayout,
+    SliceLayout,
+    WordLayout,
+)
+from attncc.dialects.syntax import from_attribute, source_line
 from attncc.dialects.types import element_bytes, element_of, layout_of, shape_of, size_in_bytes, tensor
 from attncc.errors import ResourceError
 from attncc.passes.analysis.memory import in_loop, is_program_loop
@@ -41,8 +50,12 @@ class MemoryPlan:
 def _placement(layout: Attribute | None) -> object:
     """Equal for layouts between which no element changes thread."""
     match layout:
-        case MmaLayout() | OperandLayout():
+        case MmaLayout() | ByteMmaLayout() | OperandLayout():
             return "mma"
+        case LinearLayout() if from_attribute(layout.lanes) == ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)):
+            return "mma"
+        case WordLayout():
+            return _placement(layout.parent)
         case SliceLayout():
             return layout.axis, _placement(layout.parent)
     return layout

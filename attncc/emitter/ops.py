@@ -7,9 +7,9 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import attn, hw, pipe, tile, tmem
 from attncc.dialects.control import inputs_of, joins, terminator
-from attncc.dialects.layout import ConvertOp
+from attncc.dialects.layout import ConvertOp, RepackOp
 from attncc.dialects.syntax import from_attribute
-from attncc.dialects.types import FutureType, element_bytes, element_of, is_tile, shape_of
+from attncc.dialects.types import FutureType, element_bytes, element_of, is_fp8, is_tile, shape_of
 from attncc.emitter import spelling
 from attncc.emitter.spelling import dtype
 from attncc.emitter.writer import Function
@@ -178,8 +178,12 @@ def _tile(f: Function, op: Operation) -> str | None:
             return laid_out(_piece(f, op))
         case tile.JoinOp():
             return laid_out(_join([f[piece] for piece in op.pieces], shape))
+        case RepackOp():
+            return laid_out(
+                spelling.repacked(f[op.source], shape_of(op.source), op.axis.value.data, bool(op.interleaved))
+            )
         case ConvertOp():
-            return laid_out(f[op.source])
+            return spelling.converted(f[op.source], op.source, op.result, f.module.layout)
         case tile.ReduceOp():
             return laid_out(f"gl.reduce({f[op.source]}, {op.axis.value.data}, {_combiner(f, op.kind.data, op.source)})")
         case tile.CombineOp():
@@ -255,6 +259,9 @@ def _matrices(f: Function, op: hw.MmaOp | tmem.MmaOp) -> tuple[str, str]:
         a, b = _sliced(f, op.a, op.windows()[0]), _sliced(f, op.b, op.windows()[1])
     if isinstance(op, tmem.MmaOp) and op.depth != shape_of(op.b)[axis := int(op.transpose_b is not None)]:
         b += f".slice({op.offset.value.data}, {op.depth}, {axis})"
+    if isinstance(op, hw.MmaOp) and is_tile(op.a) and is_fp8(op.a):
+        a = spelling.repacked(a, shape_of(op.a), 1, bool(op.interleaved))
+        a = f"gl.convert_layout({a}, gl.DotOperandLayout(0, {f.layout(op.result)}, 4))"
     return a + transposed * bool(op.transpose_a), b + transposed * bool(op.transpose_b)
 
 

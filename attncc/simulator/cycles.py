@@ -15,7 +15,7 @@ from xdsl.ir import Operation
 
 from attncc.dialects import hw, pipe, tile, tmem
 from attncc.dialects.control import Loop
-from attncc.dialects.types import SlotType, shape_of, size_in_bytes
+from attncc.dialects.types import SlotType, element_bytes, shape_of, size_in_bytes
 from attncc.simulator.machine import Trace
 from attncc.simulator.state import Event
 from attncc.simulator.timeline import COPIES, TENSOR_CORES, Activity, Span, Timeline
@@ -125,8 +125,9 @@ class _Replay:
     def _matmul_cycles(self, op: _Matmul) -> float:
         """The slower of its arithmetic and its reads of shared memory."""
         rows, columns = shape_of(op.result if isinstance(op, hw.MmaOp) else op.target)
-        elements = op.depth * (columns + rows * isinstance(op.a.type, SlotType))
-        return max(2 * rows * columns * op.depth / self.target.flop_per_cycle, 2 * elements / _SHARED_BYTES_PER_CYCLE)
+        depth = op.depth * element_bytes(op.a)  # so FP8 runs at twice the rate
+        read = depth * (columns + rows * isinstance(op.a.type, SlotType))
+        return max(rows * columns * depth / self.target.flop_per_cycle, read / _SHARED_BYTES_PER_CYCLE)
 
     def _synchronise(self, clock: _Clock, event: Event) -> None:
         op, done = event.op, clock.now

@@ -8,19 +8,33 @@ from xdsl.ir import Block, Operation
 
 from attncc.dialects import attn, hw, pipe, tile
 from attncc.dialects.functions import Array, evaluate, widened
-from attncc.dialects.layout import ConvertOp
+from attncc.dialects.layout import ConvertOp, RepackOp, interleaved
 from attncc.dialects.syntax import from_attribute
-from attncc.dialects.types import element_of, numpy_type, shape_of
+from attncc.dialects.types import element_of, is_fp8, numpy_type, shape_of
 from attncc.simulator.libdevice import assembly_function, libdevice_function
 
 Arrays = Sequence[Array]
+
+_FP8_DEPTH, _FP8_BITS = 32, 13
+
+
+def _add_short(total: Array, a: Array, b: Array) -> Array:
+    """As an FP8 instruction of sm90 adds to a sum: every term is cut to 13 bits below the largest."""
+    for start in range(0, len(b), _FP8_DEPTH):
+        terms = np.concatenate([total[None], a.T[start:][:_FP8_DEPTH, :, None] * b[start:][:_FP8_DEPTH, None]])
+        unit = np.ldexp(1.0, np.frexp(np.abs(terms).max(0))[1] - 1 - _FP8_BITS)
+        total = (np.trunc(terms / unit).sum(0) * unit).astype(total.dtype)
+    return total
 
 
 def multiply(op: tile.MatmulOp, a: Array, b: Array, accumulator: Array) -> Array:
     a, b = (x[..., *window] for x, window in zip((a, b), op.windows(), strict=True))
     a, b = (widened(x).astype(np.result_type(widened(x), widened(accumulator))) for x in (a, b))
-    product = (a.T if op.transpose_a else a) @ (b.T if op.transpose_b else b)
-    return (product + widened(accumulator)).astype(accumulator.dtype)
+    a, b = a.T if op.transpose_a else a, b.T if op.transpose_b else b
+    a = interleaved(a, 1) if op.interleaved else a
+    if isinstance(op, hw.MmaOp) and is_fp8(op.a) and accumulator.any():  # from 0, too little is lost to pay for this
+        return _add_short(accumulator, a, b)
+    return (a @ b + widened(accumulator)).astype(accumulator.dtype)
 
 
 def multiply_into(op: pipe.IssueOp, a: Array, b: Array, target: Array, accumulate: Array) -> Array:
@@ -101,6 +115,9 @@ def compute(op: Operation, args: Arrays) -> Arrays:
             return [args[0][..., start : start + shape_of(result)[-1]]]
         case tile.JoinOp():
             return [np.concatenate(args, -1)]
+        case RepackOp():
+            matrix = np.moveaxis(args[0], op.axis.value.data, 1)
+            return [interleaved(matrix, 1) if op.interleaved else matrix]
         case tile.AssumeOp() | ConvertOp() | hw.PinOp():
             return args
         case tile.ReduceOp():
