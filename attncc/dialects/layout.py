@@ -20,9 +20,9 @@ from xdsl.traits import Pure
 
 from attncc.dialects.functions import Array
 from attncc.dialects.pipe import verify_same_tile
-from attncc.dialects.syntax import Op, from_attribute, require, to_attribute
+from attncc.dialects.syntax import Op, from_attribute, to_attribute
 from attncc.dialects.tile import RearrangeOp
-from attncc.dialects.types import Shape, shape_of
+from attncc.dialects.types import Shape
 
 INTERLEAVED = (0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15)
 """Each 16 columns of an accumulator, thread by thread."""
@@ -151,23 +151,6 @@ class RepackOp(RearrangeOp):
 
 
 @irdl_op_definition
-class ConcatenateOp(Op):
-    """Two matrices side by side."""
-
-    name = "layout.concatenate"
-    left = operand_def(TensorType)
-    right = operand_def(TensorType)
-    result = result_def(TensorType)
-    traits = traits_def(Pure())
-
-    def verify_(self) -> None:
-        verify_same_tile(self.left, self.right)
-        half = shape_of(self.left)
-        fits = len(half) == 2 and shape_of(self.result) == (half[0], 2 * half[1])
-        require(fits, f"two of {self.left.type} do not give {self.result.type}")
-
-
-@irdl_op_definition
 class ConvertOp(Op):
     """The same tile in another layout."""
 
@@ -182,6 +165,6 @@ class ConvertOp(Op):
 
 Layouts = Dialect(
     "layout",
-    [ConvertOp, RepackOp, ConcatenateOp],
+    [ConvertOp, RepackOp],
     [MmaLayout, ByteMmaLayout, OperandLayout, SliceLayout, BlockedLayout, LinearLayout, WordLayout],
 )
