@@ -5,10 +5,22 @@ from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 
 from attncc.dialects import attn, hw, pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import Control, join_of, joins, retype, users
-from attncc.dialects.layout import BlockedLayout, ConvertOp, Layout, MmaLayout, OperandLayout, SliceLayout
+from attncc.dialects.control import Control, find, join_of, joins, retype, users
+from attncc.dialects.layout import (
+    BlockedLayout,
+    ByteMmaLayout,
+    ConvertOp,
+    Layout,
+    LinearLayout,
+    MmaLayout,
+    OperandLayout,
+    RepackOp,
+    SliceLayout,
+    WordLayout,
+)
 from attncc.dialects.tmem import LANES
-from attncc.dialects.types import FutureType, Shape, element_of, is_tile, shape_of, tensor
+from attncc.dialects.types import FutureType, Shape, element_of, is_fp8, is_tile, shape_of, tensor, tile_of
+from attncc.passes import byte_layouts
 from attncc.passes.analysis.slices import has_effect
 from attncc.passes.base import KernelPass
 from attncc.passes.on_demand import OnDemand
@@ -63,6 +75,7 @@ class _Assigner(OnDemand[Layout]):
     def __init__(self, role: pipe.RoleOp, whole_rows: bool):
         super().__init__()
         self.role, self.warps, self.whole_rows = role, role.warps.value.data, whole_rows
+        self.interleaving = [op for op in find(role, hw.MmaOp) if op.interleaved]
         self.home: dict[SSAValue, Layout] = {}
         """The layout in which each tile is computed, for those that are computed only once."""
 
@@ -75,7 +88,8 @@ class _Assigner(OnDemand[Layout]):
         return _blocked(shape or (1,), self.warps, len(shape or (1,)) - 1, 1)
 
     def _usual(self, value: SSAValue) -> Layout:
-        return self.home.get(value) or self._default(shape_of(value))
+        home = self.home.get(value)
+        return home.parent if isinstance(home, WordLayout) else home or self._default(shape_of(value))
 
     def _inherited(self, op: Operation, result: SSAValue) -> Layout | None:
         homes = [self.home[x] for x in sorted(op.operands, key=lambda x: -math.prod(shape_of(x))) if x in self.home]
@@ -83,7 +97,19 @@ class _Assigner(OnDemand[Layout]):
         match op:
             case hw.MmaWaitOp():
                 source = op.inputs[op.results.index(result)]  # pyright: ignore[reportArgumentType]
-                return self._operand_layout(source) if is_tile(source) else self.home.get(source)
+                if not is_tile(source):
+                    return self.home.get(source)
+                return self._operand_layout(next(user for user in users(source) if isinstance(user, hw.MmaOp)))
+            case hw.MmaOp() if is_fp8(op.a):
+                return ByteMmaLayout.of(*self._mma(shape[1]).parameters)
+            case RepackOp():
+                return self._repacking(op)[1]
+            case pipe.ReadOp() if repack := next((x for x in users(result) if isinstance(x, RepackOp)), None):
+                return self._repacking(repack)[0]
+            case tile.MapOp() if op.kind.data == "cast" and homes and (mma := self._interleaving(result)):
+                return self._operand_layout(mma)  # so that the four elements of a register are packed together
+            case hw.PinOp() if is_fp8(result):
+                return self._usual(op.source)
             case pipe.ReadOp() if op.column is not None and shape[0] > 1:
                 return self._default(shape)
             case _ if len(shape) == 2 and (homes or has_effect(op)):
@@ -94,8 +120,19 @@ class _Assigner(OnDemand[Layout]):
                 return homes[0]
         return self._default(shape) if homes or has_effect(op) else None
 
-    def _operand_layout(self, value: SSAValue) -> Layout:
-        mma = next(user for user in users(value) if isinstance(user, hw.MmaOp))
+    def _interleaving(self, value: SSAValue) -> hw.MmaOp | None:
+        """A matmul that interleaves tiles like this one."""
+        return next((op for op in self.interleaving if tile_of(op.a) == tile_of(value)), None)
+
+    def _repacking(self, op: RepackOp) -> tuple[Layout, Layout]:
+        shape, axis = shape_of(op.result), op.axis.value.data
+        if axis and self._default(shape) == _WHOLE_ROWS:
+            return _WHOLE_ROWS, _WHOLE_ROWS
+        return byte_layouts.repacking(shape, self.warps, axis, bool(op.interleaved))
+
+    def _operand_layout(self, mma: hw.MmaOp) -> Layout:
+        if is_fp8(mma.a):
+            return byte_layouts.left_operand(shape_of(mma.a), self.warps, bool(mma.interleaved))
         return OperandLayout.of(self._mma(shape_of(mma.result)[1]))
 
     def _find_homes(self, ops: list[Operation]) -> None:
@@ -105,6 +142,7 @@ class _Assigner(OnDemand[Layout]):
             for op in ops:
                 for join in joins(op):
                     if layout := next(filter(None, map(self.home.get, join.sources)), None):
+                        layout = WordLayout.of(layout) if isinstance(layout, LinearLayout) else layout
                         self.home.update({target: self.home.get(target, layout) for target in join.targets})
                 for result in () if isinstance(op, Control) else op.results:
                     in_registers = is_tile(result) or isinstance(result.type, FutureType)
@@ -116,7 +154,9 @@ class _Assigner(OnDemand[Layout]):
         usual = [self._usual(operand) for operand in op.operands]
         match op:
             case hw.MmaOp():
-                return [OperandLayout.of(self.home[op.result]), usual[1], self.home[op.result]]
+                return [self._operand_layout(op), usual[1], self.home[op.result]]
+            case RepackOp():
+                return [self._repacking(op)[0]]
             case hw.MmaWaitOp():
                 return [self.home[output] for output in op.outputs]
             case tile.ExpandOp() if result:
@@ -159,7 +199,7 @@ class _Assigner(OnDemand[Layout]):
         if join and value not in self.home:
             self.home.update(dict.fromkeys(join.targets, form))
             self.demand_join(join, _with_layout(value, form), form)
-        if (home := self.home.get(value, form)) != form:
+        if (home := self.home.get(value, self._usual(value) if isinstance(form, WordLayout) else form)) != form:
             source = self.get(value, home)
             b = Builder.after_definition(source)
             return named(b.value(ConvertOp, _with_layout(value, form), source), value.name_hint)

@@ -2,6 +2,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import f32
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile
@@ -80,6 +81,8 @@ class InterleaveMatmulsPass(KernelPass):
         for op in graph.ops:
             if any(isinstance(inner, tile.DotOp | pipe.GetOp | Loop) for inner in op.walk() if op.regions):
                 raise DeclinedError(op, "the loop holds another loop, or a branch that loads or multiplies")
+        if halves := [dot for dot in dots if is_fp8(dot.a) and dot.part is not None]:
+            raise DeclinedError(halves[0], "there are registers for only a part of this product at a time")
         if not counts_from_zero(loop):
             raise DeclinedError(loop, "the loop does not count from 0 in steps of 1")
         if all(_only_accumulates(loop, dot) for dot in dots):
@@ -208,6 +211,12 @@ def _overlap(rotated: Rotated, turn: int | None) -> None:
         b.create(hw.AwaitTurnOp, consumer=turn)
     fp8 = any(is_fp8(dot.a) for dot in late)
     first = [issue(b, dot).result for dot in early]
+    if fp8:  # ptxas would leave the scales of this step until the scores have come
+        waiting = graph.after(dots)
+        for op in graph.in_order(graph.after(loads) - waiting):
+            if isinstance(op, tile.MapOp) and op.result.type == f32 and any(x in waiting for x in users(op.result)):
+                place([op])
+                b.value(hw.PinOp, f32, op.result)
     place(late)
     second = [issue(b, dot).result for dot in late]
     if turn is not None:

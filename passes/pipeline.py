@@ -12,6 +12,7 @@ from attncc.passes.clean_up import CleanUpPass
 from attncc.passes.count_loops import CountLoopsPass
 from attncc.passes.drop_full_masks import DropFullMasksPass
 from attncc.passes.emulate_exp2 import EmulateExp2Pass
+from attncc.passes.find_interleaving import FindInterleavingPass
 from attncc.passes.find_softmax import FindSoftmaxPass
 from attncc.passes.fold_row_sums import FoldRowSumsPass
 from attncc.passes.hoist_descriptors import HoistDescriptorsPass
@@ -23,6 +24,8 @@ from attncc.passes.order_matmuls import OrderMatmulsPass
 from attncc.passes.pack_floats import PackFloatsPass
 from attncc.passes.pair_programs import PairProgramsPass
 from attncc.passes.persist_programs import PersistProgramsPass
+from attncc.passes.promote_sums import PromoteSumsPass
+from attncc.passes.repack_operands import RepackOperandsPass
 from attncc.passes.reverse_keys import ReverseKeysPass
 from attncc.passes.skip_empty_tiles import SkipEmptyTilesPass
 from attncc.passes.stream_columns import StreamColumnsPass
@@ -39,6 +42,7 @@ def pipeline(
         HoistDescriptorsPass(),
         schedule.persistent and not on_tensor_memory and PersistProgramsPass(),
         CountLoopsPass(),
+        FindInterleavingPass(),
         FindSoftmaxPass(),
         JoinLoopsPass(),
         schedule.mask_ranges and SkipEmptyTilesPass(),
@@ -47,9 +51,11 @@ def pipeline(
         LowerSoftmaxPass(schedule.softmax, arch),
         schedule.mask_ranges and DropFullMasksPass(),
         on_tensor_memory and ChainMatmulsPass(shared),
+        RepackOperandsPass(arch),
         on_tensor_memory and schedule.consumers > 1 and PairProgramsPass(shared),
         on_tensor_memory and schedule.persistent and PersistProgramsPass(),
         AssignRolesPass(schedule.consumers, shared, arch),
+        not on_tensor_memory and PromoteSumsPass(),
         not on_tensor_memory and InterleaveMatmulsPass(schedule.interleave, schedule.ping_pong, shared),
         on_tensor_memory and StreamColumnsPass(shared),
         on_tensor_memory and schedule.interleave and OrderMatmulsPass(arch),
