@@ -32,6 +32,9 @@ REINTERPRETS_SLICES = VERSION != (3, 8)
 PTXAS_FLAGS = ("--regAllocOptLevel=2",) if VERSION >= (3, 7) else ()
 """Triton passes this to avoid a fault in the ptxas of CUDA 13."""
 
+BARRIER_OP = "ttg.barrier" if VERSION >= (3, 7) else "gpu.barrier"
+"""What `tl.debug_barrier` is in TTIR."""
+
 FIRST_COLUMN = 1 if VERSION >= (3, 8) else 0
 """The number that a location in TTIR gives to the start of a line."""
 

@@ -4,7 +4,7 @@ import ctypes
 import math
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -24,6 +24,7 @@ _SCRATCH_POINTERS = 2
 """Triton appends these to every kernel. The first is to global scratch memory, and the second is for its profiler."""
 
 _KEPT_TENSOR_MAPS = 4096
+_KEPT_LAUNCHES = 1024
 
 
 class _Counter:
@@ -105,21 +106,35 @@ class Launcher:
         )
         self.lock = threading.Lock()
         self.functions: dict[int, Any] = {}
+        self.known: dict[Hashable, Sequence[Any]] = {}
 
-    def __call__(self, args: Sequence[Any], grid: tuple[int, int, int], index: int) -> None:
+    def __call__(self, args: Sequence[Any], grid: tuple[int, int, int], index: int, key: Hashable = None) -> None:
+        """The caller may promise that launches with equal keys can have the same parameters, which saves time."""
         if 0 in grid:
             return None
         device = cuda.device(index)
         if int(cuda.checked(driver.cuCtxGetCurrent())) == int(device.context):
-            return self._launch(args, grid, index, device)
+            return self._launch(args, grid, index, device, key)
         with torch.cuda.device(index):
             cuda.checked(driver.cuCtxPushCurrent(device.context))
             try:
-                self._launch(args, grid, index, device)
+                self._launch(args, grid, index, device, key)
             finally:
                 cuda.checked(driver.cuCtxPopCurrent())
 
-    def _launch(self, args: Sequence[Any], grid: tuple[int, int, int], index: int, device: cuda.Device) -> None:
+    def parameters(self, args: Sequence[Any], grid: Sequence[int], queue: Any, key: Hashable) -> Sequence[Any]:
+        if key is None:
+            return self.evaluate(args, grid, queue)
+        key = key, None if queue is None else queue.data_ptr()
+        if (values := self.known.get(key)) is None:
+            if len(self.known) >= _KEPT_LAUNCHES:
+                self.known.clear()
+            values = self.known[key] = self.evaluate(args, grid, queue)
+        return values
+
+    def _launch(
+        self, args: Sequence[Any], grid: tuple[int, int, int], index: int, device: cuda.Device, key: Hashable
+    ) -> None:
         stream, binary = torch._C._cuda_getCurrentRawStream(index), self.binary
         if self.persistent:
             queue, ctas = _queue(index, stream), (min(device.sms // binary.cluster, grid[0] * grid[1] * grid[2]), 1, 1)
@@ -129,7 +144,7 @@ class Launcher:
             raise LaunchError(
                 f"axes 1 and 2 of the grid {grid} must be under 65536", way_out="use a persistent schedule"
             )
-        values, scratch = self.evaluate(args, grid, queue), None
+        values, scratch = self.parameters(args, grid, queue, key), None
         if binary.scratch_bytes:
             size = math.prod(ctas) * binary.cluster * binary.scratch_bytes
             scratch = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", index))

@@ -20,6 +20,7 @@ from attncc.dialects.types import DescriptorType, element_of, is_integer, numpy_
 from attncc.errors import UnsupportedError
 from attncc.frontend.parse import parse_ttir
 from attncc.frontend.trace import SENTINEL, Trace
+from attncc.triton_versions import BARRIER_OP
 
 _SPELLINGS = {
     "add": "arith.addi arith.addf",
@@ -256,7 +257,7 @@ _RULES: dict[str, Callable[[Builder, Operation, Values], SSAValue | Operation | 
     "arith.negf": lambda b, _, args: b.mul(args[0], -1.0),
     "ub.poison": lambda b, op, _: b.constant(0, op.result_types[0]),
     "llvm.intr.assume": lambda *_: (),
-    "gpu.barrier": _direct(tile.SyncOp),
+    BARRIER_OP: _direct(tile.SyncOp),
     "tt.get_program_id": _direct(tile.ProgramIdOp, axis="axis"),
     "tt.get_num_programs": _direct(tile.NumProgramsOp, axis="axis"),
     "tt.make_range": _range,

@@ -15,3 +15,5 @@ def test_lit(name: str, tmp_path: Path) -> None:
     command = [LIT, "--verbose", "--workers=1", f"--param=output={tmp_path}", SUITE / name]
     run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert run.returncode == 0, run.stdout
+    if "UNSUPPORTED: " in run.stdout:
+        pytest.skip("needs what its REQUIRES line names")
