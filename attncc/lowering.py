@@ -14,6 +14,7 @@ from attncc.passes.base import Remark, collect_remarks
 from attncc.passes.pipeline import pipeline
 from attncc.schedule import Schedule
 from attncc.target import Target
+from attncc.triton_versions import CLUSTERS
 
 IMPORTED = "import"
 """The name of the stage before the first pass."""
@@ -28,6 +29,12 @@ class Options:
     overlapping: tuple[int, ...] = ()
     reserve: int = 0
     allow_spills: bool = False
+    clusters: bool = True
+    """Whether what is to run the kernel can run a cluster. The simulator can, with any version of Triton."""
+
+    @property
+    def for_back_end(self) -> "Options":
+        return replace(self, clusters=CLUSTERS) if self.schedule.ctas > 1 else self
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,9 @@ def run_pipeline(
 ) -> Lowered:
     """Lower a copy of the module. `observe` sees it, verified, as imported and after each pass."""
     module, context = imported.clone(), make_context()
-    passes = pipeline(options.schedule, options.target, options.overlapping, options.reserve, options.allow_spills)
+    passes = pipeline(
+        options.schedule, options.target, options.overlapping, options.reserve, options.allow_spills, options.clusters
+    )
     with collect_remarks() as remarks, paused_collector():
         for step in [None, *passes]:
             if step:
@@ -74,6 +83,8 @@ def run_pipeline(
 def _smaller(options: Options) -> Options | None:
     schedule = options.schedule
     if options.target.tensor_columns:
+        if schedule.ctas > 1:
+            return replace(options, schedule=replace(schedule, ctas=1))
         if schedule.consumers > 1:
             return replace(options, schedule=replace(schedule, consumers=1))
     elif schedule.softmax == "optimistic":

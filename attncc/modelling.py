@@ -3,6 +3,7 @@
 from attncc.compiled import CompiledKernel
 from attncc.emitter.sass import instructions_by_op
 from attncc.kernel import Call
+from attncc.lowering import lower
 from attncc.simulator.cycles import replay
 from attncc.simulator.machine import Grid, Trace, simulate
 from attncc.simulator.settings import Settings
@@ -10,7 +11,9 @@ from attncc.simulator.timeline import Timeline
 
 
 def model(compiled: CompiledKernel, call: Call, grid: Grid) -> Timeline:
-    """Run a launch on CPU tensors, on a single simulated SM, and give that SM's timeline."""
-    kernel, target, trace = compiled._lowered.kernel, compiled._options.target, Trace()
+    """Run a launch on CPU tensors, on a single simulated SM or cluster, and give the first SM's timeline."""
+    options = compiled._options.for_back_end  # the model reads the machine code
+    lowered = compiled._lowered if options == compiled._options else lower(compiled._imported, options)
+    kernel, target, trace = lowered.kernel, options.target, Trace()
     simulate(kernel, call.args, grid, Settings(sms=1), trace)
     return replay(trace, instructions_by_op(kernel, target), target)

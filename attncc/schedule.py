@@ -28,10 +28,12 @@ class Schedule:
     """Visit keys from last to first."""
     polynomial: int | None = None
     """How many of every eight exponentials a polynomial computes, or None for what suits the chip."""
+    ctas: int = 1
+    """CTAs that issue their matmuls as one. Two suit a backward pass on sm100, and have not run on hardware."""
 
     def __post_init__(self) -> None:
         allowed = {"softmax": ("eager", "lazy", "optimistic"), "consumers": (1, 2), "stages": tuple(range(1, 9))}
-        allowed["polynomial"] = (None, *range(9))
+        allowed |= {"polynomial": (None, *range(9)), "ctas": (1, 2)}
         for field in fields(self):
             value, choices = getattr(self, field.name), allowed.get(field.name, (False, True))
             if not any(type(value) is type(choice) and value == choice for choice in choices):

@@ -29,6 +29,9 @@ REINTERPRET = "reinterpret" if VERSION >= (3, 9) else "_reinterpret"
 REINTERPRETS_SLICES = VERSION != (3, 8)
 """Whether a slice of tensor memory can take another type. If not, the whole takes it, and is sliced afterwards."""
 
+CLUSTERS = VERSION >= (3, 8)
+"""Whether two CTAs can share matmuls. Earlier, some warps of a kernel with roles miss the cluster's barriers."""
+
 PTXAS_FLAGS = ("--regAllocOptLevel=2",) if VERSION >= (3, 7) else ()
 """Triton passes this to avoid a fault in the ptxas of CUDA 13."""
 

@@ -10,13 +10,13 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import f32, i1
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import attn, hw, pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import ancestors, defining_op, erase, join_of
+from attncc.dialects.control import ancestors, defining_op, erase, join_of, retype
 from attncc.dialects.pipe import CONSUMER, CORRECTION, EPILOGUE, MMA
-from attncc.dialects.types import element_of, is_tile, shape_of, tensor
+from attncc.dialects.types import Shape, element_of, is_tile, shape_of, tensor
 from attncc.passes.analysis.accumulators import Accumulator, accumulators, scaled
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.memory import Load, Write, adds, in_loop, may_overlap, synchronises
@@ -52,6 +52,18 @@ def _widths(depth: int) -> list[int]:
     Nothing hides the matmul of the last, so that is short.
     """
     return [depth] if depth <= _OPERAND_COLUMNS else [depth // 2, *_widths(depth // 2)]
+
+
+def _in_columns(dot: tile.DotOp) -> Attribute:
+    """How a product lies in tensor memory. See `IssueOp.folded`."""
+    rows, columns = shape_of(dot.result)
+    return tensor(f32, (2 * rows, columns // 2)) if dot.halved and rows < tmem.LANES else dot.result.type
+
+
+def _unfolded(b: Builder, value: SSAValue, shape: Shape) -> SSAValue:
+    if shape_of(value) == shape:
+        return value
+    return b.reshape(b.permute(b.reshape(value, (2, shape[0], shape[1] // 2)), (1, 0, 2)), shape)
 
 
 def _flag(b: Builder, value: SSAValue) -> SSAValue:
@@ -106,11 +118,11 @@ class _Delegation:
 
         return ops if all(map(suits, ops)) else []
 
-    def _channel(self, dot: tile.DotOp, like: SSAValue, name: str | None, purpose: Hashable) -> SSAValue:
+    def _channel(self, dot: tile.DotOp, like: Attribute, name: str | None, purpose: Hashable) -> SSAValue:
         """A channel for tiles that are used at once. Matmuls in different loops share one."""
         loop = next((op for op in ancestors(dot) if isinstance(op, scf.ForOp)), None)
         chain = dot.attributes.get(tmem.CHAIN)
-        candidates = self.reusable.setdefault((like.type, purpose, chain), [])
+        candidates = self.reusable.setdefault((like, purpose, chain), [])
         if not any(loop not in loops for _, loops in candidates):
             made = new_channel(self.kernel, dot.location, like, name, tensor_memory=True, chain=chain)
             candidates.append((made, set()))
@@ -122,7 +134,7 @@ class _Delegation:
         """Returns the final values that are left for the correction role to read."""
         first, rescaled, handover = accumulator.dots[0], accumulator.rescaled, self.handover
         purpose = first if len(accumulator.values) > 1 else keeper
-        channel = self._channel(first, first.result, first.result.name_hint, purpose)
+        channel = self._channel(first, _in_columns(first), first.result.name_hint or "product", purpose)
         if accumulator.carried:
             pipe.declaration(channel).set_flag("kept")
         additions = [(dot, *scaled(dot)) for dot in accumulator.dots]
@@ -149,7 +161,7 @@ class _Delegation:
                     left[value] = channel, started
                     continue
                 with handover.holding(b, channel, keeper) as slot:
-                    read = _read(b, slot, 0, shape_of(slot)[1])
+                    read = _unfolded(b, _read(b, slot, 0, shape_of(slot)[1]), shape_of(value))
             handover.computed.add(result := b.select(started, read, 0.0))
             value.replace_uses_with_if(named(result, value.name_hint), uses.__contains__)
         return left
@@ -168,7 +180,7 @@ class _Delegation:
                     if index:
                         b.create(hw.SplitBlockOp)  # or ptxas would start this piece before handing over the last
                     if is_tile(a):
-                        b.create(pipe.PutOp, own := self._channel(dot, a, "operand", index), a)
+                        b.create(pipe.PutOp, own := self._channel(dot, a.type, "operand", index), a)
                         a = stack.enter_context(handover.holding(b, own, MMA))
                     adds, offset = b.map("or", started, index > 0), sum(widths[:index])
                     op = b.create(pipe.MultiplyOp, a, dot.b, channel, adds, types=(), blocks=(), offset=offset)
@@ -203,8 +215,10 @@ class _Delegation:
         Columns that the next step waits for are all read `at_once`, and released before any piece is stored.
         """
         handover, stores = self.handover, [op for op in ops if isinstance(op, tile.StoreBoxOp)]
-        (columns,) = {shape_of(channel)[1] for channel, _ in finals.values()}
+        ((rows, columns),) = {shape_of(channel) for channel, _ in finals.values()}
         width = min(columns, _KEEPER_COLUMNS)
+        for value in (result for op in ops for result in op.results):  # a folded product is only scaled
+            retype(value, tensor(element_of(value), (rows, columns)))
         inputs = dict.fromkeys(x for op in ops for x in op.operands if x not in finals and x.owner not in ops)
         with handover.site(Builder.before(stores[-1]), stores[-1].value) as b, contextlib.ExitStack() as stack:
             relayed = {x: handover.relay(b, x, CORRECTION) for x in inputs if x in handover.computed}
@@ -230,7 +244,10 @@ class _Delegation:
 
     def _send(self, b: Builder, store: tile.StoreBoxOp, channel: SSAValue, column: int) -> None:
         descriptor = self.kernel.with_box(store.descriptor, (*shape_of(store.descriptor)[:-1], shape_of(channel)[1]))
-        *outer, first = store.coordinates
+        (*outer, first), (rows, columns) = store.coordinates, tile.box_as_matrix(store.descriptor)
         with self.handover.holding(b, channel, EPILOGUE) as slot:
-            send = b.create(pipe.SendOp, slot, descriptor, *outer, b.add(first, column), kind=store.kind)
-            self.handover.by(send, EPILOGUE)
+            for part in (0, 1) if rows < shape_of(slot)[0] else (None,):
+                start = b.add(first, column + (part or 0) * columns // 2)
+                self.handover.by(
+                    b.create(pipe.SendOp, slot, descriptor, *outer, start, kind=store.kind, part=part), EPILOGUE
+                )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import i32
 from xdsl.ir import Block, Operation, SSAValue
 
-from attncc.dialects import hw, pipe, tile, tmem
+from attncc.dialects import cluster, hw, pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import (
     Control,
@@ -18,6 +18,7 @@ from attncc.dialects.control import (
     terminator,
     users,
 )
+from attncc.dialects.syntax import to_properties
 from attncc.dialects.types import (
     BarriersType,
     BufferType,
@@ -34,7 +35,7 @@ from attncc.passes.analysis.slices import is_pure
 from attncc.passes.base import KernelPass
 from attncc.passes.issue import channel_of, is_slot
 from attncc.passes.plan_memory import MemoryPlan, plan_memory, staging_of
-from attncc.passes.rings import Columns, Ring
+from attncc.passes.rings import Columns, Ring, is_leaders
 from attncc.target import target_named
 
 _SlotUser = hw.MmaOp | pipe.MultiplyOp | pipe.ReadOp | pipe.UpdateOp | pipe.SendOp
@@ -52,7 +53,8 @@ class InsertBarriersPass(KernelPass):
     Each role counts its own puts and gets, so skipped steps and programs cannot put the phases out of step. Rings
     get up to `stages` slots, as memory allows once `reserve` bytes are set aside.
 
-    A role that issues matmuls into tensor memory signals by commits, which arrive once those have finished.
+    A role that issues matmuls into tensor memory signals by commits, which arrive once those have finished. In a
+    cluster only the leader runs it, so the barriers for which it waits are the leader's.
     """
 
     name = "attn-insert-barriers"
@@ -73,6 +75,8 @@ class InsertBarriersPass(KernelPass):
             _merge_fences(role)
             if find(role, tmem.CommitOp):
                 _drain(role, Builder.before(roles[0]))
+            if is_leaders(role):
+                _leave_to_leader(role)
         for ring in rings.values():
             erase(ring.channel)
 
@@ -164,6 +168,7 @@ def _lower_role(role: pipe.RoleOp, rings: dict[SSAValue, Ring]) -> None:
                 erase(op)
             case pipe.MultiplyOp():
                 target = rings[op.target].slot(b, b.constant(0))
+                defining_op(target).properties.update(to_properties({"folded": op.folded}))
                 b.create(tmem.MmaOp, op.a, op.b, target, op.accumulate, types=(), blocks=(), **op.properties)
                 erase(op)
             case pipe.PublishOp():
@@ -201,6 +206,11 @@ def _drain(role: pipe.RoleOp, top: Builder) -> None:
     b = Builder(role.body.block, None, role.location)
     b.create(tmem.CommitOp, done, zero := b.constant(0))
     b.create(hw.WaitOp, done, zero, zero)
+
+
+def _leave_to_leader(role: pipe.RoleOp) -> None:
+    ops, b = list(role.body.block.ops), Builder(role.body.block, None, role.location)
+    b.when(b.map("eq", b.value(cluster.RankOp, i32), 0), lambda b: [b.insert(op) for op in ops])
 
 
 def _merge_fences(role: pipe.RoleOp) -> None:

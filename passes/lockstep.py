@@ -50,6 +50,13 @@ def run_both(pair: scf.ForOp, channels: Sequence[Channels], site_of: Callable[[O
     erase(pair)
 
 
+def common_steps(b: Builder, ranges: Sequence[Values]) -> tuple[SSAValue, SSAValue]:
+    """The first step of either program, and the count to the last. A range is (whether it has steps, first, end)."""
+    starts = [b.select(on, first, other[1]) for (on, first, _), other in (ranges, ranges[::-1])]
+    start = named(b.map("min", *starts), "start")
+    return start, b.sub(b.map("max", *(b.select(on, end, start) for on, _, end in ranges)), start)
+
+
 @dataclass(frozen=True)
 class _Lockstep:
     differing: set[SSAValue]
@@ -86,12 +93,9 @@ class _Lockstep:
                     lane.values[result] = b.select(lane[op.cond], *choices)
 
     def _loop(self, b: Builder, op: scf.ForOp, lanes: Sequence[_Lane]) -> None:
-        """Run from the first step of either program to the last of either."""
         index, *arguments = op.body.block.args
         lanes = [lane.only_if(b, b.map("lt", lane[op.lb], lane[op.ub])) for lane in lanes]
-        starts = [b.select(own.on, own[op.lb], other[op.lb]) for own, other in (lanes, lanes[::-1])]
-        start = named(b.map("min", *starts), "start")
-        steps = b.sub(b.map("max", *(b.select(lane.on, lane[op.ub], start) for lane in lanes)), start)
+        start, steps = common_steps(b, [(lane.on, lane[op.lb], lane[op.ub]) for lane in lanes])
 
         def deal(values: Values, names: Values) -> None:
             for (lane, name), value in zip(itertools.product(lanes, names), values, strict=True):

@@ -9,6 +9,7 @@ from attncc.passes.assign_roles import AssignRolesPass
 from attncc.passes.base import KernelPass
 from attncc.passes.chain_matmuls import ChainMatmulsPass
 from attncc.passes.clean_up import CleanUpPass
+from attncc.passes.cluster_programs import ClusterProgramsPass
 from attncc.passes.count_loops import CountLoopsPass
 from attncc.passes.drop_full_masks import DropFullMasksPass
 from attncc.passes.emulate_exp2 import EmulateExp2Pass
@@ -34,7 +35,12 @@ from attncc.target import TARGETS, Target
 
 
 def pipeline(
-    schedule: Schedule, target: Target, overlapping: Sequence[int] = (), reserve: int = 0, allow_spills: bool = False
+    schedule: Schedule,
+    target: Target,
+    overlapping: Sequence[int] = (),
+    reserve: int = 0,
+    allow_spills: bool = False,
+    clusters: bool = True,
 ) -> list[KernelPass]:
     shared, arch, on_tensor_memory = tuple(overlapping), target.name, target.tensor_columns > 0
     passes = [
@@ -50,6 +56,7 @@ def pipeline(
         FoldRowSumsPass(),
         LowerSoftmaxPass(schedule.softmax, arch),
         schedule.mask_ranges and DropFullMasksPass(),
+        schedule.ctas > 1 and on_tensor_memory and ClusterProgramsPass(shared, clusters),
         on_tensor_memory and ChainMatmulsPass(shared),
         RepackOperandsPass(arch),
         on_tensor_memory and schedule.consumers > 1 and PairProgramsPass(shared),
@@ -69,4 +76,4 @@ def pipeline(
     return [step for step in passes if step]
 
 
-PASSES = {step.name: type(step) for target in TARGETS.values() for step in pipeline(Schedule(), target)}
+PASSES = {step.name: type(step) for target in TARGETS.values() for step in pipeline(Schedule(ctas=2), target)}

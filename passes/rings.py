@@ -2,7 +2,7 @@
 
 from xdsl.ir import Operation, SSAValue
 
-from attncc.dialects import hw, pipe, tmem
+from attncc.dialects import cluster, hw, pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import erase, replace, users
 from attncc.dialects.types import (
@@ -40,6 +40,17 @@ def _is_freed_by_reply(channel: pipe.ChannelOp) -> bool:
     return passes(channel) and bool(own) and all(map(has_reply, own))
 
 
+def is_leaders(role: pipe.RoleOp | None) -> bool:
+    """Whether only the leader of a cluster runs the role."""
+    kernel = role and role.parent_op()
+    return (
+        isinstance(kernel, tile.KernelOp)
+        and kernel.cluster is not None
+        and role is not None
+        and role.kind.data == pipe.MMA
+    )
+
+
 class Ring:
     """Slots in shared memory."""
 
@@ -49,14 +60,18 @@ class Ring:
         self.filled_by = next(type(op) for op in users(channel.result) if isinstance(op, pipe.AnyPutOp))
         b = Builder.before(channel)
 
-        def barriers(suffix: str, arrivals: int) -> SSAValue:
-            options = {"slots": slots, "arrivals": arrivals, "tensor_memory": channel.tensor_memory}
+        def barriers(suffix: str, arrivals: int, waits: type[Operation]) -> SSAValue:
+            leader = any(map(is_leaders, channel.roles_with(waits)))
+            arrivals *= cluster.CTAS if leader else 1
+            options = {"slots": slots, "arrivals": arrivals, "tensor_memory": channel.tensor_memory, "leader": leader}
             return named(b.value(hw.BarriersOp, BarriersType(), **options), f"{self.name}_{suffix}")
 
         self.storage = self._allocate(b)
         by_threads = self.filled_by is pipe.PutGatherOp
-        self.full = barriers("full", 32 * channel.writer.warps.value.data if by_threads else channel.parts)
-        self.empty = None if _is_freed_by_reply(channel) else barriers("empty", channel.readers.value.data)
+        self.full = barriers("full", 32 * channel.writer.warps.value.data if by_threads else channel.parts, pipe.GetOp)
+        self.empty = (
+            None if _is_freed_by_reply(channel) else barriers("empty", channel.readers.value.data, pipe.AnyPutOp)
+        )
 
     def _allocate(self, b: Builder) -> SSAValue:
         buffer = b.value(hw.BufferOp, BufferType(self.tile), slots=self.slots, column_major=self.channel.column_major)
@@ -75,7 +90,7 @@ class Ring:
         b = Builder.before(op)
         op.operands[position] = self.slot(b, op.operands[position])
         if isinstance(op, pipe.SendOp):
-            b.create(hw.CopyOutOp, *op.operands, kind=op.kind)
+            b.create(hw.CopyOutOp, *op.operands, kind=op.kind, part=op.part)
             b.create(hw.CopyOutWaitOp)
             erase(op)
 
@@ -86,6 +101,10 @@ class Ring:
             b.create(hw.CopyInOp, self.full, index, slot, *op.operands[1:])
         elif isinstance(op, pipe.PutGatherOp):
             b.create(hw.GatherInOp, self.full, index, slot, op.pointers, op.mask, axis=op.axis, run=op.run)
+        elif isinstance(swap := op.operands[1].owner, cluster.SwapOp):
+            b.create(cluster.ScatterOp, slot, swap.source)
+            b.create(cluster.FenceOp)
+            b.create(hw.ArriveOp, self.full, index)
         else:
             b.create(hw.WriteOp, slot, op.operands[1], types=(), blocks=(), **op.properties)
             if len(shape_of(slot)) == 2:  # only a matrix can go to the tensor cores or the copy engine

@@ -11,7 +11,7 @@ from attncc.dialects import pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import ancestors, defined_in, defining_op, erase, find, join_of
 from attncc.dialects.syntax import source_line
-from attncc.dialects.types import ChannelType, SlotType, is_tile, shape_of, size_in_bytes, tile_of
+from attncc.dialects.types import ChannelType, SlotType, Typed, is_tile, shape_of, size_in_bytes, tile_of
 from attncc.errors import UnsupportedError
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.memory import (
@@ -32,7 +32,7 @@ _WORTH_PREFETCHING = 2048
 
 
 def new_channel(
-    kernel: tile.KernelOp, location: LocationAttr, like: SSAValue, name: str | None, **properties: object
+    kernel: tile.KernelOp, location: LocationAttr, like: Typed, name: str | None, **properties: object
 ) -> SSAValue:
     """Declare a channel for tiles like this one, after the others."""
     b = Builder(kernel.body.block, next(op for op in kernel.body.ops if not isinstance(op, pipe.ChannelOp)), location)
@@ -125,7 +125,8 @@ class Router:
         self, load: Load, put: type[pipe.AnyPutOp], args: Sequence[SSAValue], by_producer: bool, **run: int
     ) -> None:
         private = not by_producer or load.result in self.by_part
-        origin = (put, arguments_behind(load.operands[0]), by_producer)
+        for_leader = self.kernel.cluster is not None and any(map(is_matmul_operand, load.result.uses))
+        origin = (put, arguments_behind(load.operands[0]), by_producer, for_leader)
         route = self._route_for(load, load.result, origin, private, column_major=run.get("axis") == 0)
         b = Builder.before(load)
         for part, channel in enumerate(route.channels if by_producer else route.channels[:1]):

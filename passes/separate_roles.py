@@ -40,7 +40,7 @@ class _Slicer:
                 copy.result.replace_all_uses_with(mapping[self.router.relayed[original.results[0]]])
             elif has_effect(original) and not owns(original):
                 erase(copy)
-            elif "part" in copy.properties:
+            elif "part" in copy.properties and not isinstance(copy, pipe.SendOp):
                 copy.properties["part"] = to_attribute(part)
         remove_dead_code(role)
         return role

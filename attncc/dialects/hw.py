@@ -35,13 +35,15 @@ class BufferOp(Op):
 class BarriersOp(Op):
     """An mbarrier for each of `slots`. A phase ends after `arrivals` arrivals, once all expected bytes have landed.
 
-    Those that guard `tensor_memory` order accesses to it only with the help of `tmem.fence`.
+    Those that guard `tensor_memory` order accesses to it only with the help of `tmem.fence`. Those of a cluster's
+    `leader` count the arrivals and bytes of both CTAs, and only the leader may wait for them.
     """
 
     name = "hw.barriers"
     slots = prop_def(IntegerAttr)
     arrivals = prop_def(IntegerAttr)
     tensor_memory = opt_prop_def(UnitAttr)
+    leader = opt_prop_def(UnitAttr)
     result = result_def(BarriersType)
     traits = traits_def(HasParent(KernelOp))
 
@@ -133,16 +135,17 @@ class WriteOp(Op):
 
 @irdl_op_definition
 class CopyOutOp(Op):
-    """Start to copy a slot to a box, or to combine it into the box with the function `kind`."""
+    """Start to copy a slot, or that `part` of it, to a box, or to combine it into the box with the function `kind`."""
 
     name = "hw.copy_out"
     kind = opt_prop_def(StringAttr)
+    part = opt_prop_def(IntegerAttr)
     slot = operand_def(SlotType)
     descriptor = operand_def(DescriptorType)
     coordinates = var_operand_def(i32)
 
     def verify_(self) -> None:
-        verify_box(self.descriptor, self.slot, self.coordinates)
+        verify_box(self.descriptor, self.slot, self.coordinates, self.part)
 
 
 @irdl_op_definition

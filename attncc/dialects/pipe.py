@@ -202,7 +202,10 @@ class AcquireOp(AnyPutOp):
 
 
 class IssueOp(Op):
-    """Start `target = a @ b`, added to `target` if `accumulate`. `a` meets the rows of `b` from `offset` on."""
+    """Start `target = a @ b`, added to `target` if `accumulate`. `a` meets the rows of `b` from `offset` on.
+
+    With `halved`, each CTA of a cluster has half of the columns of `b`.
+    """
 
     a = operand_def()
     b = operand_def()
@@ -210,7 +213,13 @@ class IssueOp(Op):
     accumulate = operand_def(i1)
     transpose_a = opt_prop_def(UnitAttr)
     transpose_b = opt_prop_def(UnitAttr)
+    halved = opt_prop_def(UnitAttr)
     offset = prop_def(IntegerAttr)
+
+    @property
+    def folded(self) -> bool:
+        """A cluster lays a product of few rows over all lanes, with its right half below its left."""
+        return self.halved is not None and shape_of(self.a)[1 if self.transpose_a else 0] < shape_of(self.target)[0]
 
     @property
     def depth(self) -> int:
@@ -219,7 +228,8 @@ class IssueOp(Op):
     def verify_(self) -> None:
         a, b, target = shape_of(self.a), shape_of(self.b), shape_of(self.target)
         a, b = a[::-1] if self.transpose_a else a, b[::-1] if self.transpose_b else b
-        fits = len(a) == len(b) == 2 and self.offset.value.data + a[1] <= b[0] and (a[0], b[1]) == target
+        fits = len(a) == len(b) == 2 and self.offset.value.data + a[1] <= b[0]
+        fits = fits and target == ((2 * a[0], b[1]) if self.folded else (a[0], b[1] * (2 if self.halved else 1)))
         require(fits, f"cannot multiply {a} by {b}, from row {self.offset.value.data}, into {target}")
 
 
@@ -312,16 +322,17 @@ class UpdateOp(Op):
 
 @irdl_op_definition
 class SendOp(Op):
-    """Store a slot as `tile.store_box` stores a tile."""
+    """Store a slot, or that `part` of it, as `tile.store_box` stores a tile."""
 
     name = "pipe.send"
     kind = opt_prop_def(StringAttr)
+    part = opt_prop_def(IntegerAttr)
     slot = operand_def(SlotType)
     descriptor = operand_def(DescriptorType)
     coordinates = var_operand_def(i32)
 
     def verify_(self) -> None:
-        verify_box(self.descriptor, self.slot, self.coordinates)
+        verify_box(self.descriptor, self.slot, self.coordinates, self.part)
 
 
 Pipe = Dialect(

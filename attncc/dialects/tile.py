@@ -537,10 +537,12 @@ def box_as_matrix(descriptor: SSAValue) -> Shape:
     return math.prod(box[:-1]), box[-1]
 
 
-def verify_box(descriptor: SSAValue, tile: SSAValue, coordinates: Sequence[SSAValue]) -> None:
+def verify_box(
+    descriptor: SSAValue, tile: SSAValue, coordinates: Sequence[SSAValue], part: IntegerAttr | None = None
+) -> None:
     rank = len(shape_of(descriptor))
     require(len(coordinates) == rank, f"expected {rank} coordinates, got {len(coordinates)}")
-    fits = shape_of(tile) == box_as_matrix(descriptor) and element_of(tile) == element_of(descriptor)
+    fits = has_part(shape_of(tile), box_as_matrix(descriptor), part) and element_of(tile) == element_of(descriptor)
     require(fits, f"{tile.type} does not hold a box of {descriptor.type}")
 
 

@@ -2,9 +2,9 @@
 
 import math
 
-from xdsl.dialects.builtin import IntegerAttr, StringAttr, TensorType, i1, i32
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, TensorType, UnitAttr, i1, i32
 from xdsl.ir import Dialect
-from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, traits_def
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def, traits_def
 from xdsl.traits import HasParent, Pure
 
 from attncc.dialects.hw import BarrierOp
@@ -39,11 +39,12 @@ class AllocateOp(Op):
 
 @irdl_op_definition
 class ViewOp(Op):
-    """The tile that starts at `column`."""
+    """The tile that starts at `column`. It is `folded` as the target of a matmul that is."""
 
     name = "tmem.view"
     memory = operand_def(TensorMemoryType)
     column = prop_def(IntegerAttr)
+    folded = opt_prop_def(UnitAttr)
     result = result_def(ViewType)
     traits = traits_def(Pure())
 
@@ -81,7 +82,7 @@ class StoreOp(Op):
 
 @irdl_op_definition
 class MmaOp(IssueOp):
-    """Start a matmul into a view. Only a commit tells when it has finished."""
+    """Start a matmul into a view. Only a commit tells when it has finished. If `halved`, it runs in both CTAs."""
 
     name = "tmem.mma"
     a = operand_def(SlotType | ViewType)
@@ -92,7 +93,7 @@ class MmaOp(IssueOp):
 
 @irdl_op_definition
 class CommitOp(BarrierOp):
-    """Arrive on the barrier once all the matmuls that this role has started have finished."""
+    """Arrive on the barrier, in every CTA of a cluster, once all the matmuls that this role has started are done."""
 
     name = "tmem.commit"
     barriers = operand_def(BarriersType)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from xdsl.ir import Operation, SSAValue
 
 from attncc import abi
-from attncc.dialects import attn, pipe, tile
+from attncc.dialects import attn, cluster, pipe, tile
 from attncc.dialects.control import find, inputs_of
 from attncc.dialects.types import DescriptorType, PointerType, shape_of
-from attncc.emitter import spelling
+from attncc.emitter import clusters, spelling
 from attncc.emitter.ops import emit_block, emit_op
 from attncc.emitter.prelude import DECLARE_VOTE, HELPERS, IMPORTS
 from attncc.emitter.writer import Function, Module
@@ -52,11 +52,16 @@ class GluonModule:
         return op
 
 
-def _signature_type(parameter: SSAValue) -> str:
+def _box_and_layout(kernel: tile.KernelOp, descriptor: SSAValue) -> tuple[list[int], str]:
+    alone = list(shape_of(descriptor)), spelling.shared_layout(descriptor)
+    return alone if kernel.cluster is None else clusters.box_and_layout(descriptor)
+
+
+def _signature_type(kernel: tile.KernelOp, parameter: SSAValue) -> str:
     if not isinstance(parameter.type, DescriptorType):
         return spelling.signature_type(parameter)
-    box = ",".join(map(str, shape_of(parameter)))
-    return f"tensordesc<{spelling.signature_type(parameter)}[{box}],{spelling.shared_layout(parameter)}>"
+    box, layout = _box_and_layout(kernel, parameter)
+    return f"tensordesc<{spelling.signature_type(parameter)}[{','.join(map(str, box))}],{layout}>"
 
 
 def _options(roles: list[pipe.RoleOp]) -> dict[str, int]:
@@ -86,11 +91,13 @@ def _launcher(kernel: tile.KernelOp, entry: str, options: dict[str, int]) -> str
         lines.append('    queue = torch.zeros(1, dtype=torch.int32, device="cuda")')
         lines.append("    sms = torch.cuda.get_device_properties(queue.device).multi_processor_count")
         ctas = "(min(sms, grid[0] * grid[1] * grid[2]),)"
+    elif kernel.cluster is not None:
+        ctas = f"[(size + 1) // 2 if axis == {kernel.cluster.value.data} else size for axis, size in enumerate(grid)]"
     lines.append(f"    {entry}[{ctas}](")
     for parameter in kernel.body.block.args:
         described = isinstance(parameter.type, DescriptorType)
         value = abi.expression(kernel.source(parameter), described)
-        form = f"{list(shape_of(parameter))}, gl.{spelling.shared_layout(parameter)}" if described else ""
+        form = "{}, gl.{}".format(*_box_and_layout(kernel, parameter)) if described else ""
         lines.append(f"        describe(*{value}, {form})," if described else f"        {value},")
     return "\n".join([*lines, *(f"        {name}={value}," for name, value in options.items()), "    )"])
 
@@ -102,7 +109,8 @@ def describe(base, sizes, strides, padding, box, layout):
 
 
 def emit_gluon(kernel: tile.KernelOp) -> GluonModule:
-    module, roles, parameters = Module(), pipe.roles_of(kernel), kernel.body.block.args
+    module = Module() if kernel.cluster is None else clusters.ClusterModule()
+    roles, parameters = pipe.roles_of(kernel), kernel.body.block.args
     module.names.taken.add("describe")
     entry, role_names = module.names.fresh(kernel.kind.data), [module.names.fresh(role.kind.data) for role in roles]
     f = Function(module)
@@ -130,7 +138,7 @@ def emit_gluon(kernel: tile.KernelOp) -> GluonModule:
         scalar = not isinstance(parameter.type, DescriptorType | PointerType)
         declared.append(f"{name}: {spelling.dtype(parameter)}" if scalar else name)
         general += [name] if scalar and kernel.divisor(parameter) == 1 else []
-    options = _options(roles)
+    options = _options(roles) | ({} if kernel.cluster is None else {"num_ctas": cluster.CTAS})
     code = [*module.definitions(), *functions, f.source(entry, declared, f"@gluon.jit(do_not_specialize={general})")]
     for name, helper in reversed(HELPERS.items()):
         if any(f"{name}(" in piece for piece in code):
@@ -140,7 +148,7 @@ def emit_gluon(kernel: tile.KernelOp) -> GluonModule:
     return GluonModule(
         text="\n\n\n".join(piece.strip() for piece in pieces) + "\n",
         entry=entry,
-        signature=dict(zip(names, map(_signature_type, parameters), strict=True)),
+        signature={name: _signature_type(kernel, parameter) for name, parameter in zip(names, parameters, strict=True)},
         divisors=[kernel.divisor(parameter) for parameter in parameters],
         options=options,
         bodies={entry: f, **bodies},

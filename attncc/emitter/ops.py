@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from attncc.dialects import attn, hw, pipe, tile, tmem
-from attncc.dialects.control import inputs_of, joins, terminator
+from attncc.dialects import attn, cluster, hw, pipe, tile, tmem
+from attncc.dialects.control import defining_op, inputs_of, joins, terminator
 from attncc.dialects.layout import ConvertOp, RepackOp
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import FutureType, element_bytes, element_of, is_fp8, is_tile, shape_of
-from attncc.emitter import spelling
+from attncc.emitter import clusters, spelling
 from attncc.emitter.spelling import dtype
 from attncc.emitter.writer import Function
 from attncc.passes.analysis.match import number
@@ -39,7 +39,7 @@ def emit_op(f: Function, op: Operation) -> None:
         case scf.WhileOp():
             _while(f, op)
         case _:
-            text = _tile(f, op) or _memory(f, op) or _hardware(f, op) or _tensor_memory(f, op)
+            text = clusters.spell(f, op) or _tile(f, op) or _memory(f, op) or _hardware(f, op) or _tensor_memory(f, op)
             assert text, f"{op.name} should have been lowered"
             f.assign(op.results, text)
             _after(f, op)
@@ -211,9 +211,9 @@ def _memory(f: Function, op: Operation) -> str | None:
         case tile.LoadOp():
             return f"gl.load({f[op.pointers]}, {f[op.mask]}, {f[op.other]})"
         case tile.StoreOp():
-            return f"gl.store({', '.join(f[operand] for operand in op.operands)})"
+            return f"gl.store({', '.join(clusters.stacked(f, operand) for operand in op.operands)})"
         case tile.AtomicOp():
-            kind, args = op.kind.data, [f[operand] for operand in op.operands]
+            kind, args = op.kind.data, [clusters.stacked(f, operand) for operand in op.operands]
             if kind in ("minu", "maxu"):
                 unsigned = dtype(op.value).replace("int", "uint")
                 args[:2] = f"{args[0]}.to(gl.pointer_type({unsigned}))", f"{args[1]}.to({unsigned})"
@@ -295,8 +295,11 @@ def _tensor_memory(f: Function, op: Operation) -> str | None:
 def _hardware(f: Function, op: Operation) -> str | None:
     match op:
         case hw.BufferOp():
-            matrix = f"gl.{spelling.shared_layout(op.result, op.column_major is not None)}"
-            layout = matrix if len(shape_of(op.result)) == 2 else "gl.SwizzledSharedLayout(1, 1, 1, [0])"
+            matrix, rank = (
+                f"gl.{spelling.shared_layout(op.result, op.column_major is not None)}",
+                len(shape_of(op.result)),
+            )
+            layout = clusters.in_each(f, matrix if rank == 2 else "gl.SwizzledSharedLayout(1, 1, 1, [0])", rank)
             shape = [op.slots.value.data, *shape_of(op.result)]
             return f"gl.allocate_shared_memory({dtype(op.result)}, {shape}, {layout})"
         case hw.BarriersOp():
@@ -352,8 +355,11 @@ def _after(f: Function, op: Operation) -> None:
     """The second statement of the ops that have one."""
     match op:
         case hw.BarriersOp():
+            count = op.arrivals.value.data // (cluster.CTAS if op.leader else 1)  # Gluon counts those of one CTA
             for index in range(op.slots.value.data):
-                f.line(f"mbarrier.init({f[op.result]}.index({index}), count={op.arrivals.value.data})")
+                f.line(f"mbarrier.init({f[op.result]}.index({index}), count={count})")
+        case hw.WaitOp() if "leader" in defining_op(op.barriers).properties:
+            f.line('ptx("fence.acquire.sync_restrict::shared::cluster.cluster;")')
         case hw.GatherInOp():
             f.line(f"async_copy.mbarrier_arrive({_barrier(f, op)}, increment_count=False)")
         case hw.MmaWaitOp():

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from attncc.dialects import hw, pipe, tile, tmem
-from attncc.dialects.control import Loop
+from attncc.dialects import cluster, hw, pipe, tile, tmem
+from attncc.dialects.control import Loop, defining_op
 from attncc.dialects.types import SlotType, element_bytes, shape_of, size_in_bytes
 from attncc.simulator.machine import Trace
-from attncc.simulator.state import Event
+from attncc.simulator.state import FOLLOWER, Event
 from attncc.simulator.timeline import COPIES, TENSOR_CORES, Activity, Span, Timeline
 from attncc.simulator.units import occupancy
 from attncc.target import Target
@@ -30,7 +30,9 @@ _COPY_BYTES_PER_CYCLE = 64
 _COPY_LATENCY = 900
 _MATMUL_LATENCY = 60
 _SIGNAL_LATENCY = 25
+_REMOTE_LATENCY = 200
 _LATENCIES = {tile.LoadOp: 300, tile.ClaimOp: 300, pipe.ReadOp: 30, tmem.LoadOp: 30, tmem.StoreOp: 30}
+_LATENCIES |= {cluster.FenceOp: 2 * _REMOTE_LATENCY}
 _SLICE = 64
 """Cycles of arithmetic after which another role may claim the units."""
 
@@ -45,6 +47,8 @@ class _Clock:
 
     name: str
     events: deque[Event]
+    free: dict[str, float]
+    """When each unit of the role's SM is next free."""
     now: float = 0
     work: deque[tuple[float, Mapping[str, float]]] = field(default_factory=deque)
     """Slices of arithmetic to do before the next event: the least that each takes, and its use of each unit."""
@@ -57,11 +61,11 @@ class _Clock:
 class _Replay:
     def __init__(self, trace: Trace, code: Code, target: Target):
         self.code, self.target, self.timeline = code, target, Timeline()
-        self.clocks = [_Clock(name, deque(events)) for name, events in trace.items()]
-        self.free: dict[str, float] = defaultdict(float)
+        sms: list[dict[str, float]] = [defaultdict(float), defaultdict(float)]
+        self.clocks = [_Clock(name, deque(events), sms[name.startswith(FOLLOWER)]) for name, events in trace.items()]
         self.signalled: dict[Hashable, float] = defaultdict(float)
-        events = (event for events in trace.values() for event in events)
-        self.due = Counter(event.signal for event in events if event.signal and not isinstance(event.op, _Waiting))
+        events = (event for events in trace.values() for event in events if not isinstance(event.op, _Waiting))
+        self.due = Counter(signal for event in events for signal in (event.signal, event.echo) if signal)
         self.cost, self.is_main = functools.cache(self._cost), functools.cache(_is_main_loop)
 
     def run(self) -> Timeline:
@@ -75,6 +79,7 @@ class _Replay:
                 clock.arrived = False
             else:
                 self._decode(clock)
+        self.timeline.spans = [span for span in self.timeline.spans if not span.role.startswith(FOLLOWER)]
         return self.timeline
 
     def _can_go(self, clock: _Clock) -> bool:
@@ -108,12 +113,12 @@ class _Replay:
     def _compute(self, clock: _Clock) -> None:
         stalls, busy = clock.work.popleft()
         for unit, cycles in busy.items():
-            self.free[unit] = max(self.free[unit], clock.now) + cycles
-        self._spend(clock, "vector", max([clock.now + stalls, *(self.free[unit] for unit in busy)]))
+            clock.free[unit] = max(clock.free[unit], clock.now) + cycles
+        self._spend(clock, "vector", max([clock.now + stalls, *(clock.free[unit] for unit in busy)]))
 
     def _occupy(self, unit: str, activity: Activity, clock: _Clock, cycles: float) -> float:
-        start = max(self.free[unit], clock.now)
-        self.free[unit] = start + cycles
+        start = max(clock.free[unit], clock.now)
+        clock.free[unit] = start + cycles
         self.timeline.spans.append(Span(unit, activity, start, start + cycles, clock.name))
         return start + cycles
 
@@ -126,7 +131,11 @@ class _Replay:
         """The slower of its arithmetic and its reads of shared memory."""
         rows, columns = shape_of(op.result if isinstance(op, hw.MmaOp) else op.target)
         depth = op.depth * element_bytes(op.a)  # so FP8 runs at twice the rate
-        read = depth * (columns + rows * isinstance(op.a.type, SlotType))
+        own_rows, own_columns = rows, columns
+        if isinstance(op, tmem.MmaOp):  # fewer rows take as long, and an SM of a cluster reads only its own halves
+            own_rows, own_columns = shape_of(op.a)[bool(op.transpose_a)], shape_of(op.b)[not op.transpose_b]
+            rows = tmem.LANES
+        read = depth * (own_columns + own_rows * isinstance(op.a.type, SlotType))
         return max(rows * columns * depth / self.target.flop_per_cycle, read / _SHARED_BYTES_PER_CYCLE)
 
     def _synchronise(self, clock: _Clock, event: Event) -> None:
@@ -151,9 +160,15 @@ class _Replay:
                 self._spend(clock, "wait", clock.copied_out)
         if isinstance(op, _Waiting):
             self._spend(clock, "wait", self.signalled[event.signal])
-        elif event.signal:
-            self.due[event.signal] -= 1
-            self.signalled[event.signal] = max(self.signalled[event.signal], done + _SIGNAL_LATENCY)
+        else:
+            for signal in filter(None, (event.signal, event.echo)):
+                self.due[signal] -= 1
+                latency = _REMOTE_LATENCY if clock.name.startswith(FOLLOWER) and _is_leaders(op) else _SIGNAL_LATENCY
+                self.signalled[signal] = max(self.signalled[signal], done + latency)
+
+
+def _is_leaders(op: Operation) -> bool:
+    return isinstance(op, hw.BarrierOp) and "leader" in defining_op(op.barriers).properties
 
 
 def _is_main_loop(op: Operation | None) -> bool:

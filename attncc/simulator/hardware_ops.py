@@ -74,6 +74,8 @@ def _turn(role: Role, op: hw.TurnOp) -> Steps:
 
 def _on_barrier(role: Role, op: hw.BarrierOp, barrier: Barrier, args: Sequence[Any]) -> Steps:
     if isinstance(op, hw.WaitOp):
+        if role.cta.rank and barrier.twin is None:
+            raise RaceError(f"{role.title} waits for {barrier.name}, which only the leader can see")
         yield Waiting(lambda: barrier.passes(args[2]), f"parity {args[2]} of {barrier.name}")
         role.note((barrier, barrier.phase - 1))
         barrier.observe(role.clock)

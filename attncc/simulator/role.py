@@ -10,6 +10,7 @@ from xdsl.ir import Block, Operation
 from attncc.dialects import hw
 from attncc.dialects.control import terminator
 from attncc.simulator.channel_ops import run_channel
+from attncc.simulator.cluster_ops import is_collective, run_cluster
 from attncc.simulator.hardware_ops import run_hardware
 from attncc.simulator.state import Event, Role, Steps
 from attncc.simulator.tensor_ops import run_tensor
@@ -23,6 +24,9 @@ def run(role: Role, ops: Sequence[Operation]) -> Steps:
             role.events.append(Event(op, tuple(int(arg) for arg in args if isinstance(arg, np.integer | np.bool_))))
         if dialect == "scf":
             results = yield from _control(role, op, args)
+        elif is_collective(op):
+            yield None
+            results = yield from run_cluster(role, op, args)
         elif dialect in ("hw", "pipe") and not isinstance(op, hw.PinOp):
             yield None
             results = yield from (run_hardware if dialect == "hw" else run_channel)(role, op, args)

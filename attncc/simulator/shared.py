@@ -56,6 +56,8 @@ class Slot:
     """The asynchronous reads that have started and have not been waited for."""
     parts: dict[int, Access] = field(default_factory=dict)
     """The last write of each part, if the slot is written in parts."""
+    twin: "Slot | None" = None
+    """The same slot in the other CTA of a cluster."""
 
     def _check(self, earlier: Access, clock: Clock, asynchronous: bool, complaint: str) -> None:
         if clock.get(earlier.actor, 0) < earlier.time:
@@ -98,6 +100,8 @@ class Barrier:
     observed: bool = True
     gathering: Clock = field(default_factory=Clock)
     published: Clock = field(default_factory=Clock)
+    twin: "Barrier | None" = None
+    """The same barrier in the other CTA of a cluster, unless both use the leader's."""
 
     def passes(self, parity: int) -> bool:
         return self.phase % 2 != parity

@@ -1,6 +1,6 @@
 """What a CTA and each of its roles have, while they run."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,6 +14,9 @@ from attncc.errors import RaceError
 from attncc.simulator.memory import GlobalMemory
 from attncc.simulator.shared import Access, Clock
 
+FOLLOWER = "the follower's "
+"""Comes before the names of what belongs to a cluster's second CTA."""
+
 
 class Waiting(NamedTuple):
     ready: Callable[[], bool]
@@ -25,11 +28,15 @@ Steps = Generator[Waiting | None, None, Sequence[Any]]
 
 
 class Event(NamedTuple):
-    """An op that ran, with its integer operands. `signal` names the phase that it waited for or contributed to."""
+    """An op that ran, with its integer operands. `signal` names the phase that it waited for or contributed to.
+
+    `echo` is the phase that a commit reaches in the other CTA of a cluster.
+    """
 
     op: Operation
     scalars: tuple[int, ...]
     signal: Hashable = None
+    echo: Hashable = None
 
 
 @dataclass(eq=False)
@@ -37,8 +44,12 @@ class Cta:
     index: tuple[int, int, int]
     grid: tuple[int, int, int]
     memory: GlobalMemory
+    rank: int = 0
+    peer: "Cta | None" = None
+    inbox: dict[str, deque[Array]] = field(default_factory=lambda: defaultdict(deque))
+    """What each role has been brought by the same role of the other CTA."""
     pending: list[Callable[[], None]] = field(default_factory=list)
-    """Copies into shared memory, and commits, that have yet to land."""
+    """Copies into shared memory, and commits, that have yet to land. A cluster has one list."""
     turns_given: list[int] = field(default_factory=lambda: [0, 0])
     turns_taken: list[int] = field(default_factory=lambda: [0, 0])
 
@@ -81,6 +92,10 @@ class Role:
     unfenced: dict[str, Operation] = field(default_factory=dict)
     """The last wait that lacks a fence "after" it, and the last access to tensor memory that lacks one "before"."""
 
+    @property
+    def title(self) -> str:
+        return FOLLOWER * self.cta.rank + self.name
+
     def contents(self, value: Any) -> Any:
         """An operand that must be in registers, or in a slot that this role holds."""
         if isinstance(value, Future):
@@ -91,9 +106,9 @@ class Role:
             return value.data
         return value
 
-    def note(self, signal: Hashable) -> None:
+    def note(self, signal: Hashable, echo: Hashable = None) -> None:
         if self.events is not None:
-            self.events[-1] = self.events[-1]._replace(signal=signal)
+            self.events[-1] = self.events[-1]._replace(signal=signal, echo=echo)
 
     def access(self, op: Operation, asynchronous: bool) -> Access:
         return Access(self, self.clock.tick(self), asynchronous, op)

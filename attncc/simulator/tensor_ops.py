@@ -19,7 +19,7 @@ from attncc.dialects.types import numpy_type, shape_of
 from attncc.errors import RaceError
 from attncc.simulator.shared import Access, Barrier, Clock, Slot
 from attncc.simulator.state import Role
-from attncc.simulator.values import multiply_into
+from attncc.simulator.values import multiply_into, whole_operand
 
 _CELL = 8
 """Columns whose accesses are tracked as one."""
@@ -29,12 +29,17 @@ _CELL = 8
 class _Memory:
     words: Array
     cells: list[Slot]
+    twin: "_Memory | None" = None
 
 
 @dataclass(frozen=True)
 class _View:
     memory: _Memory
     op: tmem.ViewOp
+
+    @property
+    def twin(self) -> "_View | None":
+        return self.memory.twin and _View(self.memory.twin, self.op)
 
     @property
     def columns(self) -> range:
@@ -57,9 +62,21 @@ def _read(role: Role, slots: Sequence[Slot], access: Access) -> None:
         slot.end_read(access)
 
 
-def _multiply(role: Role, op: tmem.MmaOp, a: Slot | _View, b: Slot, target: _View, accumulate: Array) -> None:
+def _issue(role: Role, op: tmem.MmaOp, args: Sequence[Any]) -> None:
+    *own, accumulate = args
+    if role.cta.rank or bool(op.halved) != bool(role.cta.peer):
+        raise RaceError("in a cluster, and only there, every matmul is halved and is issued by the leader")
+    role.tensor_cores.issued += 1
+    sides = [own, [operand.twin for operand in own]] if op.halved else [own]
+    for a, b, target in sides:
+        _claim(role, op, a, b, target, accumulate)
+    b = whole_operand(op, [side[1].data for side in sides])
+    for a, _, target in sides:
+        target.data[:] = multiply_into(op, a.data, b, target.data, accumulate)
+
+
+def _claim(role: Role, op: tmem.MmaOp, a: Slot | _View, b: Slot, target: _View, accumulate: Array) -> None:
     cores = role.tensor_cores
-    cores.issued += 1
     for operand in (a, b):
         in_shared = isinstance(operand, Slot)
         _read(role, [operand] if in_shared else operand.cells, Access(cores, cores.issued, in_shared, op))
@@ -71,15 +88,20 @@ def _multiply(role: Role, op: tmem.MmaOp, a: Slot | _View, b: Slot, target: _Vie
             cell.written = None
         cell.begin_write(role.clock, Access(cores, cores.issued, False, op))
         cell.data = target.columns, target.op.result.type
-    target.data[:] = multiply_into(op, a.data, b.data, target.data, accumulate)
 
 
 def _commit(role: Role, barrier: Barrier) -> None:
     """Commits land late, but those of one role in order."""
     cores, landed = role.tensor_cores, Clock(role.clock)
     landed[cores] = cores.issued = cores.issued + 1
-    role.note((barrier, barrier.phase))
-    cores.commits.append(lambda: barrier.signal(landed, arrivals=1))
+    reached = [barrier, barrier.twin] if barrier.twin else [barrier]
+    role.note(*((each, each.phase) for each in reached))
+
+    def land() -> None:
+        for each in reached:
+            each.signal(landed, arrivals=1)
+
+    cores.commits.append(land)
     role.cta.pending.append(lambda: cores.commits.popleft()())
 
 
@@ -104,7 +126,7 @@ def run_tensor(role: Role, op: Operation, args: Sequence[Any]) -> Sequence[Any]:
                 cell.begin_write(role.clock, access)
             args[0].data[:] = args[1]
         case tmem.MmaOp():
-            _multiply(role, op, *args)
+            _issue(role, op, args)
         case tmem.CommitOp():
             _commit(role, args[0][args[1]])
         case tmem.FenceOp():

@@ -30,6 +30,8 @@ def store_box(
     start: Sequence[Array],
 ) -> None:
     addresses, inside = target.box(start, shape_of(op.descriptor), element_bytes(op.descriptor))
+    if not isinstance(op, tile.StoreBoxOp):
+        data = data[tile.window(data.shape, addresses.shape, op.part)]
     if op.kind is not None:
         data = evaluate(op.kind.data, [role.cta.memory.load(addresses, inside, data), data], element_of(op.descriptor))
     role.cta.memory.store(addresses, data, inside)

@@ -39,7 +39,13 @@ def multiply(op: tile.MatmulOp, a: Array, b: Array, accumulator: Array) -> Array
 
 def multiply_into(op: pipe.IssueOp, a: Array, b: Array, target: Array, accumulate: Array) -> Array:
     a, b = widened(a.T if op.transpose_a else a), widened(b.T if op.transpose_b else b)
-    return a @ b[op.offset.value.data :][: op.depth] + (target if accumulate else 0)
+    product = a @ b[op.offset.value.data :][: op.depth]
+    return (np.vstack(np.hsplit(product, 2)) if op.folded else product) + (target if accumulate else 0)
+
+
+def whole_operand(op: tile.MatmulOp | pipe.IssueOp, halves: Arrays) -> Array:
+    """The right operand of a matmul, from what each CTA has of it."""
+    return np.concatenate(halves, 0 if op.transpose_b else 1)
 
 
 def with_part(op: pipe.PutOp | hw.WriteOp, whole: Array, part: Array) -> Array:
