@@ -161,7 +161,7 @@ class _Delegation:
                     left[value] = channel, started
                     continue
                 with handover.holding(b, channel, keeper) as slot:
-                    read = _unfolded(b, _read(b, slot, 0, shape_of(slot)[1]), shape_of(value))
+                    read = _unfolded(b, _read(b, slot, 0, shape_of(slot)[1]), shape_of(first.result))
             handover.computed.add(result := b.select(started, read, 0.0))
             value.replace_uses_with_if(named(result, value.name_hint), uses.__contains__)
         return left
