@@ -5,13 +5,14 @@ from xdsl.dialects.builtin import Builtin
 from xdsl.dialects.scf import Scf
 
 from attncc.dialects.attn import Attn
+from attncc.dialects.cluster import Cluster
 from attncc.dialects.hw import Hw
 from attncc.dialects.layout import Layouts
 from attncc.dialects.pipe import Pipe
 from attncc.dialects.tile import Tile
 from attncc.dialects.tmem import Tmem
 
-DIALECTS = (Builtin, Scf, Tile, Attn, Pipe, Layouts, Hw, Tmem)
+DIALECTS = (Builtin, Scf, Tile, Attn, Pipe, Layouts, Hw, Tmem, Cluster)
 
 
 def make_context() -> Context:
