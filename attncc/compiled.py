@@ -68,7 +68,7 @@ class CompiledKernel:
     def ir(self) -> dict[str, str]:
         """The IR as imported and after each pass, in order, by the name of the pass."""
         stages: dict[str, str] = {}
-        run_pipeline(self._imported, self._lowered.options, lambda name, module: stages.update({name: f"{module}\n"}))
+        run_pipeline(self._imported, self._lowered.options, lambda name, module: stages.update({name: f"{module!s}\n"}))
         return stages
 
     def _prepare(self, assemble: bool) -> None:

@@ -66,7 +66,7 @@ class StockKernel(CompiledKernel):
 
     @functools.cached_property
     def ir(self) -> dict[str, str]:
-        return {IMPORTED: f"{self._imported}\n"}
+        return {IMPORTED: f"{self._imported!s}\n"}
 
     @functools.cached_property
     def _lowered(self) -> Lowered:

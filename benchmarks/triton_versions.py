@@ -12,6 +12,7 @@ Every bundle is checked against its reference. Those that the first folder has t
 import argparse
 import functools
 import json
+import sys
 from pathlib import Path
 
 import torch
@@ -36,12 +37,13 @@ def runner(folder: Path, name: str, problem: Problem) -> bench.Runner:
     return lambda: (launch(*plain), problem.outputs[0])[1]
 
 
-def checked_error(folder: Path, name: str) -> float:
+def check(folder: Path, name: str) -> dict[str, float | bool]:
     problem = prepared(name, CHECKED)
     runner(folder, name, problem)()
     pairs = list(zip(problem.outputs, example(name).reference(problem.inputs), strict=True))
-    assert all(max_error(*pair) <= tolerance(*pair, [torch.bfloat16]) for pair in pairs), f"{folder}/{name} is wrong"
-    return max_error(*pairs[0])
+    right = all(max_error(*pair) <= tolerance(*pair, [torch.bfloat16]) for pair in pairs)
+    print(f"{folder}/{name}: {'ok' if right else 'WRONG'}")
+    return {"max_error": max_error(*pairs[0]), "right": right}
 
 
 def times(folders: list[Path], name: str) -> dict[str, dict[str, float]]:
@@ -62,10 +64,10 @@ if __name__ == "__main__":
     parser.add_argument("-o", "--output", type=Path, default="triton_versions.json")
     options = parser.parse_args()
     held = {x: sorted(path.name.removesuffix(SUFFIX) for path in x.glob(f"*{SUFFIX}")) for x in options.folders}
-    errors = {folder.name: {name: checked_error(folder, name) for name in names} for folder, names in held.items()}
-    record = {**bench.environment(), "checked": vars(CHECKED), "max_error": errors, "timed": vars(TIMED), "kernels": {}}
-    print(errors)
+    checks = {folder.name: {name: check(folder, name) for name in names} for folder, names in held.items()}
+    record = {**bench.environment(), "checked": vars(CHECKED), "checks": checks, "timed": vars(TIMED), "kernels": {}}
     for name in held[options.folders[0]]:
         record["kernels"][name] = times([folder for folder in held if name in held[folder]], name)
         print(name, record["kernels"][name])
         options.output.write_text(json.dumps(record, indent=1) + "\n")
+    sys.exit(not all(result["right"] for results in checks.values() for result in results.values()))

@@ -3,8 +3,10 @@ import re
 
 import pytest
 from support import ROOT
+from xdsl.parser import Parser
 
 from attncc.cli.main import main
+from attncc.dialects import make_context
 
 CAUSAL, MATMUL = (str(ROOT / "examples" / name) for name in ("causal.py", "matmul.py"))
 BLOCKS = ["--const", "BLOCK_M=128", "--const", "BLOCK_N=128", "--const", "BLOCK_K=64"]
@@ -49,6 +51,11 @@ def test_compile_writes_ptx_and_cubin_and_reports(tmp_path, capsys):
 def test_emit(stage, text, capsys):
     assert main(["compile", MATMUL, "--emit", stage, "-o", "-"]) == 0
     assert text in capsys.readouterr().out
+
+
+def test_emitted_ir_can_be_read_back(capsys):
+    assert main(["compile", MATMUL, "--emit", "insert-barriers", "-o", "-"]) == 0
+    Parser(make_context(), capsys.readouterr().out).parse_module().verify()
 
 
 def test_run_says_where(device, capsys):
