@@ -8,15 +8,23 @@ from xdsl.ir import Operation, SSAValue
 from attncc.dialects import attn, tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import replace, users
-from attncc.dialects.types import element_of, shape_of, tensor
+from attncc.dialects.types import element_of, is_tile, shape_of, tensor
+from attncc.passes.analysis.match import number, operands
+
+
+def switched(value: SSAValue) -> Sequence[SSAValue]:
+    """The condition, the tile and the constant, if a scalar chooses between those two to give `value`."""
+    choice = operands(value, "select")
+    whole = choice and not is_tile(choice[0]) and choice[1].type == value.type
+    return choice if whole and number(choice[2]) is not None else ()
 
 
 def piece_of(b: Builder, value: SSAValue, index: int, width: int, ops: Collection[Operation], made: dict) -> SSAValue:
     """Piece `index` of a matrix, by computing the elementwise `ops` on pieces. `made` holds the pieces so far."""
     if value not in made and shape_of(value)[1:] not in ((), (1,)):
         if isinstance(op := value.owner, Operation) and op in ops:
-            operands = [piece_of(b, operand, index, width, ops, made) for operand in op.operands]
-            made[value] = b.like(op, operands, [tensor(element_of(value), (shape_of(value)[0], width))]).results[0]
+            args = [piece_of(b, operand, index, width, ops, made) for operand in op.operands]
+            made[value] = b.like(op, args, [tensor(element_of(value), (shape_of(value)[0], width))]).results[0]
         else:
             made[value] = b.piece(value, index, width)
     return made.get(value, value)

@@ -1,5 +1,6 @@
 """What a channel becomes, for `attn-insert-barriers`: slots, with a full and an empty mbarrier for each."""
 
+from xdsl.dialects.builtin import i32
 from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import cluster, hw, pipe, tile, tmem
@@ -15,6 +16,7 @@ from attncc.dialects.types import (
     size_in_bytes,
     tile_of,
 )
+from attncc.passes.cut_columns import switched
 
 
 def _is_freed_by_reply(channel: pipe.ChannelOp) -> bool:
@@ -48,6 +50,18 @@ def is_leaders(role: pipe.RoleOp | None) -> bool:
         and kernel.cluster is not None
         and role is not None
         and role.kind.data == pipe.MMA
+    )
+
+
+def _write(b: Builder, cls: type[Operation], slot: SSAValue, value: SSAValue) -> None:
+    """A choice between whole tiles costs less as a branch than element by element."""
+    if not (choice := switched(value)):
+        b.create(cls, slot, value)
+        return
+    b.if_(
+        choice[0],
+        lambda b: b.create(cls, slot, choice[1]).results,
+        lambda b: b.create(cls, slot, b.value(tile.BroadcastOp, value.type, choice[2])).results,
     )
 
 
@@ -88,7 +102,14 @@ class Ring:
     def use(self, op: Operation, position: int) -> None:
         """Lower an op's use of a slot, which has become an index."""
         b = Builder.before(op)
-        op.operands[position] = self.slot(b, op.operands[position])
+        index = op.operands[position]
+        if (
+            isinstance(op, pipe.MultiplyOp)
+            and pipe.declaration(op.target).chain is not None
+            and not self.channel.tensor_memory
+        ):
+            index = b.value(hw.PinOp, i32, index)  # or the descriptors of all five matmuls would leave the loop
+        op.operands[position] = self.slot(b, index)
         if isinstance(op, pipe.SendOp):
             b.create(hw.CopyOutOp, *op.operands, kind=op.kind, part=op.part)
             b.create(hw.CopyOutWaitOp)
@@ -102,7 +123,7 @@ class Ring:
         elif isinstance(op, pipe.PutGatherOp):
             b.create(hw.GatherInOp, self.full, index, slot, op.pointers, op.mask, axis=op.axis, run=op.run)
         elif isinstance(swap := op.operands[1].owner, cluster.SwapOp):
-            b.create(cluster.ScatterOp, slot, swap.source)
+            _write(b, cluster.ScatterOp, slot, swap.source)
             b.create(cluster.FenceOp)
             b.create(hw.ArriveOp, self.full, index)
         else:
@@ -143,5 +164,5 @@ class Columns(Ring):
 
     def fill(self, b: Builder, op: pipe.AnyPutOp, index: SSAValue) -> None:
         if isinstance(op, pipe.PutOp):
-            b.create(tmem.StoreOp, self.slot(b, index), op.value)
+            _write(b, tmem.StoreOp, self.slot(b, index), op.value)
             b.create(hw.ArriveOp, self.full, index)

@@ -12,6 +12,7 @@ from attncc.dialects.types import element_of, is_float, shape_of, tensor
 from attncc.passes.analysis.memory import may_see_write
 from attncc.passes.analysis.slices import first_effect, is_pure
 from attncc.passes.base import KernelPass
+from attncc.passes.cut_columns import switched
 from attncc.passes.issue import Dependencies, channel_of
 
 _WIDTH = 32
@@ -115,7 +116,9 @@ class _Stream:
             self._piece(b, value, index, self.made)
 
     def _whole(self, b: Builder, value: SSAValue) -> SSAValue:
-        if value not in self.joined:
+        if value not in self.joined and (choice := switched(value)) and choice[1] in self.streamed:
+            self.joined[value] = b.select(choice[0], self._whole(b, choice[1]), choice[2])  # a put can branch on it
+        elif value not in self.joined:
             pieces = [self.made[value, index] for index in range(shape_of(value)[1] // _WIDTH)]
             self.joined[value] = named(b.value(tile.JoinOp, value.type, *pieces), value.name_hint)
         return self.joined[value]
