@@ -2,19 +2,25 @@ import functools
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
-from attncc.dialects.control import defining_op, find, inputs_of, replace, terminator
+from attncc.dialects.control import defined_in, defining_op, find, inputs_of, replace, terminator
 from attncc.dialects.types import is_float, is_tile
 from attncc.passes.analysis.intervals import Intervals, masks_in
-from attncc.passes.analysis.match import number
+from attncc.passes.analysis.match import number, operands, unbroadcast
 from attncc.passes.analysis.memory import in_loop
 from attncc.passes.analysis.slices import first_effect, recompute
 from attncc.passes.base import KernelPass
 from attncc.passes.fold import simplified
 from attncc.passes.tidy import tidy
+
+_LANE_BITS = 0b110
+"""The bits of a column's number that depend on the lane, in the layout of sm90's accumulators."""
+
+_MOST_TERMS = 6
+"""Each is a copy of the select, and a jump."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +30,9 @@ class DropFullMasksPass(KernelPass):
     Before:  %y = select(%keep, %x, %fill)        After:  %y = scf.if (all of %keep, by its bounds) { %x }
                                                                else { select(%keep, %x, %fill) }
 
-    The mask is computed inside the branch, loads and all. Where the first step is the only partial one, peeling it
-    leaves a loop with no branch at all. A mask that loads may cut any step, so it shares a branch with the rare work
-    that follows it. The numbers do not change.
+    The mask is computed inside the branch, loads and all, and each term of an `and` has a branch of its own there.
+    Where the first step is the only partial one, peeling it leaves a loop with no branch at all. Otherwise the mask
+    shares its branch with the rare work that follows it. The numbers do not change.
     """
 
     name = "attn-drop-full-masks"
@@ -37,31 +43,71 @@ class DropFullMasksPass(KernelPass):
             keep, x, _ = op.args
             if not (in_loop(op) and is_float(x) and x.type == op.result.type):
                 continue
-            whole = simplified(
-                Builder.before(op), lambda b, keep=keep: Intervals(b, lambda _: True, {}).of_mask(keep)[0]
-            )
+            whole = _holds_everywhere(Builder.before(op), keep)
             if number(whole) == 0:
                 self.remark(op, "the mask is not index arithmetic alone, so it is applied to every tile", applied=False)
                 continue
 
-            def masked(b: Builder, op: tile.MapOp = op) -> Values:
-                keep = recompute(b, op.args[0], {}, functools.partial(_is_repeatable, op))
-                return b.like(op, [keep, *op.args[1:]]).results
-
             self.remark(op, "the mask is applied only to tiles that it may cut")
-            (result,) = Builder.before(op).if_(named(whole, "whole"), lambda _, x=x: [x], masked)
+            (result,) = Builder.before(op).if_(
+                named(whole, "whole"), lambda _, x=x: [x], lambda b, op=op: _apply(b, op)
+            )
             replace(op, [named(result, op.result.name_hint)])
             branches.append(defining_op(result))
         tidy(kernel)
         for branch in reversed(find(kernel, scf.IfOp)):
-            if branch in branches and find(branch, tile.LoadOp):
+            if branch in branches:
                 _share_branch(branch)
+
+
+def _holds_everywhere(b: Builder, mask: SSAValue) -> SSAValue:
+    return simplified(b, lambda b: Intervals(b, lambda _: True, {}).of_mask(mask)[0])
+
+
+def _terms(mask: SSAValue) -> list[tuple[SSAValue, Values]]:
+    """The mask as an `and` of terms, each of which is a tile `or` some scalars."""
+    mask = unbroadcast(mask)
+    if parts := operands(mask, "and"):
+        return _terms(parts[0]) + _terms(parts[1])
+    if (parts := operands(mask, "or")) and not is_tile(parts[1]):
+        return [(term, [*scalars, parts[1]]) for term, scalars in _terms(parts[0])]
+    return [(mask, [])]
+
+
+def _apply(b: Builder, select: tile.MapOp) -> Values:
+    """A tile is seldom cut by more than one of a mask's terms, so each is skipped where it holds."""
+    keep, x, fill = select.args
+
+    def by(b: Builder, term: SSAValue, x: SSAValue) -> Values:
+        keep = recompute(b, term, {}, functools.partial(_is_repeatable, select))
+        if not any(isinstance(op, tile.LoadOp) for op in b.block.ops):  # an address must stay plainly contiguous
+            for op in list(b.block.ops):
+                _add_lane_first(op, select.parent_op())
+        return b.like(select, [keep, x, fill]).results
+
+    terms = _terms(keep)
+    if not 1 < len(terms) <= _MOST_TERMS:
+        return by(b, keep, x)
+    for term, scalars in terms:
+        holds = functools.reduce(functools.partial(b.map, "or"), scalars, _holds_everywhere(b, term))
+        (x,) = b.if_(holds, lambda _, x=x: [x], functools.partial(by, term=term, x=x))
+    return [x]
+
+
+def _add_lane_first(op: Operation, loop: Operation | None) -> None:
+    """Regroup `range + start`, or each of a thread's columns may hold a register for as long as the loop runs."""
+    match operands(op.results[0], "add"):
+        case [columns, start] if isinstance(columns.owner, tile.RangeOp) and not is_tile(start):
+            if loop and defined_in(start, loop):
+                b = Builder.before(op)
+                lane, constants = (b.map("and", columns, bits) for bits in (_LANE_BITS, ~_LANE_BITS))
+                replace(op, [b.add(b.add(lane, start), constants)])
 
 
 def _share_branch(masking: scf.IfOp) -> None:
     """If the masked tile goes first to another branch with an idle arm, let one jump pass both.
 
-    Each jump that a step takes costs about 2% on an H100.
+    Each jump that a step takes costs 1 to 2% on an H100.
     """
     (masked,), following = masking.results, masking.next_op
     while following is not None and masked not in inputs_of(following):

@@ -57,7 +57,8 @@ def _attend(
         start, whole = count, False
         if t.lists is not None:
             block = tiles.listed_block(t, n, row, count // T.list_keys, whole_count)
-            start, whole = tl.maximum(block * T.list_keys + count % T.list_keys, 0), count // T.list_keys < whole_count
+            tile = block * (T.list_keys // T.keys) + count % T.list_keys // T.keys
+            start, whole = tl.maximum(tile, 0) * T.keys, count // T.list_keys < whole_count
         kv_idx = start + tl.arange(0, T.keys)[None, :]
         k = tiles.load_keys(t.k, n.k, T.head_dim, t, n, work, kv_head, start, T)
         s = tl.dot(query, k.T) * n.scale

@@ -101,12 +101,12 @@ def usual_step(sass):
     return count, jumps
 
 
-def test_a_causal_step_costs_one_jump_more_than_the_examples(monkeypatch):
-    """Queries and keys may differ in number, so the diagonal may cut a second tile, and the mask keeps its branch."""
+def test_a_causal_step_costs_no_more_jumps_than_the_examples(monkeypatch):
+    """Queries and keys may differ in number, so the diagonal may cut a second tile, and the mask shares a branch."""
     ((kernel, _, _),) = launches("causal", "sm90", monkeypatch)
     (count, jumps), (example_count, example_jumps) = (
         usual_step(kernel.sass),
         usual_step(compiled_example("causal").sass),
     )
-    assert jumps == example_jumps + 1
+    assert jumps == example_jumps
     assert count <= 1.03 * example_count

@@ -168,3 +168,39 @@ tile.kernel separate_branches() {
   }
   tile.store_box(%d, %total, %zero, %zero)
 }
+
+// -----
+
+// Each term of a mask is skipped where it holds. A scalar that excuses a term goes into the branch's condition.
+// CHECK-LABEL: tile.kernel terms
+// CHECK:      scf.if %whole
+// CHECK:      } else {
+// CHECK-NEXT:   %[[FIRST:.*]] = scf.if
+// CHECK-NEXT:     scf.yield %x
+// CHECK-NEXT:   } else {
+// CHECK:          tile.map select(%after, %x, %fill)
+// CHECK:        scf.if %excused
+// CHECK-NEXT:     scf.yield %[[FIRST]]
+// CHECK-NEXT:   } else {
+// CHECK-NEXT:     %[[FLAGGED:.*]] = tile.map eq(%flags, %j)
+// CHECK-NEXT:     tile.map select(%[[FLAGGED]], %[[FIRST]], %fill)
+!tile = tensor<4x8xf32>
+tile.kernel terms() {
+^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile, %excused: i1, %flags: tensor<4x8xi32>):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %fill = tile.constant 0.0 : f32
+  %range = tile.range() : tensor<4xi32>
+  %total = scf.for %j = %zero to %n step %one iter_args(%acc = %init) -> (!tile) : i32 {
+    %x = tile.load_box(%d, %j, %zero) : !tile
+    %rows = tile.expand(%range) <axis = 1> : tensor<4x1xi32>
+    %after = tile.map ge(%rows, %j) : tensor<4x1xi1>
+    %flagged = tile.map eq(%flags, %j) : tensor<4x8xi1>
+    %either = tile.map or(%flagged, %excused) : tensor<4x8xi1>
+    %keep = tile.map and(%after, %either) : tensor<4x8xi1>
+    %masked = tile.map select(%keep, %x, %fill) : !tile
+    %next = tile.map add(%acc, %masked) : !tile
+    scf.yield %next : !tile
+  }
+  tile.store_box(%d, %total, %zero, %zero)
+}
