@@ -3,13 +3,16 @@
 import triton.language as tl
 
 from attncc.library import tiles
-from attncc.library.arguments import Constant, Scalars, Strides, Tensors, Value, helper
+from attncc.library.arguments import Constant, Scalars, Strides, Tensors, Value, Work, helper
 from attncc.library.kernels import NEVER, UNSPECIALISED
 from attncc.library.unscheduled import unscheduled
 
 MOST_SPLITS = tl.constexpr(64)
 _SCANNED = tl.constexpr(256)
 _KEPT, _HIDDEN = tl.constexpr(1), tl.constexpr(2)
+_SURVEYED, _ANY_KEPT = tl.constexpr(16), tl.constexpr(0x55555555)
+"""How many blocks' flags fit in a word, and the `_KEPT` of them all."""
+_UNROLLED = tl.constexpr(8)
 
 
 @helper
@@ -17,29 +20,51 @@ def _either(a: Value, b: Value) -> Value:
     return a | b
 
 
+@helper
+def _survey(work: Work, h: Value, first: Value, n: Scalars, captured: Value, mask_mod: Value, BLOCK: Constant) -> Value:
+    """`_KEPT` and `_HIDDEN` for each of the blocks from `first` on, two bits to a block.
+
+    A thread has a few keys and goes down the rows, so that threads need not talk until the end.
+    """
+    lanes, rows = tl.arange(0, _SURVEYED * BLOCK), tl.minimum(work.q_len - work.first_row, BLOCK)
+    kv_idx = tl.minimum(first, n.kv_len) * BLOCK + lanes  # LLVM would widen a plain counter, and the mask's compares
+    seen, kept = tl.full(lanes.shape, 0, tl.int32), tl.full(lanes.shape, 0.0, tl.float32)
+    for row in range(0, rows, _UNROLLED):
+        for offset in tl.static_range(_UNROLLED):
+            q_idx = work.first_row + tl.minimum(row + offset, rows - 1)
+            keep = mask_mod(work.b, h, q_idx, kv_idx, captured)
+            if n.before is None and n.after is None:
+                seen += 1
+            else:
+                counted = tiles.in_band(n, work, q_idx, kv_idx)
+                seen, keep = seen + counted, keep & counted
+            kept = tl.where(keep, kept + 1.0, kept)  # a float, since the comparisons keep the integer units busy
+    found = tl.where(kept > 0.0, _KEPT, 0) | tl.where(kept < seen, _HIDDEN, 0)
+    return tl.reduce(tl.where(kv_idx < work.kv_len, found, 0) << (lanes // BLOCK * 2), 0, _either)
+
+
 @unscheduled(warps=8, do_not_specialize=UNSPECIALISED)
 def find_live_tiles(
     t: Tensors, numbers: Value, layouts: Value, n: Scalars, mask_mod: Constant, BLOCK: Constant
 ) -> None:
-    """Evaluate the mask block by block, and list the blocks in which it keeps something."""
+    """Evaluate the mask for a block of queries, and list the blocks of keys in which it keeps something."""
     work, h = tiles.locate(t, n, tl.program_id(0) * BLOCK), tl.program_id(1)
-    row, q_idx = tiles.list_row(t, n, work, h, BLOCK), work.first_row + tl.arange(0, BLOCK)[:, None]
-    first, end = tiles.band_of_tile(n, work, BLOCK, BLOCK)
+    row = tiles.list_row(t, n, work, h, BLOCK)
+    start, end = tiles.band_of_tile(n, work, BLOCK, BLOCK)
     whole_count, cut_count, run_start = 0, 0, 0
-    for block in range(first // BLOCK, tl.cdiv(end, BLOCK)):
-        kv_idx = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-        keep = mask_mod(work.b, h, q_idx, kv_idx, (t.captured, layouts, numbers))
-        counted = tiles.in_band(n, work, q_idx, kv_idx) & (q_idx < work.q_len)
-        found = tl.reduce(tl.reduce(tl.where(counted, tl.where(keep, _KEPT, _HIDDEN), 0), 1, _either), 0, _either)
-        if (found & _KEPT) != 0:
-            if cut_count >= n.lists.cut_width:  # the list is full, so its last entry's run grows to this block
-                cut_count = n.lists.cut_width + block - run_start
-            elif (found == _KEPT) & (whole_count < n.lists.whole_width):
-                tl.store(t.lists.whole + row * n.lists.whole_width + whole_count, block)
-                whole_count += 1
-            else:
-                tl.store(t.lists.cut + row * n.lists.cut_width + cut_count, block)
-                cut_count, run_start = cut_count + 1, block
+    for first in range(start // BLOCK, tl.cdiv(end, BLOCK), _SURVEYED):
+        block, flags = first, _survey(work, h, first, n, (t.captured, layouts, numbers), mask_mod, BLOCK)
+        while (flags & _ANY_KEPT) != 0:
+            if (flags & _KEPT) != 0:
+                if cut_count >= n.lists.cut_width:  # the list is full, so its last entry's run grows to this block
+                    cut_count = n.lists.cut_width + block - run_start
+                elif ((flags & _HIDDEN) == 0) & (whole_count < n.lists.whole_width):
+                    tl.store(t.lists.whole + row * n.lists.whole_width + whole_count, block)
+                    whole_count += 1
+                else:
+                    tl.store(t.lists.cut + row * n.lists.cut_width + cut_count, block)
+                    cut_count, run_start = cut_count + 1, block
+            block, flags = block + 1, (flags >> 2) & 0x3FFFFFFF
     tl.store(t.lists.whole_counts + row, whole_count)
     tl.store(t.lists.cut_counts + row, cut_count)
 
