@@ -73,15 +73,18 @@ class _Traced:
     """A stand-in that costs a microsecond an op, where a tensor would cost several."""
 
     __slots__ = ("symbol", "tape")
-
-    def __init__(self, tape: Tape, symbol: str):
-        self.tape, self.symbol = tape, symbol
+    tape: Tape
+    symbol: str
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        leaves = args if args and type(args[0]) is _Traced else _leaves(args, kwargs or {})
-        traced = leaves[0] if type(leaves[0]) is _Traced else next(x for x in leaves if type(x) is _Traced)
-        return traced.tape.call(*_known_path(function), args, kwargs or {})
+        for arg in args:
+            if type(arg) is _Traced:
+                break
+        else:
+            arg = next(x for x in _leaves(args, kwargs or {}) if type(x) is _Traced)
+        path, name = _known_path(function)
+        return arg.tape.call(path, name, args, kwargs or {})
 
     device = property(lambda self: self.tape.device)
     dtype = property(lambda self: _type_of(self.tape, self.symbol)[0])
@@ -109,13 +112,14 @@ def _leaves(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _operator(name: str) -> Callable[..., Any]:
-    def apply(self: _Traced, *others: Any) -> Any:
-        other = (
-            "" if not others else others[0].symbol if type(others[0]) is _Traced else self.tape.spell(others[0], name)
-        )
-        return self.tape.note(f"{self.symbol}.{name}({other})")
+    def unary(self: _Traced) -> Any:
+        return self.tape.note(f"{self.symbol}.{name}()")
 
-    return apply
+    def binary(self: _Traced, other: Any) -> Any:
+        spelt = other.symbol if type(other) is _Traced else self.tape.spell(other, name)
+        return self.tape.note(f"{self.symbol}.{name}({spelt})")
+
+    return unary if name in ("__neg__", "__pos__", "__abs__", "__invert__") else binary
 
 
 _REVERSIBLE = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul"
@@ -140,7 +144,9 @@ _IN_PLACE |= {f"{name}_": name for name in ("add", "sub", "mul", "div", "remaind
 
 class _EagerTape(Tape):
     def stand_in(self, symbol: str) -> _Traced:
-        return _Traced(self, symbol)
+        traced = _Traced()  # an `__init__` would double the time
+        traced.tape, traced.symbol = self, symbol
+        return traced
 
     def symbol_of(self, value: Any) -> str | None:
         return value.symbol if type(value) is _Traced else None

@@ -118,15 +118,17 @@ class Tape:
 
     def spell(self, value: Any, function: str) -> str:
         """Python for an argument of the function with this name."""
-        if type(value) is int or isinstance(value, torch.SymInt):
-            return _keep(self.integers, value, "i") if function in _TAKE_ANY_NUMBER else f"{int(value)}"
-        if type(value) is float:
-            return _keep(self.floats, value, "f") if function in _TAKE_ANY_FLOAT else f"{value}"
         if (symbol := self.symbol_of(value)) is not None:
             return symbol
+        if type(value) is float:
+            return _keep(self.floats, value, "f") if function in _TAKE_ANY_FLOAT else f"{value}"
+        if type(value) is int or isinstance(value, torch.SymInt):
+            return _keep(self.integers, value, "i") if function in _TAKE_ANY_NUMBER else f"{int(value)}"
         if isinstance(value, torch.Tensor):
-            known = [f"t{index}" for index, tensor in enumerate(self.tensors) if tensor is value]
-            return known[0] if known else _keep(self.tensors, value, "t")
+            for index, tensor in enumerate(self.tensors):
+                if tensor is value:
+                    return f"t{index}"
+            return _keep(self.tensors, value, "t")
         if value is None or value is ... or isinstance(value, (bool, str, torch.dtype)):
             return repr(value)
         if isinstance(value, numbers.Real):  # one of NumPy's, say
