@@ -1,18 +1,20 @@
 """`attncc.attention` beside FlashAttention-3 and compiled FlexAttention, with its extra memory and host time.
 
-Needs an H100, and `pip install fa3-fwd`. The figures are written as JSON after each case.
+Needs an H100, and `pip install fa3-fwd`. Each case has a process, in which it is compiled beside the others. Then they
+are timed in turn, and the figures are written as JSON after each.
 """
 
 import argparse
 import functools
 import itertools
 import json
-import subprocess
+import multiprocessing
 import sys
 import time
 import timeit
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,8 @@ PACKED_LENGTHS = (4096, 97, 1500, 512, 3000, 33, 2048, 777, 250, 1024, 2500, 547
 CHECKED_ROWS = 200
 
 Runner = Callable[[], torch.Tensor]
+Measure = Callable[[int], dict[str, Any]]
+"""Takes a case's figures, given the number of sustained rounds. All that it needs has been compiled."""
 
 
 @dataclass
@@ -170,16 +174,14 @@ def decoding() -> Case:
     return Case(runners, lambda out: out[-1:], lambda: reference(q[-1:], k[-1:], v[-1:])[0].transpose(1, 2), 0)
 
 
-def race(make: Callable[[], Case], rounds: int | None) -> dict[str, Any]:
-    """Without `rounds`, only run each candidate once. One that fails or is wrong is not timed."""
+def race(make: Callable[[], Case]) -> Measure:
+    """A candidate that fails or is wrong is not timed."""
     case, outputs, results = make(), {}, {}
     for name, run in case.runners.items():
         try:
             outputs[name] = run()
         except Exception as error:  # a peer's failure must not cost the other figures
             results[name] = {"failed": f"{type(error).__name__}: {error}"[:500]}
-    if rounds is None:
-        return results
     exact = case.exact()
     for name, output in outputs.items():
         error, limit = max_error(case.sample(output), exact), tolerance(output, exact)
@@ -190,17 +192,20 @@ def race(make: Callable[[], Case], rounds: int | None) -> dict[str, Any]:
         if gap > 2 * tolerance(peer, peer):
             results[name]["failed"] = f"off {right[-1]} by {gap:.3g}"
     runners = {name: case.runners[name] for name in right if "failed" not in results[name]}
+    return functools.partial(time_race, runners, case.scores, results)
 
+
+def time_race(runners: dict[str, Runner], scores: int, results: dict[str, Any], rounds: int) -> dict[str, Any]:
     for regime, count in (("sustained", rounds), ("burst", 1)):
         times = timing.race(runners, regime, count)
         peers = [name for name in times if not name.startswith("attncc")]
         for name, ms in times.items():
             speedups = {peer: times[peer] / ms for peer in peers if name not in peers}
-            results[name][regime] = {"ms": ms, "tflops": 4 * DIM * case.scores / ms / 1e9 or None, "speedup": speedups}
+            results[name][regime] = {"ms": ms, "tflops": 4 * DIM * scores / ms / 1e9 or None, "speedup": speedups}
     return results
 
 
-def memory(rounds: int | None) -> dict[str, Any]:
+def memory() -> Measure:
     """Bytes beyond the inputs and the output, for one sequence. Most are the LSE."""
     results = {}
     for length in (LENGTH, 16 * LENGTH):
@@ -211,12 +216,12 @@ def memory(rounds: int | None) -> dict[str, Any]:
             size = attncc.attention(*inputs, mask_mod=mask).nbytes
             extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - size
             results[f"{name} at {length}"] = {"bytes": extra, "bytes_per_token": extra / length}
-    return results
+    return lambda _: results
 
 
-def host_time(rounds: int | None) -> dict[str, Any]:
+def host_time() -> Measure:
     """Microseconds of a warm call, on a problem so small that the GPU keeps up."""
-    inputs, mask, results = randn(*[(1, 2, 256, DIM)] * 3), document_mask(256), {}
+    inputs, mask = randn(*[(1, 2, 256, DIM)] * 3), document_mask(256)
     tiles = attncc.live_tiles(mask, 1, 2, 256, 256, DEVICE)
     calls = {
         "attncc causal": lambda: attncc.attention(*inputs, causal=True),
@@ -225,27 +230,38 @@ def host_time(rounds: int | None) -> dict[str, Any]:
         "attncc documents with its search": lambda: attncc.attention(*inputs, mask_mod=mask),
         "flex alibi": compiled_flex(inputs, alibi_score, causal_mask),
     }
-    for name, call in calls.items():
+    for call in calls.values():
         call()
-        seconds = min(timeit.repeat(call, setup=torch.cuda.synchronize, number=100, repeat=7))
-        results[name] = {"microseconds": seconds / 100 * 1e6}
-    return results
+
+    def measure(_: int) -> dict[str, Any]:
+        turns = [
+            [timeit.timeit(call, torch.cuda.synchronize, number=100) for call in calls.values()] for _ in range(15)
+        ]
+        return {name: {"microseconds": min(times) / 100 * 1e6} for name, *times in zip(calls, *turns, strict=True)}
+
+    return measure
 
 
 _RACES = (causal, alibi, softcap, window, documents, packed, causal_512, decoding)
 CASES = {make.__name__: functools.partial(race, make) for make in _RACES} | {"memory": memory, "host_time": host_time}
 
 
-def compile_in_parallel(names: list[str], seconds: float) -> None:
-    """Fill the disk caches of attncc and Inductor. What is late is compiled again when it is needed."""
-    children = [subprocess.Popen([sys.executable, __file__, "--warm", name]) for name in names]
-    deadline = time.monotonic() + seconds
-    for child in children:
-        try:
-            child.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            child.kill()
-            child.wait()
+@functools.cache
+def prepared(name: str) -> Measure:
+    return CASES[name]()
+
+
+def prepare(name: str) -> None:
+    start = time.monotonic()
+    inductor_config.compile_threads = 1  # a pool of workers takes longer to start than these kernels take to compile
+    prepared(name)
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    print(f"prepared {name} in {time.monotonic() - start:.0f} s", flush=True)
+
+
+def measure(name: str, rounds: int) -> dict[str, Any]:
+    return prepared(name)(rounds)
 
 
 def summary(result: dict[str, Any]) -> str:
@@ -261,24 +277,23 @@ def main() -> int:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; all by default")
     parser.add_argument("-o", "--output", type=Path, default=Path("benchmarks/results/library.json"))
     parser.add_argument("--rounds", type=int, default=2, help="of the sustained timing")
-    parser.add_argument("--warm", choices=CASES, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.cases) - CASES.keys():
         parser.error(f"there is no case {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         parser.error("benchmarks need a GPU, and there is none")
-    inductor_config.compile_threads = 1  # a pool of workers takes longer to start than these kernels take to compile
-    if options.warm:
-        CASES[options.warm](None)
-        return 0
 
-    names, record, start = options.cases or list(CASES), {**environment(), "cases": {}}, time.monotonic()
-    compile_in_parallel(names, seconds=60)
+    names, start = options.cases or list(CASES), time.monotonic()
+    workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in names}
+    preparing = {name: worker.submit(prepare, name) for name, worker in workers.items()}
+    record = {**environment(), "cases": {}}
+    wait(preparing.values())
     print(f"compiled in {time.monotonic() - start:.0f} s", flush=True)
     options.output.parent.mkdir(parents=True, exist_ok=True)
     for name in names:
         try:
-            results = CASES[name](options.rounds)
+            preparing[name].result()
+            results = workers[name].submit(measure, name, options.rounds).result()
         except Exception:
             results = {"case": {"failed": traceback.format_exc()[-1500:]}}
         record["cases"][name], record["seconds"] = results, time.monotonic() - start
