@@ -9,6 +9,8 @@ from attncc.kernel import Kernel
 from attncc.runtime.checks import normal_grid
 from attncc.runtime.launcher import Launcher
 
+_NUMBERS = (int, float, bool)
+
 
 def _flatten(values: Sequence[Any], leaves: list[Any]) -> list[Any]:
     for value in values:
@@ -17,6 +19,11 @@ def _flatten(values: Sequence[Any], leaves: list[Any]) -> list[Any]:
         else:
             leaves.append(value)
     return leaves
+
+
+def _identities(leaves: Sequence[Any]) -> list[Hashable]:
+    """All that can differ between the calls of a `Launch`. A number is spelt, since 0.0 and -0.0 are equal."""
+    return [repr(x) if type(x) in _NUMBERS else x.data_ptr() for x in leaves if x is not None]
 
 
 class Launch:
@@ -32,9 +39,10 @@ class Launch:
         """The tensors must have the same specs at every call. `integers` are those among the arguments."""
         if 0 in self.grid:
             return
-        widths = tuple([-(2**31) <= number < 2**31 for number in integers])
+        widths = tuple([-(2**31) <= number < 2**31 for number in integers]) if integers else ()
         if (launcher := self._launchers.get(widths)) is not None:
-            launcher(self.arguments(args), self.grid, device.index)
+            leaves = _flatten(args, [])
+            launcher(leaves + self._leaves, self.grid, device.index, (self, *_identities(leaves)))
             return
         compiled = self.kernel[self.grid](*args, *self.fixed)
         if device.type == "cuda":
