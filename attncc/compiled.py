@@ -110,10 +110,11 @@ class CompiledKernel:
 
     @functools.cached_property
     def _built(self) -> Built:
+        self._set_options(self._options.for_back_end)
         key = cache.key_for(*self._identity)
         if record := cache.load(key):
             built = records.decode(Built, record)
-            self._set_reserve(built.reserve)
+            self._set_options(replace(self._options, reserve=built.reserve))
             return built
         with paused_collector():
             built = self._build()
@@ -132,10 +133,10 @@ class CompiledKernel:
         if scratch <= self._options.reserve:
             needs = f"the kernel needs {assembly.binary.shared_bytes} bytes of shared memory"
             raise ResourceError(f"{needs}, and {target.name} has {target.shared_bytes}", way_out="shrink the tiles")
-        self._set_reserve(scratch)
+        self._set_options(replace(self._options, reserve=scratch))
         return self._build()
 
-    def _set_reserve(self, reserve: int) -> None:
-        if reserve != self._options.reserve:
-            self._options = replace(self._options, reserve=reserve)
+    def _set_options(self, options: Options) -> None:
+        if options != self._options:
+            self._options = options
             vars(self).pop("_lowered", None)

@@ -11,7 +11,6 @@ from support import ROOT, problem
 
 from attncc.emitter.backend import disassemble
 
-
 CAUSAL = str(ROOT / "examples" / "causal.py")
 
 
