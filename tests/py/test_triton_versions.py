@@ -1,11 +1,15 @@
-"""What a version of Triton outside the tested ones gets. The tested ones run the other files."""
+"""What differs between versions of Triton. `.ci/with-triton` runs this file, and a few others, on any of them."""
 
 import runpy
 import warnings
 
 import pytest
+import torch
 import triton
+import triton.language as tl
+from support import assert_close, box, randn
 
+import attncc
 from attncc import triton_versions
 
 
@@ -28,3 +32,26 @@ def test_an_older_version_is_refused(monkeypatch):
 def test_a_tested_version_is_silent(version, monkeypatch):
     with warnings.catch_warnings(action="error"):
         assert imported_with(version, monkeypatch)["VERSION"] == (3, int(version[2]))
+
+
+@attncc.jit(strict=True)
+def renamed(x_desc, w, y_desc, z_desc):
+    """It needs each op that Triton or Gluon has renamed."""
+    at = tl.arange(0, 128)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    product = -tl.dot(x_desc.load([0, 0, 0]).reshape(128, 64), tl.load(w + at, eviction_policy="evict_last").T)
+    y_desc.store([0, 0, 0], product[None])
+    tl.debug_barrier()
+    z_desc.atomic_add([0, 0, 0], product[None])
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm100"])
+def test_ops_that_were_renamed(arch):
+    x, w, y, z = randn(1, 128, 64), randn(128, 64, seed=1), torch.zeros(1, 128, 128), torch.ones(1, 128, 128)
+    args = box(x, 128), w, box(y, 128), box(z, 128)
+    with attncc.simulation(arch=arch):
+        renamed[(1,)](*args)
+    assert_close(y, -x.double() @ w.double().T, ulps=8)
+    assert_close(z, y + 1)
+    ptx = renamed.compile(*args, arch=arch).ptx
+    for instruction in ("bulk.tensor.3d.shared", "bulk.tensor.3d.global", "cp.reduce.async.bulk", "cp.async.cg"):
+        assert instruction in ptx
