@@ -30,7 +30,7 @@ def _survey(work: Work, h: Value, first: Value, n: Scalars, captured: Value, mas
     kv_idx = tl.minimum(first, n.kv_len) * BLOCK + lanes  # LLVM would widen a plain counter, and the mask's compares
     seen, kept = tl.full(lanes.shape, 0, tl.int32), tl.full(lanes.shape, 0.0, tl.float32)
     for row in range(0, rows, _UNROLLED):
-        for offset in tl.static_range(_UNROLLED):
+        for offset in tl.static_range(_UNROLLED):  # pyright: ignore[reportGeneralTypeIssues]
             q_idx = work.first_row + tl.minimum(row + offset, rows - 1)
             keep = mask_mod(work.b, h, q_idx, kv_idx, captured)
             if n.before is None and n.after is None:
