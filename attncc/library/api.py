@@ -1,7 +1,7 @@
 """The element level: attention whose masks and biases are ordinary functions."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from attncc.errors import LaunchError, ModError
 from attncc.library import ops
 from attncc.library.mods.record import explain_error, mask_facts, record
-from attncc.library.mods.tape import MaskMod, ScoreMod
+from attncc.library.mods.tape import MaskMod, ScoreMod, Tape
 from attncc.library.request import BLOCK, Inputs, Options, Request
 
 
@@ -22,6 +22,8 @@ class LiveTiles:
     """The batch, the heads and the two lengths that it holds for. None stands for any number."""
     lists: list[torch.Tensor]
     block: tuple[int, int] = (BLOCK, BLOCK)
+    _tape: Tape | None = field(default=None, repr=False)
+    """The mask as it was searched, which need not be run again."""
 
     def check(self, sizes: tuple[int, ...]) -> None:
         for own, size in zip(self.sizes, sizes, strict=True):
@@ -44,7 +46,8 @@ def live_tiles(
     batch_size, head_count = batch if by_batch else None, heads if by_head else None
     sizes = [batch if by_batch else 1, heads if by_head else 1, q_len, kv_len]
     lists = ops.live_tiles(tape.tensors, tape.integers, tape.floats, tape.text, sizes, device)
-    return LiveTiles(mask_mod, (batch_size, head_count, q_len, kv_len), lists)
+    kept = None if torch.compiler.is_compiling() else tape
+    return LiveTiles(mask_mod, (batch_size, head_count, q_len, kv_len), lists, _tape=kept)
 
 
 def attention(
@@ -153,7 +156,7 @@ def make_request(
     for name, x in (("scale", scale), ("softcap", softcap)):
         if x is not None and not isinstance(x, (int, float, torch.SymFloat)):
             raise LaunchError(f"`{name}` must be a Python number, not a {type(x).__name__}")
-    device, lists, block = inputs.q.device, [], (BLOCK, BLOCK)
+    lists, block, tape = [], (BLOCK, BLOCK), None
     if torch.is_autocast_enabled(kind := "cuda" if inputs.q.is_cuda else "cpu"):
         q, k, v = [x.to(torch.get_autocast_dtype(kind)) for x in inputs[:3]]
         inputs = Inputs(q, k, v, *inputs[3:])
@@ -162,8 +165,9 @@ def make_request(
             raise LaunchError("live tiles are for batches that are not packed", way_out="pass the `mask_mod` itself")
         pages = 1 if inputs.page_table is None else inputs.page_table.shape[-1]
         mask_mod.check((*inputs.q.shape[:3], inputs.k.shape[2] * pages))
+        tape = mask_mod._tape if score_mod is None and not torch.compiler.is_compiling() else None
         lists, block, mask_mod = mask_mod.lists, mask_mod.block, mask_mod.mask_mod
-    tape = record(score_mod, mask_mod, device)
+    tape = record(score_mod, mask_mod, inputs.q.device) if tape is None else tape
     options = Options(tape.text, scale, softcap, *band, splits, *block)
     return Request(inputs, options, lists, tape.tensors, tape.integers, tape.floats)
 
