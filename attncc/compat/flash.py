@@ -22,6 +22,7 @@ def _attend(
     alibi_slopes: torch.Tensor | None,
     spare_keys: Callable[[], Any],
     splits: int | None = None,
+    deterministic: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`spare_keys` gives how many more keys there are than queries: a number, or a tensor of one for each sequence."""
     if (
@@ -41,7 +42,8 @@ def _attend(
             return score - slopes[b, h] * abs(q_idx + (spare[b] if torch.is_tensor(spare) else spare) - kv_idx)
 
         score_mod = alibi
-    out, lse = attend(inputs, (before, 0 if causal else after), softmax_scale, softcap or None, score_mod, None, splits)
+    band = before, 0 if causal else after
+    out, lse = attend(inputs, band, softmax_scale, softcap or None, score_mod, None, splits, deterministic)
     return out.transpose(1, 2), lse
 
 
@@ -63,13 +65,12 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Results are always deterministic. `return_attn_probs` adds the LSE, and None for the dropout mask."""
+    """`return_attn_probs` adds the LSE, and None for the dropout mask."""
     refuse(dropout_p=dropout_p != 0)
     check_ranks(_LAYOUT, q=q, k=k, v=v)
     inputs = Inputs(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-    out, lse = _attend(
-        inputs, softmax_scale, causal, window_size, softcap, alibi_slopes, lambda: k.shape[1] - q.shape[1]
-    )
+    options = softmax_scale, causal, window_size, softcap, alibi_slopes
+    out, lse = _attend(inputs, *options, lambda: k.shape[1] - q.shape[1], deterministic=deterministic)
     return (out, _their_lse(lse), None) if return_attn_probs else out
 
 
@@ -97,9 +98,8 @@ def flash_attn_varlen_func(
         check_ranks("[pages, page size, heads, dim]", k=k, v=v)
         k, v = k.transpose(1, 2), v.transpose(1, 2)
     inputs = packed_inputs(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, None)
-    out, lse = _attend(
-        inputs, softmax_scale, causal, window_size, softcap, alibi_slopes, lambda: (cu_seqlens_k - cu_seqlens_q).diff()
-    )
+    options = softmax_scale, causal, window_size, softcap, alibi_slopes
+    out, lse = _attend(inputs, *options, lambda: (cu_seqlens_k - cu_seqlens_q).diff(), deterministic=deterministic)
     return (out[0], _their_lse(lse[0]), None) if return_attn_probs else out[0]
 
 

@@ -66,6 +66,7 @@ def attention(
     kv_lengths: torch.Tensor | None = None,
     page_table: torch.Tensor | None = None,
     splits: int | None = None,
+    deterministic: bool = False,
 ) -> Any:
     """Softmax attention on [batch, heads, length, dim] tensors. Returns the output, and with `return_lse` the LSE too.
 
@@ -75,11 +76,14 @@ def attention(
 
     For a KV cache, `kv_lengths` says how many keys each sequence has. With `page_table`, of shape [batch, pages],
     k and v are pools of shape [pages, heads, page size, dim]. `splits` overrides how many programs share a row's keys.
+
+    Gradients reach q, k, v, `sinks` and the tensors that `score_mod` reads. With `deterministic`, those of q, k and v
+    are the same in every run, and take longer.
     """
     check_ranks("[batch, heads, length, dim]", q=q, k=k, v=v)
     splits = None if splits is None else _whole("splits", splits, 1)
     inputs = Inputs(q, k, v, sinks, kv_lengths, page_table)
-    out, lse = attend(inputs, band_of(causal, window), scale, softcap, score_mod, mask_mod, splits)
+    out, lse = attend(inputs, band_of(causal, window), scale, softcap, score_mod, mask_mod, splits, deterministic)
     return (out, lse) if return_lse else out
 
 
@@ -99,6 +103,7 @@ def packed_attention(
     mask_mod: MaskMod | None = None,
     return_lse: bool = False,
     page_table: torch.Tensor | None = None,
+    deterministic: bool = False,
 ) -> Any:
     """`attention` on sequences that lie end to end in [tokens, heads, dim] tensors. The LSE is [heads, tokens].
 
@@ -106,7 +111,7 @@ def packed_attention(
     count from its start. With `page_table`, k and v are pools, and `kv_offsets` gives only the lengths.
     """
     inputs = packed_inputs(q, k, v, q_offsets, q_offsets if kv_offsets is None else kv_offsets, page_table, sinks)
-    out, lse = attend(inputs, band_of(causal, window), scale, softcap, score_mod, mask_mod)
+    out, lse = attend(inputs, band_of(causal, window), scale, softcap, score_mod, mask_mod, None, deterministic)
     return (out[0].transpose(0, 1), lse[0]) if return_lse else out[0].transpose(0, 1)
 
 
@@ -180,9 +185,13 @@ def attend(
     score_mod: ScoreMod | None,
     mask_mod: MaskMod | LiveTiles | None,
     splits: int | None = None,
+    deterministic: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    if deterministic not in (False, True):
+        raise LaunchError(f"`deterministic` must be True or False, not {deterministic!r}")
     try:
-        return ops.attention(make_request(inputs, band, scale, softcap, score_mod, mask_mod, splits))
+        request = make_request(inputs, band, scale, softcap, score_mod, mask_mod, splits)
+        return ops.attention(request, bool(deterministic))
     except ModError as error:
         mask = mask_mod.mask_mod if isinstance(mask_mod, LiveTiles) else mask_mod
         raise explain_error(error, score_mod, mask, inputs.q.device) from None

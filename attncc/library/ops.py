@@ -1,13 +1,13 @@
 """`torch.ops.attncc`: what `torch.compile`, `torch.export` and autograd see. The mods travel as a tape."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from attncc.errors import GradientError
 from attncc.library import forward
+from attncc.library.backward import autograd
 from attncc.library.plan import LIST_WIDTH, cdiv, output_strides
 from attncc.library.request import BLOCK, Inputs, Options, Request
 
@@ -36,6 +36,7 @@ def _attention(
     splits: int | None,
     list_rows: int,
     list_keys: int,
+    deterministic: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     inputs = Inputs(q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets)
     options = Options(tape, scale, softcap, before, after, splits, list_rows, list_keys)
@@ -48,39 +49,7 @@ def _(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> tuple[torch
     return q.new_empty_strided(shape, output_strides(q.stride(), shape)), q.new_empty(shape[:3], dtype=torch.float32)
 
 
-def _refuse_gradient() -> NoReturn:
-    way_out = "run the model under torch.no_grad() or torch.inference_mode(), and train with another attention"
-    raise GradientError("attncc's attention has no backward pass", way_out=way_out)
-
-
-@torch.library.custom_op("attncc::refuse_gradient", mutates_args=())
-def _no_gradient(upstream: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """`torch.compile` traces the backward pass with the forward. As an op, this raises only if that is run."""
-    _refuse_gradient()
-
-
-_no_gradient.register_fake(lambda upstream, shape, dtype: upstream.new_empty(shape, dtype=dtype))
-
-
-def _note_types(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    def type_of(x: Any) -> Any:
-        return (x.shape, x.dtype) if isinstance(x, torch.Tensor) and x.requires_grad else None
-
-    ctx.types = [list(map(type_of, x)) if _is_tensor_list(x) else type_of(x) for x in inputs]
-
-
-def _is_tensor_list(x: Any) -> bool:
-    return isinstance(x, list) and all(isinstance(item, torch.Tensor) for item in x)
-
-
-def _backward(ctx: Any, upstream: torch.Tensor, _: torch.Tensor) -> tuple[Any, ...]:
-    def refused(type_: Any) -> Any:
-        return list(map(refused, type_)) if isinstance(type_, list) else type_ and _no_gradient(upstream, *type_)
-
-    return tuple(map(refused, ctx.types))
-
-
-_attention.register_autograd(_backward, setup_context=_note_types)
+_attention.register_autograd(autograd.differentiate, setup_context=autograd.save)
 
 _live_tiles = torch.library.custom_op("attncc::live_tiles", forward.find_live_tiles, mutates_args=())
 
@@ -107,13 +76,13 @@ def _has_tangent(x: torch.Tensor | None) -> bool:
     return x is not None and forward_ad.unpack_dual(x).tangent is not None
 
 
-def attention(request: Request) -> tuple[torch.Tensor, torch.Tensor]:
+def attention(request: Request, deterministic: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
     inputs, options, lists, captured, integers, floats = request
     tensors = (*inputs, *captured)
     if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):  # an op would drop it in silence
-        _refuse_gradient()
+        autograd.refuse("attention has no forward-mode derivative", "use backward() or torch.autograd.grad")
     if _is_watched(tensors):
-        return _attention(*inputs, list(lists), captured, integers, floats, *options)
+        return _attention(*inputs, list(lists), captured, integers, floats, *options, deterministic)
     return forward.forward(request)
 
 

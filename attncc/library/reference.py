@@ -49,21 +49,26 @@ def reference(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     first_batch: int = 0,
+    dtype: torch.dtype = torch.float64,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and the LSE. The mods' `b` counts from `first_batch`."""
-    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = q.double() @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    """The output and the LSE. The mods' `b` counts from `first_batch`.
+
+    With a `dtype` of 16 bits, this is a model's eager attention: only the softmax is in float32.
+    """
+    k, v = (x.to(dtype).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q.to(dtype) @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if score_mod is not None:
-        scores = everywhere(score_mod, scores, first_batch, takes_score=True).double()
+        scores = everywhere(score_mod, scores, first_batch, takes_score=True)
+    scores = scores.to(torch.promote_types(dtype, torch.float32))
     if mask_mod is not None:
         scores = scores.masked_fill(~everywhere(mask_mod, scores, first_batch, takes_score=False).bool(), -math.inf)
     if causal or window is not None:
         queries, keys = (torch.arange(-length, 0, device=q.device) for length in scores.shape[2:])
         distance = queries[:, None] - keys
         scores = scores.masked_fill((distance < 0) | (distance >= (window or math.inf)), -math.inf)
-    lse = scores.logsumexp(-1)
-    if sinks is not None:
-        lse = torch.logaddexp(lse, sinks.double()[:, None])
-    return (scores - lse[..., None]).exp().nan_to_num(0) @ v, lse
+    every = scores if sinks is None else torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    empty = (every == -math.inf).all(-1, keepdim=True)  # such a row must not make a gradient NaN
+    lse = every.masked_fill(empty, 0).logsumexp(-1, keepdim=True).masked_fill(empty, 0)
+    return (scores - lse).exp().to(dtype) @ v, lse.masked_fill(empty, -math.inf)[..., 0]

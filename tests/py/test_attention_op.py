@@ -119,23 +119,6 @@ def test_autocast(compiled, device):
     assert torch.equal(out, attncc.attention(q, k, v, causal=True))
 
 
-@pytest.mark.parametrize("index", [0, 1, 2, 4])
-def test_a_gradient_raises(index):
-    inputs = [*qkv(160), *captured(160, 50, "cpu")]
-    inputs[index].requires_grad_()
-    out, _ = with_mods(*inputs)
-    with pytest.raises(attncc.GradientError, match="no backward pass"):
-        out.sum().backward()
-
-
-def test_a_compiled_gradient_raises_when_it_is_asked_for():
-    q, k, v = qkv(100)
-    out = whole_graph(lambda q: attncc.attention(q, k, v, causal=True), "cpu")(q.requires_grad_())
-    assert_close(out, reference(q, k, v, causal=True)[0])
-    with pytest.raises(attncc.GradientError, match="no backward pass"):
-        out.sum().backward()
-
-
 def test_a_forward_gradient_raises():
     q, k, v = qkv(100)
     with forward_ad.dual_level(), pytest.raises(attncc.GradientError):

@@ -43,7 +43,7 @@ def _define(source: str, name: str) -> JITFunction:
     return triton.jit(scope[name])
 
 
-def _helper(name: str, parameters: Sequence[str], result: Node | None) -> JITFunction | None:
+def define_helper(name: str, parameters: Sequence[str], result: Node | None) -> JITFunction | None:
     if result is None:
         return None
     body = ["tensors, layouts, numbers = captured", "integers, floats = numbers", *statements(result)]
@@ -63,6 +63,10 @@ def _result(replay: Replay, symbol: str, place: SourceLine | None) -> Node | Non
     return nodes_of(value, torch.bool if is_mask else torch.float32).item()
 
 
+def new_score_of(replay: Replay) -> Node | None:
+    return _result(replay, NEW_SCORE, None)
+
+
 def translate(
     text: str, tensors: Sequence[TensorType], places: Sequence[SourceLine | None] = ()
 ) -> tuple[Helpers, dict[tuple[int, int], int]]:
@@ -71,8 +75,8 @@ def translate(
     defined = dict(zip((line.partition(" ")[0] for line in text.splitlines()), places, strict=False))
     score, keep = (_result(replay, symbol, defined.get(symbol)) for symbol in (NEW_SCORE, KEEP))
     helpers = Helpers(
-        _helper("score_mod", (SCORE, *INDICES), score),
-        _helper("mask_mod", INDICES, keep),
+        define_helper("score_mod", (SCORE, *INDICES), score),
+        define_helper("mask_mod", INDICES, keep),
         keep.inputs if keep else frozenset(),
         keep is not None and any(inputs & _POSITIONS for inputs in keep.loaded_by),
         any(inputs >= _POSITIONS or SCORE in inputs for node in (score, keep) if node for inputs in node.loaded_by),

@@ -26,7 +26,7 @@ TensorType = tuple[torch.dtype, Sequence[int]]
 
 _MOST_ELEMENTS = 256
 _MOVES = {
-    *("alias", "detach", "clone", "lift_fresh", "view", "_unsafe_view", "expand", "unsqueeze", "squeeze"),
+    *("alias", "clone", "lift_fresh", "view", "_unsafe_view", "expand", "unsqueeze", "squeeze"),
     *("permute", "transpose", "t", "select", "slice", "flip", "cat", "stack"),
 }
 _FILLS = {"new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
@@ -75,6 +75,10 @@ def nodes_of(value: Any, dtype: torch.dtype) -> np.ndarray:
 
 def _each(function: Callable[..., Node], *arrays: Any) -> np.ndarray:
     return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+
+
+def _noting(name: str, rule: Callable[..., Node]) -> Callable[..., Node]:
+    return lambda *args: expression.result_of(name, rule(*args), *args)
 
 
 def _check_size(shape: Sequence[int]) -> None:
@@ -131,15 +135,17 @@ def _index(source: Symbolic, index: Any) -> torch.Tensor:
 def _converted(source: torch.Tensor, dtype: torch.dtype) -> Symbolic:
     nodes = nodes_of(source, dtype)
     if dtype in _NARROW and dtype != source.dtype:
-        nodes = _each(lambda x: expression.apply(f"{{0}}.to(tl.{_NARROW[dtype]}).to(tl.{x.kind})", x), nodes)
+        template = f"{{0}}.to(tl.{_NARROW[dtype]}).to(tl.{kind_of(dtype)})"
+        nodes = _each(_noting("convert", functools.partial(expression.apply, template)), nodes)
     return Symbolic.of(dtype, nodes)
 
 
 def _reduced(name: str, result: torch.Tensor, source: torch.Tensor, dim: Any = None, *_: Any, **__: Any) -> Symbolic:
     nodes = nodes_of(source, result.dtype)
     axes = tuple(np.atleast_1d(dim)) if dim not in (None, [], ()) and nodes.ndim else tuple(range(nodes.ndim))
+    pairwise = rules.REDUCTIONS[name]
     rows = np.moveaxis(nodes, axes, range(-len(axes), 0)).reshape(result.numel(), -1)
-    totals = [functools.reduce(rules.REDUCTIONS[name], row) for row in rows]
+    totals = [functools.reduce(_noting(pairwise, rules.RULES[pairwise]), row) for row in rows]
     return Symbolic.of(result.dtype, np.asarray(totals, object).reshape(result.shape))
 
 
@@ -153,10 +159,26 @@ def _elementwise(name: str, result: torch.Tensor, args: Sequence[Any], kwargs: d
         dtypes[condition] = torch.bool
     else:
         rule = functools.partial(rules.RULES[name], **kwargs)
-    if name == "rsub" and len(args) == 3:
-        rule, args = functools.partial(rule, alpha=args[2]), args[:2]
-    arrays = (None if x is None else nodes_of(x, dtype) for x, dtype in zip(args, dtypes, strict=False))
-    return Symbolic.of(result.dtype, _each(rule, *arrays))
+    arrays = (nodes_of(x, dtype) for x, dtype in zip(args, dtypes, strict=True))
+    return Symbolic.of(result.dtype, _each(_noting("trunc" if kwargs.get("rounding_mode") else name, rule), *arrays))
+
+
+def _in_simpler_ops(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    if name == "isnan":
+        return args[0] != args[0]
+    if name == "dot":
+        return (args[0] * args[1]).sum()
+    if name == "mean":
+        total = torch.sum(*args, **kwargs)
+        return total / (args[0].numel() // total.numel())
+    if name == "clamp":
+        x, low, high = (*args, None, None)[:3]
+        x = x if low is None else torch.clamp_min(x, low)
+        return x if high is None else torch.clamp_max(x, high)
+    if name in ("add", "sub", "rsub") and (len(args) == 3 or "alpha" in kwargs):
+        x, y, alpha = (*args, kwargs.get("alpha"))[:3]
+        return y - x * alpha if name == "rsub" else x + y * alpha if name == "add" else x - y * alpha
+    return None
 
 
 def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -167,17 +189,14 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return composite
     if name in _FILLS:
         return _sample(func, args, kwargs)
+    if name == "detach":
+        return Symbolic.of(args[0].dtype, _each(_noting(name, lambda x: x), nodes_of(args[0], args[0].dtype)))
     if name in _MOVES and not any(isinstance(arg, torch.dtype) for arg in args):
         return _moved(func, args, kwargs)
     if name == "_to_copy":
         return _converted(args[0], kwargs.get("dtype") or args[0].dtype)
-    if name == "isnan":
-        return args[0] != args[0]
-    if name == "dot":
-        return (args[0] * args[1]).sum()
-    if name == "mean":
-        total = torch.sum(*args, **kwargs)
-        return total / (args[0].numel() // total.numel())
+    if (simpler := _in_simpler_ops(name, args, kwargs)) is not None:
+        return simpler
     if name in rules.REDUCTIONS and isinstance(result := _sample(func, args, kwargs), torch.Tensor):
         return _reduced(name, result, *args, **kwargs)
     if name in rules.RULES | rules.COMPARISONS | rules.CHOICES and not kwargs.get("decimals"):

@@ -14,13 +14,8 @@ _UNROLLED_POWER = 8
 _LARGE = 2.0**127
 
 
-def _add(x: Node, y: Node, alpha: float = 1) -> Node:
-    y = y if alpha == 1 else _multiply(y, constant(alpha, y.kind))
+def _add(x: Node, y: Node) -> Node:
     return apply("{0} | {1}" if x.kind == "int1" else "{0} + {1}", x, y, natural=x.natural and y.natural)
-
-
-def _subtract(x: Node, y: Node, alpha: float = 1) -> Node:
-    return apply("{0} - {1}", x, y if alpha == 1 else _multiply(y, constant(alpha, y.kind)))
 
 
 def _multiply(x: Node, y: Node) -> Node:
@@ -34,11 +29,6 @@ def _maximum(x: Node, y: Node) -> Node:
 
 def _minimum(x: Node, y: Node) -> Node:
     return apply("{0} & {1}" if x.kind == "int1" else "tl.minimum({0}, {1})", x, y, natural=x.natural and y.natural)
-
-
-def _clamp(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
-    x = x if low is None else _maximum(x, low)
-    return x if high is None else _minimum(x, high)
 
 
 def _rounds_up(x: Node, y: Node) -> Node:
@@ -129,8 +119,8 @@ _IN_LIBDEVICE = "tan asin acos atan atan2 sinh cosh asinh acosh atanh log10 log1
 
 RULES: dict[str, Callable[..., Node]] = {
     "add": _add,
-    "sub": _subtract,
-    "rsub": lambda x, y, alpha=1: _subtract(y, x, alpha),
+    "sub": _template("{0} - {1}"),
+    "rsub": _template("{1} - {0}"),
     "mul": _multiply,
     "div": _divide,
     "reciprocal": lambda x: _divide(constant(1, x.kind), x),
@@ -143,7 +133,6 @@ RULES: dict[str, Callable[..., Node]] = {
     "sign": lambda x: apply("tl.where({0} > 0, {1}, tl.where({0} < 0, {2}, {0}))", x, 1, -1),
     **dict.fromkeys(("maximum", "fmax"), _maximum),
     **dict.fromkeys(("minimum", "fmin"), _minimum),
-    "clamp": _clamp,
     "clamp_min": _maximum,
     "clamp_max": _minimum,
     "relu": lambda x: _maximum(x, constant(0, x.kind)),
@@ -180,9 +169,10 @@ CHOICES: dict[str, tuple[int, Callable[..., Node]]] = {
 }
 """With the position of the condition, which is not promoted."""
 
-REDUCTIONS: dict[str, Callable[[Node, Node], Node]] = {
-    **dict.fromkeys(("sum", "any"), _add),
-    **dict.fromkeys(("prod", "all"), _multiply),
-    **dict.fromkeys(("amax", "max"), _maximum),
-    **dict.fromkeys(("amin", "min"), _minimum),
+REDUCTIONS = {
+    **dict.fromkeys(("sum", "any"), "add"),
+    **dict.fromkeys(("prod", "all"), "mul"),
+    **dict.fromkeys(("amax", "max"), "maximum"),
+    **dict.fromkeys(("amin", "min"), "minimum"),
 }
+"""With the rule that combines two elements."""

@@ -1,0 +1,83 @@
+"""What autograd does with `torch.ops.attncc.attention`. The backward pass is an op too, for `torch.compile`."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from attncc.errors import GradientError
+from attncc.library.backward.plan import Needs
+from attncc.library.backward.run import Results, backward, new_gradient
+from attncc.library.request import Inputs, Options, Request
+
+
+def refuse(reason: str, way_out: str) -> NoReturn:
+    raise GradientError(f"attncc's {reason}", way_out=way_out)
+
+
+@torch.library.custom_op("attncc::attention_backward", mutates_args=())
+def _gradients(
+    do: torch.Tensor,
+    dlse: torch.Tensor | None,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    inputs: Sequence[torch.Tensor | None],
+    lists: Sequence[torch.Tensor],
+    captured: Sequence[torch.Tensor],
+    needs_sinks: bool,
+    learned: Sequence[int],
+    integers: Sequence[int],
+    floats: Sequence[float],
+    tape: str,
+    scale: float | None,
+    softcap: float | None,
+    before: int | None,
+    after: int | None,
+    list_rows: int,
+    list_keys: int,
+    deterministic: bool,
+) -> list[torch.Tensor]:
+    given, switched_on = Inputs(*inputs), torch.are_deterministic_algorithms_enabled()
+    if given.page_table is not None:
+        refuse("attention has no backward pass for a paged cache", "train on contiguous or packed keys and values")
+    if switched_on and learned:
+        warnings.warn("attncc adds up the gradients of a mod's tensors in no fixed order", stacklevel=1)
+    options = Options(tape, scale, softcap, before, after, None, list_rows, list_keys)
+    needs = Needs(deterministic or switched_on, needs_sinks, tuple(learned))
+    return backward(Request(given, options, lists, captured, integers, floats), Results(out, lse, do, dlse), needs)
+
+
+@_gradients.register_fake
+def _(*args: Any) -> list[torch.Tensor]:
+    (q, k, v, sinks, *_), _, captured, needs_sinks, learned = args[4:9]
+    others = [sinks] * needs_sinks + [captured[index] for index in learned]
+    return [*map(new_gradient, (q, k, v)), *(x.new_empty(x.shape) for x in others)]
+
+
+_gradients.register_autograd(lambda *_: refuse("attention has no second derivative", "use eager attention for it"))
+
+
+def save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+    *tensors, lists, captured = inputs[: len(Inputs._fields) + 2]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output, *tensors, *lists, *captured)
+    ctx.lists, ctx.others = len(lists), inputs[len(tensors) + 2 :]
+    ctx.needs_sinks = (sinks := Inputs(*tensors).sinks) is not None and sinks.requires_grad
+    ctx.learned = [index for index, x in enumerate(captured) if x.requires_grad]
+
+
+def differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None) -> tuple[Any, ...]:
+    (out, lse, *saved), count = ctx.saved_tensors, len(Inputs._fields)
+    inputs, lists, captured = saved[:count], saved[count : count + ctx.lists], saved[count + ctx.lists :]
+    *before_splits, _, list_rows, list_keys, deterministic = ctx.others
+    dq, dk, dv, *rest = _gradients(
+        *(torch.zeros_like(out) if do is None else do, dlse, out, lse, inputs, lists, captured),
+        *(ctx.needs_sinks, ctx.learned, *before_splits, list_rows, list_keys, deterministic),
+    )
+    dinputs = Inputs(dq, dk, dv, rest.pop(0) if ctx.needs_sinks else None)
+    learned = dict(zip(ctx.learned, rest, strict=True))
+    # PyTorch takes an empty list of numbers for one of tensors, and leaves out an argument that has its default.
+    others = [[] if isinstance(x, list) and not x else None for x in ctx.others]
+    gradients = *dinputs, [None] * len(lists), [learned.get(index) for index in range(len(captured))], *others
+    return gradients[: len(ctx.needs_input_grad)]

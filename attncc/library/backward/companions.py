@@ -1,0 +1,122 @@
+"""The small kernels around the backward pass. Their grid is that of the programs that hold queries, unless stated."""
+
+import triton.language as tl
+
+from attncc.library import tiles
+from attncc.library.arguments import Constant, ListLayout, Strides, TileLists, Value, helper
+from attncc.library.backward import tiles as at
+from attncc.library.backward.arguments import Scalars, Tensors
+from attncc.library.backward.kernels import LOG2_E
+from attncc.library.backward.tiles import BLOCK
+from attncc.library.kernels import NEVER
+from attncc.library.unscheduled import unscheduled
+
+_COARSE = tl.constexpr(2.0**22)
+"""From here on, the rounding of an LSE is enough to make a weight far more than 1."""
+
+
+@helper
+def _rows_of(x: Value, strides: Strides, work: Value, h: Value, rows: Value, DIM: Constant) -> Value:
+    """Pointers to a tile of rows, and which of them exist."""
+    columns = tl.arange(0, tiles.padded(DIM))[None, :]
+    starts = tiles.address(x, strides, work.b, h, work.q_start + rows)
+    return starts[:, None] + columns, (rows < work.q_len)[:, None] & (columns < DIM)
+
+
+@unscheduled(warps=8, do_not_specialize=["n", "out_strides"])
+def prepare(
+    t: Tensors,
+    out: Value,
+    lse: Value,
+    dlse: Value,
+    sinks: Value,
+    dsinks: Value,
+    n: Scalars,
+    out_strides: Strides,
+    T: Constant,
+) -> None:
+    """Fill `t.lse` and `t.delta`, zero dQ if it will be added to, and write each program's share of `dsinks`."""
+    work, h = tiles.locate(t, n, tl.program_id(0) * BLOCK), tl.program_id(1)
+    rows, head = work.first_row + tl.arange(0, BLOCK), tl.program_id(2).to(tl.int64) * n.heads + h
+    o = tl.load(*_rows_of(out, out_strides, work, h, rows, T.value_dim), 0.0)
+    do = tl.load(*_rows_of(t.do, n.do, work, h, rows, T.value_dim), 0.0)
+    given = head * n.q_len + work.q_start + rows
+    natural, delta = tl.load(lse + given, rows < work.q_len, NEVER), tl.sum(o.to(tl.float32) * do.to(tl.float32), 1)
+    if dlse is not None:
+        delta -= tl.load(dlse + given, rows < work.q_len, 0.0)
+    # What comes back for a row with no key may well be NaN, since its LSE was -inf.
+    delta, binary = tl.where(natural == NEVER, 0.0, delta), natural * LOG2_E
+    raised = tl.where(tl.abs(binary) < _COARSE, binary, binary + tl.abs(binary) / _COARSE)
+
+    first, column = at.statistics_of(t, n, work, h)
+    has_place = True if t.work is None else work.kv_len > 0  # tokens outside every sequence have none
+    tl.store(t.lse + first + column + rows, tl.where(binary == NEVER, -NEVER, raised), has_place)
+    tl.store(t.delta + first + column + rows, delta, has_place)
+    if t.dq is not None:
+        pointers, present = _rows_of(t.dq, n.dq, work, h, rows, T.head_dim)
+        tl.store(pointers, 0.0, present)
+    if dsinks is not None:
+        weights = tl.where(natural == NEVER, 0.0, tl.exp(tl.load(sinks + h).to(tl.float32) - natural))
+        tl.store(dsinks + head * tl.num_programs(0) + tl.program_id(0), -tl.sum(weights * delta))
+
+
+@unscheduled(warps=8, do_not_specialize=["n", "strides"])
+def convert(t: Tensors, dq: Value, n: Scalars, strides: Strides, T: Constant) -> None:
+    """Scale and round the sums in `t.dq`. A packed batch counts as one sequence."""
+    work, h = tiles.locate(t, n, tl.program_id(0) * BLOCK), tl.program_id(1)
+    rows = work.first_row + tl.arange(0, BLOCK)
+    sums = tl.load(*_rows_of(t.dq, n.dq, work, h, rows, T.head_dim), 0.0)
+    pointers, present = _rows_of(dq, strides, work, h, rows, T.head_dim)
+    tl.store(pointers, sums * n.scale, present)
+
+
+@helper
+def _lists(counts: Value, entries: Value, rows: Value, present: Value, width: Value, block: Value) -> Value:
+    """Which of the rows list a block, by an entry or in the run that follows the last."""
+    count, found = tl.load(counts + rows, present, 0), present & False
+    for index in range(tl.minimum(tl.max(count), width)):
+        entry = tl.load(entries + rows * width + index, index < count, 0)
+        run = tl.where(index == width - 1, count - index, 1)
+        found |= (index < count) & (block >= entry) & (block < entry + run)
+    return found
+
+
+@helper
+def _ranks(chosen: Value, before: Value) -> Value:
+    return before + tl.cumsum(chosen.to(tl.int32), 0) - chosen.to(tl.int32)
+
+
+@unscheduled(warps=4, do_not_specialize=["n", "layout", "blocks"])
+def transpose_lists(
+    t: Tensors, given: TileLists, query_work: Value, n: Scalars, layout: ListLayout, blocks: Value, KEYS: Constant
+) -> None:
+    """From lists of keys for `blocks` blocks of queries, fill `t.lists` with lists of queries for each block of keys.
+
+    The grid is (blocks of keys, heads, batch), without the dimensions that the lists leave out.
+    """
+    work, h, width = at.locate_keys(t, n, tl.program_id(0) * KEYS), tl.program_id(1), n.lists.cut_width
+    row, own = tiles.list_row(t, n, work, h, KEYS), work.first_row // KEYS
+    whole_count, cut_count, run_start, run_end = 0, 0, -1, -1
+    for first in range(0, blocks, BLOCK):
+        slots = first + tl.arange(0, BLOCK)
+        block, present = slots, slots < blocks
+        if query_work is not None:
+            entry = query_work + slots * tiles.WORK_FIELDS
+            block = tl.load(entry + 1, present, 0) // BLOCK
+            present &= (tl.load(entry, present, 0) == work.b) & (tl.load(entry + 5, present, 0) > 0)
+        rows = work.b.to(tl.int64) * layout.batch_stride + h * layout.head_stride + slots
+        is_whole = _lists(given.whole_counts, given.whole, rows, present, layout.whole_width, own)
+        live = is_whole | _lists(given.cut_counts, given.cut, rows, present, layout.cut_width, own)
+
+        # Whole blocks that do not fit count as cut. Once the cut ones do not fit, all the rest become one run.
+        whole_rank = _ranks(is_whole, whole_count)
+        is_whole &= whole_rank < width
+        cut_rank = _ranks(live & ~is_whole, cut_count)
+        is_whole, is_cut = is_whole & (cut_rank < width), live & ~is_whole & (cut_rank < width)
+        tl.store(t.lists.whole + row * width + whole_rank, block, is_whole)
+        tl.store(t.lists.cut + row * width + cut_rank, block, is_cut)
+        whole_count, cut_count = whole_count + tl.sum(is_whole.to(tl.int32)), cut_count + tl.sum(is_cut.to(tl.int32))
+        run_start = tl.maximum(run_start, tl.max(tl.where(is_cut, block, -1)))
+        run_end = tl.maximum(run_end, tl.max(tl.where(live & ~is_whole, block, -1)))
+    tl.store(t.lists.whole_counts + row, whole_count)
+    tl.store(t.lists.cut_counts + row, cut_count + run_end - run_start)

@@ -1,0 +1,179 @@
+"""The two backward kernels. Each recomputes the weights P from the LSE, and forms dS = P * (dP - delta).
+
+`by_keys` alone can give all three gradients in five matmuls a step, but its programs add to dQ in any order.
+`by_queries` gives dQ without that, and the gradients of captured tensors.
+
+They take the same arguments as the forward kernels, with `Derivatives` in place of the `score_mod`.
+"""
+
+import math
+
+import triton.language as tl
+
+from attncc.kernel import jit
+from attncc.library import tiles
+from attncc.library.arguments import Constant, Value, Work, helper
+from attncc.library.backward import scatter
+from attncc.library.backward import tiles as at
+from attncc.library.backward.arguments import Scalars, Tensors
+from attncc.library.kernels import _FAR, NEVER, UNSPECIALISED, _tanh
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@helper
+def _kept(n: Scalars, work: Work, whole: Value, place: Value, score_mod: Value, mask_mod: Value) -> Value:
+    """`place` is what a `mask_mod` is given."""
+    _, _, q_idx, kv_idx, _ = place
+    keep = tiles.in_band(n, work, q_idx, kv_idx)
+    if score_mod is not None:  # rows past the end are zeros, which only a mod can turn into NaN
+        keep &= q_idx < work.q_len
+    if mask_mod is not None:
+        keep &= whole | mask_mod(*place)
+    return keep
+
+
+@helper
+def _weights(s: Value, lse: Value, keep: Value, n: Scalars, place: Value, score_mod: Value) -> Value:
+    """From the products `q . k`: P, P times the slope of the cap and the mod, and the score that the mod is given."""
+    unit, slope = n.scale, 1.0
+    if n.softcap is not None:
+        s, unit = _tanh(s * (n.scale / n.softcap)), n.softcap
+        slope = 1.0 - s * s
+    score = s * unit
+    if score_mod is None:
+        exponent = s * (unit * LOG2_E) - lse
+    else:
+        modded, factor = score_mod(score, *place)
+        exponent = tl.broadcast_to(modded, s.shape) * LOG2_E - lse
+        slope *= tl.where(keep, factor, 0.0) if len(factor.shape) > 0 else factor
+    p = tl.exp2(tl.where(keep, exponent, NEVER))
+    return p, p * slope, score
+
+
+@helper
+def _over_queries(
+    k: Value,
+    v: Value,
+    dk: Value,
+    dv: Value,
+    h: Value,
+    work: Work,
+    t: Tensors,
+    n: Scalars,
+    captured: Value,
+    score_mod: Value,
+    mask_mod: Value,
+    T: Value,
+) -> Value:
+    """Add what the queries of one head give to a tile of keys. Scores are transposed: a row is a key."""
+    first, end = at.band_of_keys(n, work, T.rows, T.keys)
+    row, whole_count = 0, 0
+    if t.lists is not None:
+        first = 0
+        row, whole_count, end = at.listed_range(t, n, work, h, T.list_keys, T.list_rows)
+    if t.kv_lengths is not None:
+        end = tl.where(work.first_row < work.kv_len, end, 0)
+    queries = at.of_queries(t.q, n.q, work, h, T.rows, T.head_dim)
+    upstream = at.of_queries(t.do, n.do, work, h, T.rows, T.value_dim)
+    head, column = at.statistics_of(t, n, work, h)
+    kv_idx = work.first_row + tl.arange(0, T.keys)[:, None]
+
+    for count in range(first, end, T.rows):
+        start, whole = count, False
+        if t.lists is not None:
+            start, whole = at.listed_start(t, n, row, whole_count, count, T.list_rows)
+        q_idx = start + tl.arange(0, T.rows)[None, :]
+        q, lse = queries.load([start, 0]), at.describe_statistic(t.lse + head, n, T.rows).load([column + start])
+        do, delta = upstream.load([start, 0]), at.describe_statistic(t.delta + head, n, T.rows).load([column + start])
+        s, dp = tl.dot(k, q.T), tl.dot(v, do.T)
+        keep = _kept(n, work, whole, (work.b, h, q_idx, kv_idx, captured), score_mod, mask_mod)
+        place = work.b, h, q_idx, tl.minimum(kv_idx, start + _FAR), captured
+        p, sloped, _ = _weights(s, lse[None, :], keep, n, place, score_mod)
+        ds = (sloped * (dp - delta[None, :])).to(q.dtype)
+        dv, dk = tl.dot(p.to(do.dtype), do, dv), tl.dot(ds, q, dk)
+        if t.dq is not None:
+            at.of_queries(t.dq, n.dq, work, h, T.rows, T.head_dim).atomic_add([start, 0], tl.dot(ds.T, k))
+    return dk, dv
+
+
+@jit(strict=True, do_not_specialize=UNSPECIALISED)
+def by_keys(
+    t: Tensors,
+    numbers: Value,
+    layouts: Value,
+    n: Scalars,
+    score_mod: Constant,
+    mask_mod: Constant,
+    T: Constant,
+) -> None:
+    """A program holds a tile of keys. The grid is (tiles, heads of keys, batch), or (work, heads of keys).
+
+    dQ is float32, starts at 0 and still lacks the scale. A gradient that is None is not computed.
+    """
+    work, kv_head = at.locate_keys(t, n, tl.program_id(0) * T.keys), tl.program_id(1)
+    captured, corner = (t.captured, layouts, numbers), [work.first_row, 0]
+    k = at.of_keys(t.k, n.k, work, kv_head, work.kv_len, T.keys, T.head_dim).load(corner)
+    v = at.of_keys(t.v, n.v, work, kv_head, work.kv_len, T.keys, T.value_dim).load(corner)
+    dk, dv = tl.full(k.shape, 0.0, tl.float32), tl.full(v.shape, 0.0, tl.float32)
+    if n.group is None:
+        dk, dv = _over_queries(k, v, dk, dv, kv_head, work, t, n, captured, score_mod, mask_mod, T)
+    else:
+        for h in range(kv_head * n.group, (kv_head + 1) * n.group):
+            dk, dv = _over_queries(k, v, dk, dv, h, work, t, n, captured, score_mod, mask_mod, T)
+
+    length = work.kv_len if t.kv_lengths is None else n.kv_len  # a cache's unused slots get zeros
+    if t.dv is not None:
+        at.of_keys(t.dv, n.dv, work, kv_head, length, T.keys, T.value_dim).store(corner, dv.to(v.dtype))
+    if t.dk is not None:
+        at.of_keys(t.dk, n.dk, work, kv_head, length, T.keys, T.head_dim).store(corner, (dk * n.scale).to(k.dtype))
+
+
+@jit(strict=True, do_not_specialize=UNSPECIALISED)
+def by_queries(
+    t: Tensors,
+    numbers: Value,
+    layouts: Value,
+    n: Scalars,
+    score_mod: Constant,
+    mask_mod: Constant,
+    terms: Constant,
+    T: Constant,
+) -> None:
+    """A program holds a tile of queries. The grid is that of `prefill`."""
+    work, h = tiles.locate(t, n, tl.program_id(0) * T.rows), tl.program_id(1)
+    captured, corner = (t.captured, layouts, numbers), [work.first_row, 0]
+    rows, kv_head = work.first_row + tl.arange(0, T.rows), h if n.group is None else h // n.group
+    q = at.of_queries(t.q, n.q, work, h, T.rows, T.head_dim).load(corner)
+    do = at.of_queries(t.do, n.do, work, h, T.rows, T.value_dim).load(corner)
+    head, column = at.statistics_of(t, n, work, h)
+    lse, delta = tl.load(t.lse + head + column + rows)[:, None], tl.load(t.delta + head + column + rows)[:, None]
+    keys = at.of_keys(t.k, n.k, work, kv_head, work.kv_len, T.keys, T.head_dim)
+    values = at.of_keys(t.v, n.v, work, kv_head, work.kv_len, T.keys, T.value_dim)
+
+    first, end = tiles.band_of_tile(n, work, T.rows, T.keys)
+    row, whole_count = 0, 0
+    if t.lists is not None:
+        first = 0
+        row, whole_count, end = at.listed_range(t, n, work, h, T.list_rows, T.list_keys)
+    dq, layout, sums = tl.full(q.shape, 0.0, tl.float32), (), ()
+    if terms is not None:
+        anywhere = tl.full([T.rows, T.keys], 0.0, tl.float32), work.b, h, rows[:, None], tl.arange(0, T.keys)[None, :]
+        layout = terms(t.dcaptured, *anywhere, captured)
+        sums = scatter.start(layout, T.rows)
+    for count in range(first, end, T.keys):
+        start, whole = count, False
+        if t.lists is not None:
+            start, whole = at.listed_start(t, n, row, whole_count, count, T.list_keys)
+        kv_idx = start + tl.arange(0, T.keys)[None, :]
+        k = keys.load([start, 0])
+        s, dp = tl.dot(q, k.T), tl.dot(do, values.load([start, 0]).T)
+        keep = _kept(n, work, whole, (work.b, h, rows[:, None], kv_idx, captured), score_mod, mask_mod)
+        place = work.b, h, tl.minimum(rows[:, None], start + _FAR), kv_idx, captured
+        p, sloped, score = _weights(s, lse, keep, n, place, score_mod)
+        dq = tl.dot((sloped * (dp - delta)).to(k.dtype), k, dq)
+        if terms is not None:
+            sums = scatter.add(terms(t.dcaptured, score, *place), p * (dp - delta), sums)
+
+    at.of_queries(t.dq, n.dq, work, h, T.rows, T.head_dim).store(corner, (dq * n.scale).to(q.dtype))
+    scatter.finish(layout, sums)

@@ -1,0 +1,111 @@
+"""Carry out a backward pass: allocate what its plan needs, and launch the kernels."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from attncc.kernel import target_for
+from attncc.library.arguments import TileLists, Work
+from attncc.library.backward.arguments import Tensors
+from attncc.library.backward.plan import Needs, Order, Plan, plan_for
+from attncc.library.forward import _NO_TENSORS, _beside, _search, _spec
+from attncc.library.plan import Search, is_addressable, output_strides
+from attncc.library.request import Inputs, Request, Spec
+
+
+class Results(NamedTuple):
+    """What the forward pass returned, and the gradients of that."""
+
+    out: torch.Tensor
+    lse: torch.Tensor
+    do: torch.Tensor
+    dlse: torch.Tensor | None = None
+
+
+def new_gradient(x: torch.Tensor) -> torch.Tensor:
+    """Like q, k or v, it has either its heads or its rows outermost."""
+    return x.new_empty_strided(x.shape, output_strides(x.stride(), x.shape))
+
+
+def _addressable(x: Any, name: str = "q") -> Any:
+    usable = x is None or is_addressable(name, Spec(*_spec(x)))
+    return x if usable else x.clone(memory_format=torch.contiguous_format)
+
+
+def _work(order: Order | None, held: torch.Tensor, others: torch.Tensor) -> torch.Tensor | None:
+    if order is None:
+        return None
+    work = torch.zeros(order.slots, len(Work._fields), dtype=torch.int32, device=held.device)
+    order.launch(held.device, work, held, others)
+    return work
+
+
+def _transposed(search: Search, of_queries: Tensors, key_work: torch.Tensor | None) -> TileLists:
+    shapes, device = (search.counts, (*search.counts, search.width)) * 2, of_queries.q.device
+    lists = TileLists(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
+    search.launch(device, Tensors(work=key_work, lists=lists), of_queries.lists, of_queries.work)
+    return lists
+
+
+def _prepare(plan: Plan, t: Tensors, results: Results, sinks: torch.Tensor | None) -> torch.Tensor | None:
+    """Fill the scratch in `t`. With `sinks`, returns their gradient."""
+    shares = None if sinks is None else t.lse.new_empty(plan.prepare.grid[::-1])
+    needed = Tensors(do=t.do, lse=t.lse, delta=t.delta, dq=t.dq, work=t.work)
+    plan.prepare(t.q.device, needed, results.out, results.lse, results.dlse, sinks, shares)
+    return None if shares is None else shares.sum((0, 2))
+
+
+def stage(request: Request, results: Results, needs: Needs) -> tuple[Plan, Tensors, Tensors, Any, Any]:
+    """Do all that comes before the main kernels.
+
+    Returns the plan, the tensors of the programs that hold keys and of those that hold queries, the mods' numbers,
+    and the gradient of the sinks.
+    """
+    inputs, options, lists, captured, integers, floats = request
+    inputs, device = Inputs(*map(_addressable, inputs, Inputs._fields)), inputs.q.device
+    out, lse, do, dlse = results
+    out, do = _addressable(out), _addressable(do)
+    results = Results(out, lse.contiguous(), do, None if dlse is None else dlse.contiguous())
+    captured, numbers = _beside(captured, device), (tuple(integers), tuple(floats))
+    specs = map(_spec, (out, do, results.dlse, *inputs, *lists, *captured))
+    plan = plan_for(options, needs, target_for(device), len(lists), *specs)
+
+    q, k, v = inputs[:3]
+    t = Tensors(
+        *((q, k, v) if k.numel() else (q, q, q)),  # without keys nothing is read, but a descriptor needs an address
+        do,
+        *(lse.new_empty(*q.shape[:2], plan.padded_len) for _ in ("lse", "delta")),
+        dq=lse.new_empty(q.shape) if plan.convert else None,
+        kv_lengths=inputs.kv_lengths,
+        work=_work(plan.query_order, inputs.q_offsets, inputs.kv_offsets),
+        lists=TileLists(*lists) if lists else None,
+        captured=captured,
+    )
+    dsinks = _prepare(plan, t, results, inputs.sinks if needs.sinks else None)
+    if plan.search:
+        searched = _NO_TENSORS._replace(kv_lengths=t.kv_lengths, work=t.work, captured=captured)
+        t = t._replace(lists=_search(plan.search, searched, numbers, device))
+    key_work = _work(plan.key_order, inputs.kv_offsets, inputs.q_offsets)
+    key_lists = plan.transpose and _transposed(plan.transpose, t, key_work)
+    return plan, t._replace(dk=new_gradient(k), dv=new_gradient(v), work=key_work, lists=key_lists), t, numbers, dsinks
+
+
+def backward(request: Request, results: Results, needs: Needs) -> list[torch.Tensor]:
+    """The gradients of q, k and v, then of the sinks and the captured tensors that need one."""
+    (q, k, v, sinks, *_), learned = request.inputs, [request.captured[index] for index in needs.captured]
+    if not q.numel():
+        others: Sequence[torch.Tensor] = [sinks] * needs.sinks + learned
+        return [new_gradient(x).zero_() for x in (q, k, v)] + [x.new_zeros(x.shape) for x in others]
+
+    plan, of_keys, of_queries, numbers, dsinks = stage(request, results, needs)
+    dq, sums = new_gradient(q), tuple(of_keys.lse.new_zeros(x.shape) for x in learned)
+    for group, launch in plan.by_keys.items():
+        left_out = {name: None for name in ("dq", "dk", "dv") if name not in group}
+        launch(q.device, of_keys._replace(**left_out), numbers, integers=numbers[0])
+    if plan.convert:
+        plan.convert(q.device, Tensors(dq=of_keys.dq), dq)
+    if plan.by_queries:
+        plan.by_queries(q.device, of_queries._replace(dq=dq, dcaptured=sums), numbers, integers=numbers[0])
+    dsinks = [dsinks.to(sinks.dtype)] if needs.sinks else []
+    return [dq, of_keys.dk, of_keys.dv, *dsinks, *(total.to(x) for total, x in zip(sums, learned, strict=True))]
