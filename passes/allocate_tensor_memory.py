@@ -5,7 +5,7 @@ from attncc.dialects import pipe, tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import find
 from attncc.dialects.syntax import source_line, to_attribute
-from attncc.dialects.tmem import columns_of
+from attncc.dialects.tmem import columns_of, meet
 from attncc.dialects.types import shape_of
 from attncc.errors import ResourceError
 from attncc.passes.base import KernelPass
@@ -49,7 +49,7 @@ class AllocateTensorMemoryPass(KernelPass):
             raise ResourceError(message, source_line(largest), f"shrink this tile of shape {shape_of(largest.result)}")
         for channel, own in placed.items():
             channel.properties["column"] = to_attribute(own.start)
-            shares = any(other is not channel and _meet(own, span) for other, span in placed.items())
+            shares = any(other is not channel and meet(own, span) for other, span in placed.items())
             self.remark(channel, f"columns {own.start} to {own.stop - 1} of tensor memory" + ", shared" * shares)
 
 
@@ -58,16 +58,12 @@ def _place(channels: list[pipe.ChannelOp], may_share: Pairs) -> dict[pipe.Channe
     for channel in sorted(channels, key=lambda channel: -columns_of(channel.result)):
         taken = [span for other, span in placed.items() if frozenset((channel, other)) not in may_share]
         spans = (range(start, start + columns_of(channel.result)) for start in itertools.count(0, _ALIGNMENT))
-        placed[channel] = next(span for span in spans if not any(_meet(span, other) for other in taken))
+        placed[channel] = next(span for span in spans if not any(meet(span, other) for other in taken))
     return placed
 
 
 def _extent(placed: dict[pipe.ChannelOp, range]) -> int:
     return max((span.stop for span in placed.values()), default=0)
-
-
-def _meet(first: range, second: range) -> bool:
-    return first.start < second.stop and second.start < first.stop
 
 
 def _live_together(roles: list[pipe.RoleOp]) -> Pairs:

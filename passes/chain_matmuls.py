@@ -1,17 +1,17 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.dialects import scf
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
-from attncc.dialects import tile, tmem
-from attncc.dialects.builder import Builder
+from attncc.dialects import hw, tile, tmem
+from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import Loop, defining_op, find, inputs_of, terminator
 from attncc.dialects.syntax import to_attribute
 from attncc.dialects.types import is_tile, shape_of, size_in_bytes
 from attncc.passes.analysis.accumulators import accumulators
 from attncc.passes.analysis.memory import Load, may_see_write
-from attncc.passes.analysis.slices import dependents
+from attncc.passes.analysis.slices import is_pure
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.issue import Dependencies
 
@@ -25,6 +25,8 @@ class _Chain:
 
     feeds: list[tile.DotOp]
     replies: list[tile.DotOp] = field(default_factory=list)
+    pinned: list[SSAValue] = field(default_factory=list)
+    """What only later chains need, but this one computes."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class ChainMatmulsPass(KernelPass):
             for loop, chains in steps.items():
                 if any(isinstance(op, Load) and may_see_write(op, kernel, self.overlapping) for op in loop.walk()):
                     raise DeclinedError(loop, "the loop may read what it writes, so its order is kept")
-                if (held := _held_bytes(loop, chains)) > _HELD_BYTES:
+                if (held := _hold_least(loop, chains)) > _HELD_BYTES:
                     self.remark(chains[1].feeds[0], f"a second chain would keep {held} bytes in registers", False)
                     feeds = [dot for chain in chains for dot in chain.feeds]
                     chains[:] = [_Chain(feeds, [dot for chain in chains for dot in chain.replies])]
@@ -88,15 +90,28 @@ def _chains(loop: scf.ForOp, carried: set[tile.DotOp]) -> list[_Chain]:
     return chains
 
 
-def _held_bytes(loop: scf.ForOp, chains: Sequence[_Chain]) -> int:
-    """The most bytes of computed tiles that the chains so far leave for the later ones."""
-    graph = Dependencies(loop.body.block)
-    computed = dependents((dot.result for chain in chains for dot in chain.feeds), within=loop)
-    sizes = [0]
-    for count in range(1, len(chains)):
-        done = graph.before(dot for chain in chains[:count] for dot in chain.replies)
-        used = {value for op in graph.ops if op not in done for value in inputs_of(op)}
-        sizes.append(sum(size_in_bytes(x) for x in used & computed if is_tile(x) and defining_op(x) in done))
+def _bytes(values: Iterable[SSAValue]) -> int:
+    return sum(map(size_in_bytes, values))
+
+
+def _hold_least(loop: scf.ForOp, chains: Sequence[_Chain]) -> int:
+    """Settle what each chain leaves in registers for the later ones, and return the most bytes of that.
+
+    A chain computes just what its matmuls need, unless it leaves less by also doing all else that it can.
+    """
+    graph, sizes = Dependencies(loop.body.block), [0]
+
+    def left_by(done: set[Operation]) -> list[SSAValue]:
+        used = dict.fromkeys(value for op in graph.ops if op not in done for value in inputs_of(op))
+        return [value for value in used if is_tile(value) and defining_op(value) in done & following]
+
+    for count, chain in enumerate(chains[:-1], 1):
+        following = graph.after(dot for earlier in chains[:count] for dot in earlier.feeds)
+        needed = graph.before(dot for earlier in chains[:count] for dot in earlier.replies)
+        possible = following - graph.after(dot for later in chains[count:] for dot in later.feeds)
+        lazy, eager = left_by(needed), left_by(needed | set(filter(is_pure, possible)))
+        chain.pinned = eager if _bytes(eager) < _bytes(lazy) else []
+        sizes.append(min(_bytes(lazy), _bytes(eager)))
     return max(sizes)
 
 
@@ -105,8 +120,8 @@ def _outline(chains: Sequence[_Chain]) -> tuple[object, ...]:
 
 
 def _sort(loop: scf.ForOp, chains: Sequence[_Chain]) -> None:
-    graph, placed = Dependencies(loop.body.block), set[Operation]()
-    b = Builder.before(terminator(loop.body.block))
+    block, placed = loop.body.block, set[Operation]()
+    graph, b = Dependencies(block), Builder.before(terminator(block))
 
     def place(ops: set[Operation]) -> None:
         placed.update([b.insert(op) for op in graph.in_order(ops - placed)])
@@ -115,6 +130,15 @@ def _sort(loop: scf.ForOp, chains: Sequence[_Chain]) -> None:
         for dot in chain.feeds:
             place(graph.before([dot]))
         place(graph.before(defining_op(dot.a) for dot in chain.replies))
+        for value in chain.pinned:
+            place(graph.before([defining_op(value)]))
+            pin = named(b.value(hw.PinOp, value.type, value), value.name_hint)
+            value.replace_uses_with_if(
+                pin,
+                lambda use, pin=pin: (
+                    use.operation is not pin.owner and block.find_ancestor_op_in_block(use.operation) not in placed
+                ),
+            )
         for dot in chain.replies:
             place(graph.before([dot]))
         for dot in (*chain.feeds, *chain.replies):

@@ -1,11 +1,13 @@
 """What a channel becomes, for `attn-insert-barriers`: slots, with a full and an empty mbarrier for each."""
 
+from collections.abc import Sequence
+
 from xdsl.dialects.builtin import i32
 from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import cluster, hw, pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import erase, replace, users
+from attncc.dialects.control import defining_op, erase, replace, users
 from attncc.dialects.types import (
     BarriersType,
     BufferType,
@@ -164,5 +166,30 @@ class Columns(Ring):
 
     def fill(self, b: Builder, op: pipe.AnyPutOp, index: SSAValue) -> None:
         if isinstance(op, pipe.PutOp):
-            _write(b, tmem.StoreOp, self.slot(b, index), op.value)
+            self._store(b, op.value)
             b.create(hw.ArriveOp, self.full, index)
+
+    def _store(self, b: Builder, value: SSAValue) -> None:
+        """A tile that is joined from pieces is stored by piece, each as early as can be, to free its registers."""
+        choice = switched(value)
+        join = (choice[1] if choice else value).owner
+        if not isinstance(join, tile.JoinOp):
+            return _write(b, tmem.StoreOp, self.view(b, value), value)
+        for index, piece in enumerate(join.pieces):
+            column, anchor = index * shape_of(piece)[1], b.anchor
+            columns = tmem.span_of(self.view(b, piece, column))
+            while anchor and (op := anchor.prev_op) and not _holds_back(op, [piece, *choice[::2]], columns):
+                anchor = op
+            early = Builder(b.block, anchor, b.location)
+            own = early.value(tile.MapOp, piece.type, choice[0], piece, choice[2], kind="select") if choice else piece
+            _write(early, tmem.StoreOp, self.view(early, piece, column), own)
+
+
+def _holds_back(op: Operation, operands: Sequence[SSAValue], columns: range) -> bool:
+    """Whether a store to these columns must stay after the op."""
+    for inner in op.walk():
+        if isinstance(inner, tmem.LoadOp | tmem.StoreOp) and tmem.meet(tmem.span_of(inner.view), columns):
+            return True
+        if isinstance(inner, hw.WaitOp) and "tensor_memory" in defining_op(inner.barriers).properties:
+            return True
+    return any(value.owner is op for value in operands)

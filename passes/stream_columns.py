@@ -1,12 +1,13 @@
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from attncc.dialects import pipe, tile
+from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import defining_op, find, inputs_of, retype, terminator, users
+from attncc.dialects.control import defining_op, find, inputs_of, replace, retype, terminator, users
+from attncc.dialects.syntax import to_attribute
 from attncc.dialects.tmem import LANES
 from attncc.dialects.types import element_of, is_float, shape_of, tensor
 from attncc.passes.analysis.memory import may_see_write
@@ -59,45 +60,56 @@ def _keeps_columns(op: Operation) -> bool:
     """Whether each column of the result needs only the same column of the operands."""
     if isinstance(op, tile.ExpandOp | tile.ReshapeOp):
         return shape_of(op.source)[-1:] == shape_of(op.result)[-1:]
-    return isinstance(op, tile.ElementwiseOp | tile.BroadcastOp)
+    return isinstance(op, tile.ElementwiseOp | tile.BroadcastOp | hw.PinOp)
 
 
 class _Stream:
     def __init__(self, block: Block, reads: Collection[pipe.ReadOp], fixed: Collection[Operation]):
         self.block, self.fixed, self.graph = block, fixed, Dependencies(block)
-        self.passing = [read for read in reads if not _source(read).kept]
         self.made: Pieces = {}
         self.joined: dict[SSAValue, SSAValue] = {}
+        self.streamed: set[SSAValue] = {read.result for read in reads}
+        self.urgent: list[Operation] = [read for read in reads if not _source(read).kept]
+        """What must be done before the next put: reads of what it may overwrite, and pins."""
         self.anchors: list[Operation] = []
         """The ops that need a streamed tile whole."""
-        # A branch for each piece costs time. It is needed only where a whole tile would wait beside another.
-        cuts_branches = len(self.passing) > len({_source(read).chain for read in self.passing})
-        self.streamed: set[SSAValue] = {read.result for read in reads}
+        self.branches: list[scf.IfOp] = []
+        """Those that are taken again for each piece."""
         for op in filter(self._needs, block.ops):
-            branch = cuts_branches and isinstance(op, scf.IfOp) and len(op.results) == 1 and not first_effect(op)
-            if not ((branch or _keeps_columns(op)) and _is_wide(op.results[0])):
+            if isinstance(op, scf.IfOp) and self._is_crowded(op):
+                self.branches.append(op)
+            elif not (_keeps_columns(op) and _is_wide(op.results[0])):
                 self.anchors.append(op)
                 self.joined.update({result: result for result in op.results})
+            elif isinstance(op, hw.PinOp):
+                self.urgent.append(op)
             self.streamed.update(filter(_is_wide, op.results))
 
     def _needs(self, op: Operation) -> list[SSAValue]:
         return [value for value in dict.fromkeys(inputs_of(op)) if value in self.streamed]
 
+    def _is_crowded(self, branch: scf.IfOp) -> bool:
+        """Whether a branch only gives a tile, beside which another would wait. Only that is worth cutting it."""
+        earlier = (value for value in self.streamed if defining_op(value).is_before_in_block(branch))
+        later = (self.block.find_ancestor_op_in_block(user) for value in earlier for user in users(value))
+        plain = len(branch.results) == 1 and _is_wide(branch.results[0]) and not first_effect(branch)
+        return plain and any(op and branch.is_before_in_block(op) for op in later)
+
     def run(self) -> None:
         for position, op in enumerate(self.anchors):
             b, wanted, later = Builder.before(op), self._needs(op), self.anchors[position + 1 :]
             if isinstance(op, pipe.PutOp):
-                # The put may overwrite what is still to be read, and other puts may share their arithmetic with it.
-                for other in later:
-                    if isinstance(other, pipe.PutOp) and self._hoist(other.value, op, later):
-                        wanted.append(other.value)
-                wanted += [read.result for read in self.passing if read.is_before_in_block(op)]
+                puts = [other for other in later if isinstance(other, pipe.PutOp)]  # they may share its arithmetic
+                wanted += [put.value for put in puts if self._hoist(put.value, op, later)]
+                wanted += [other.results[0] for other in self.urgent if other.is_before_in_block(op)]
             self._compute(b, wanted)
             for value in self._needs(op):
                 value.replace_uses_with_if(self._whole(b, value), lambda use, op=op: op.is_ancestor(use.operation))
+        for pin in (op for op in self.urgent if isinstance(op, hw.PinOp)):
+            replace(pin, pin.operands)
         for release in [op for op in self.block.ops if isinstance(op, pipe.ReleaseOp)]:
-            for read in users(release.slot):
-                if read.parent is self.block and release.is_before_in_block(read):
+            for read in filter(None, map(self.block.find_ancestor_op_in_block, users(release.slot))):
+                if release.is_before_in_block(read):
                     Builder.after(read).insert(release)
 
     def _hoist(self, value: SSAValue, anchor: Operation, later: Collection[Operation]) -> bool:
@@ -110,14 +122,20 @@ class _Stream:
             Builder.before(anchor).insert(op)
         return True
 
-    def _compute(self, b: Builder, values: Iterable[SSAValue]) -> None:
-        wanted = [(index, value) for value in values for index in range(shape_of(value)[1] // _WIDTH)]
-        for index, value in sorted(wanted, key=lambda entry: entry[0]):
+    def _switched(self, value: SSAValue) -> Sequence[SSAValue]:
+        """A choice between whole tiles stays whole, since a put can branch on it."""
+        choice = switched(value)
+        return choice if choice and choice[1] in self.streamed else ()
+
+    def _compute(self, b: Builder, values: Sequence[SSAValue]) -> None:
+        values = [choice[1] if (choice := self._switched(value)) else value for value in values]
+        wanted = [(value, index) for value in values for index in range(shape_of(value)[1] // _WIDTH)]
+        for value, index in sorted(wanted, key=lambda key: key[1]):
             self._piece(b, value, index, self.made)
 
     def _whole(self, b: Builder, value: SSAValue) -> SSAValue:
-        if value not in self.joined and (choice := switched(value)) and choice[1] in self.streamed:
-            self.joined[value] = b.select(choice[0], self._whole(b, choice[1]), choice[2])  # a put can branch on it
+        if value not in self.joined and (choice := self._switched(value)):
+            self.joined[value] = b.select(choice[0], self._whole(b, choice[1]), choice[2])
         elif value not in self.joined:
             pieces = [self.made[value, index] for index in range(shape_of(value)[1] // _WIDTH)]
             self.joined[value] = named(b.value(tile.JoinOp, value.type, *pieces), value.name_hint)
@@ -133,14 +151,7 @@ class _Stream:
     def _make(self, b: Builder, value: SSAValue, index: int, made: Pieces) -> SSAValue:
         op, type_ = defining_op(value), tensor(element_of(value), (*shape_of(value)[:-1], _WIDTH))
         here = op.parent is self.block or op.parent is b.block
-        if isinstance(op, tile.RangeOp):
-            return b.add(b.like(op, (), [type_]).result, index * _WIDTH)
-        if isinstance(op, pipe.ReadOp) and op.parent is self.block:
-            first = op.column.value.data if op.column else 0
-            read = b.create(pipe.ReadOp, op.slot, types=[type_], column=first + index * _WIDTH)
-            read.location = op.location
-            return named(read.result, value.name_hint)
-        if isinstance(op, scf.IfOp) and value in self.streamed and value not in self.joined:
+        if op in self.branches:
             for operand in self._needs(op):
                 self._piece(b, operand, index, made)
             copy = b.insert(op.clone())
@@ -148,7 +159,13 @@ class _Stream:
                 end.operands[0] = self._piece(Builder.before(end), end.operands[0], index, dict(made))
             retype(copy.results[0], type_)
             return copy.results[0]
+        if isinstance(op, tile.RangeOp):
+            return b.add(b.like(op, (), [type_]).result, index * _WIDTH)
+        if isinstance(op, pipe.ReadOp) and op.parent is self.block:
+            read = b.like(op, op.operands, [type_])
+            read.properties["column"] = to_attribute((op.column.value.data if op.column else 0) + index * _WIDTH)
+            return read.result
         loads = isinstance(op, tile.LoadOp) and here and op not in self.fixed
         if loads or (_keeps_columns(op) and (here or not is_float(value) or isinstance(op, tile.BroadcastOp))):
-            return b.like(op, [self._piece(b, operand, index, made) for operand in op.operands], [type_]).results[0]
-        return b.piece(value, index, _WIDTH)
+            return b.like(op, [self._piece(b, x, index, made) for x in op.operands], [type_]).results[0]
+        return (Builder.after(op) if op in self.anchors else b).piece(value, index, _WIDTH)  # so the whole dies at once

@@ -3,7 +3,7 @@
 import math
 
 from xdsl.dialects.builtin import IntegerAttr, StringAttr, TensorType, UnitAttr, i1, i32
-from xdsl.ir import Dialect
+from xdsl.ir import Dialect, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def, traits_def
 from xdsl.traits import HasParent, Pure
 
@@ -54,6 +54,16 @@ class ViewOp(Op):
         if isinstance(owner := self.memory.owner, AllocateOp):
             end = self.column.value.data + columns_of(self.result)
             require(end <= owner.columns.value.data, f"the view ends at column {end}, past its allocation")
+
+
+def span_of(view: SSAValue) -> range:
+    """The columns of a view."""
+    assert isinstance(view.owner, ViewOp)
+    return range(first := view.owner.column.value.data, first + columns_of(view))
+
+
+def meet(first: range, second: range) -> bool:
+    return first.start < second.stop and second.start < first.stop
 
 
 @irdl_op_definition

@@ -43,7 +43,7 @@ class _View:
 
     @property
     def columns(self) -> range:
-        return range(self.op.column.value.data, self.op.column.value.data + tmem.columns_of(self.op.result))
+        return tmem.span_of(self.op.result)
 
     @property
     def cells(self) -> list[Slot]:
