@@ -16,6 +16,18 @@ else:
     Constant, helper = tl.constexpr, triton.jit
 
 
+SCALED_ROWS = tl.constexpr(128)
+"""In FP8, how many rows of a head share a scale."""
+
+
+class Trio(NamedTuple):
+    """Something for each input."""
+
+    q: Any
+    k: Any
+    v: Any
+
+
 class TileLists(NamedTuple):
     """For each block of queries, the blocks of keys that a mask cuts and those that it leaves whole.
 
@@ -42,6 +54,8 @@ class Tensors(NamedTuple):
     """For a packed batch, the fields of a `Work` for each program."""
     lists: TileLists | Any
     captured: tuple[Value, ...]
+    scales: Trio | Any = None
+    """In FP8, the factors by which the blocks of the inputs are to be multiplied."""
 
 
 class Strides(NamedTuple):
@@ -80,6 +94,8 @@ class Scalars(NamedTuple):
     v: Strides | Any = None
     out: Strides | Any = None
     lse: Strides | Any = None
+    scales: Trio | Any = None
+    """Their `Strides`, in which a row is a block."""
 
 
 class Work(NamedTuple):
@@ -105,3 +121,5 @@ class Tiling:
     list_rows: int
     list_keys: int
     """The size of the blocks that `TileLists` speak of."""
+    laid_out: bool = False
+    """Whether V is stored as FP8 matmuls take it."""

@@ -62,16 +62,22 @@ def find_live_tiles(
     return list(_search(search, _NO_TENSORS._replace(captured=captured), (tuple(integers), tuple(floats)), device))
 
 
-def stage(request: Request) -> tuple[Plan, Tensors, Any]:
-    """Do all that comes before the attention kernel. Returns the plan, and that kernel's first two arguments."""
+def stage(request: Request, fp8_as: torch.dtype | None = None) -> tuple[Plan, Tensors, Any]:
+    """Do all that comes before the attention kernel. Returns the plan, and that kernel's first two arguments.
+
+    With `fp8_as`, FP8 inputs are planned for as if they had that type.
+    """
     inputs, options, lists, captured, integers, floats = request
     device = inputs.q.device
     captured = _beside(captured, device) if captured else ()
     sms = cuda.device(device.index).sms if inputs.q.is_cuda else settings.current.get().sms
-    plan = plan_for(options, sms, len(lists), *map(_spec, (*inputs, *lists, *captured)))
+    specs = list(map(_spec, (*inputs, *lists, *captured)))
+    if fp8_as is not None:
+        specs[:3] = [(*x[:2], fp8_as, *x[3:]) if x[2].itemsize == 1 else x for x in specs[:3]]
+    plan = plan_for(options, sms, len(lists), *specs)
     if isinstance(plan, list):
         copies = {name: getattr(inputs, name).clone(memory_format=torch.contiguous_format) for name in plan}
-        return stage(request._replace(inputs=inputs._replace(**copies)))
+        return stage(request._replace(inputs=inputs._replace(**copies)), fp8_as)
     if inputs.q.is_cpu:
         check_contents(inputs)
 
@@ -97,12 +103,15 @@ def _outputs(plan: Plan, q: torch.Tensor, splits: int) -> tuple[torch.Tensor, to
     lse = q.new_empty(splits * batch, heads, rows, dtype=torch.float32)
     if splits > 1:
         return lse.new_empty((splits * batch, heads, rows, dim)), lse
-    return q.new_empty_strided(plan.out, plan.out_strides), lse
+    return q.new_empty_strided(plan.out, plan.out_strides, dtype=plan.dtype), lse
 
 
 def forward(request: Request) -> tuple[torch.Tensor, torch.Tensor]:
     """The output and the LSE."""
-    plan, tensors, numbers = stage(request)
+    return finish(*stage(request))
+
+
+def finish(plan: Plan, tensors: Tensors, numbers: Any) -> tuple[torch.Tensor, torch.Tensor]:
     device = tensors.q.device
     plan.attend(device, tensors, numbers, integers=numbers[0])
     if plan.merge is None:

@@ -51,6 +51,10 @@ def _attend(
         first = tl.maximum(first + split * share, 0)
         end = tl.minimum(first + share, end)
 
+    scale = n.scale
+    if t.scales is not None:
+        row_of_scale = work.first_row if split is None else q_idx  # a tile of one head lies within one block
+        scale *= tiles.scale_of(t.scales.q, n.scales.q, work.b, h, row_of_scale, work.q_len)
     kv_head, m = first_head // n.group, tl.full([T.rows], NEVER, tl.float32)
     l, acc = tl.full([T.rows], 0.0, tl.float32), tl.full([T.rows, tiles.padded(T.value_dim)], 0.0, tl.float32)
     for count in range(first, end, T.keys):
@@ -60,8 +64,12 @@ def _attend(
             tile = block * (T.list_keys // T.keys) + count % T.list_keys // T.keys
             start, whole = tl.maximum(tile, 0) * T.keys, count // T.list_keys < whole_count
         kv_idx = start + tl.arange(0, T.keys)[None, :]
+        gain = scale
+        if t.scales is not None:
+            gain = scale * tiles.scale_of(t.scales.k, n.scales.k, work.b, kv_head, start, work.kv_len)
+            v_scale = tiles.scale_of(t.scales.v, n.scales.v, work.b, kv_head, start, work.kv_len)
         k = tiles.load_keys(t.k, n.k, T.head_dim, t, n, work, kv_head, start, T)
-        s = tl.dot(query, k.T) * n.scale
+        s = tl.dot(query, k.T) * gain
         if n.softcap is not None:
             s = n.softcap * _tanh(s / n.softcap)
         if score_mod is not None:
@@ -76,8 +84,14 @@ def _attend(
         m_safe = tl.where(m_new == NEVER, 0.0, m_new)
         p, alpha = tl.exp(s - m_safe[:, None]), tl.exp(m - m_safe)
         l, m = l * alpha + tl.sum(p, 1), m_new
-        v = tiles.load_keys(t.v, n.v, T.value_dim, t, n, work, kv_head, start, T)
-        acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None])
+        if T.laid_out:
+            v = tiles.load_laid_out(t, n, work, kv_head, start, T)
+        else:
+            v = tiles.load_keys(t.v, n.v, T.value_dim, t, n, work, kv_head, start, T)
+        if t.scales is None:
+            acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None])
+        else:
+            acc = acc * alpha[:, None] + tl.dot(p.to(v.dtype), v) * v_scale  # pyright: ignore[reportPossiblyUnboundVariable]
     return m, l, acc
 
 
@@ -115,7 +129,8 @@ def prefill(
     out, lse = _normalise(state, None if t.sinks is None else tl.load(t.sinks + h).to(tl.float32))
 
     start = tiles.address(t.out, n.out, work.b, h, work.q_start)
-    tiles.describe(start, n.out, work.q_len, T.rows, T.value_dim).store([work.first_row, 0], out.to(query.dtype))
+    outputs = tiles.describe(start, n.out, work.q_len, T.rows, T.value_dim)
+    outputs.store([work.first_row, 0], out.to(outputs.dtype))
     offset = work.b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + work.q_start
     tl.store(t.lse + offset + rows, lse, rows < work.q_len)
 

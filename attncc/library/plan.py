@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from attncc.library import companions, kernels
 from attncc.library.arguments import ListLayout, Scalars, Strides, Tiling
 from attncc.library.launch import Launch
@@ -41,6 +43,7 @@ class Plan:
     slots: int
     search: Search | None
     merge: Launch | None
+    dtype: torch.dtype
 
 
 def cdiv(a: int, b: int) -> int:
@@ -169,7 +172,7 @@ def _prefill(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape,
     n = n._replace(out=_strides(out, strides), lse=_contiguous((*out[:3], 1)))
     constants = helpers.score_mod, helpers.mask_mod, _tiling(inputs, options, helpers, BLOCK)
     attend = Launch(kernels.prefill, (blocks, heads, batch), layouts, n, *constants)
-    return Plan(attend, out, strides, 1, order, blocks, search, None)
+    return Plan(attend, out, strides, 1, order, blocks, search, None, inputs.q.dtype)
 
 
 def _decode(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape, n: Scalars, sms: int) -> Plan:
@@ -188,4 +191,4 @@ def _decode(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape, 
     n = n._replace(out=_contiguous(written) if merge else final)
     grid = tiles * splits, heads // stacked, batch
     attend = Launch(kernels.decode, grid, layouts, n, helpers.score_mod, helpers.mask_mod, tiling)
-    return Plan(attend, out, strides, splits, None, 0, None, merge)
+    return Plan(attend, out, strides, splits, None, 0, None, merge, inputs.q.dtype)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attncc.library.arguments import Constant, Scalars, Strides, Tensors, Value, Work, helper
+from attncc.library.arguments import SCALED_ROWS, Constant, Scalars, Strides, Tensors, Value, Work, helper
 
 WORK_FIELDS = tl.constexpr(len(Work._fields))
 
@@ -90,7 +90,7 @@ def gather(starts: Value, present: Value, DIM: Constant) -> Value:
 
 
 @helper
-def _page(t: Tensors, n: Scalars, work: Work, key: Value, PAGE: Constant) -> Value:
+def page_of(t: Tensors, n: Scalars, work: Work, key: Value, PAGE: Constant) -> Value:
     """Clamped, so that a wrong table cannot lead outside the pool."""
     page = tl.load(t.page_table + work.b.to(tl.int64) * n.table_stride + key // PAGE, key < work.kv_len, 0)
     return tl.maximum(tl.minimum(page, n.pages - 1), 0)
@@ -105,10 +105,27 @@ def load_keys(
         sequence = address(x, strides, work.b, h, work.kv_start)
         tile = describe(sequence, strides, work.kv_len, T.keys, DIM).load([start, 0])
     elif T.page_size % T.keys == 0:
-        first = address(x, strides, _page(t, n, work, start, T.page_size), h, start % T.page_size)
+        first = address(x, strides, page_of(t, n, work, start, T.page_size), h, start % T.page_size)
         tile = describe(first, strides, tl.minimum(work.kv_len - start, T.keys), T.keys, DIM).load([0, 0])
     else:
         keys = start + tl.arange(0, T.keys)
-        starts = address(x, strides, _page(t, n, work, keys, T.page_size), h, keys % T.page_size)
+        starts = address(x, strides, page_of(t, n, work, keys, T.page_size), h, keys % T.page_size)
         tile = gather(starts, keys < work.kv_len, DIM)
     return tile
+
+
+@helper
+def load_laid_out(t: Tensors, n: Scalars, work: Work, h: Value, start: Value, T: Value) -> Value:
+    """The tile of V that begins at key `start`. Each block is stored transposed, with each 16 keys interleaved."""
+    DIM: Constant = padded(T.value_dim)
+    shape = [tl.cdiv(n.kv_len, SCALED_ROWS) * DIM, SCALED_ROWS]
+    blocks = tl.make_tensor_descriptor(address(t.v, n.v, work.b, h, 0), shape, [SCALED_ROWS, 1], [DIM, T.keys])  # pyright: ignore[reportArgumentType]
+    stored = blocks.load([start // SCALED_ROWS * DIM, start % SCALED_ROWS])
+    return stored.reshape(DIM, T.keys // 16, 4, 2, 2).permute(1, 3, 2, 4, 0).reshape(T.keys, DIM)
+
+
+@helper
+def scale_of(scales: Value, strides: Strides, b: Value, h: Value, row: Value, length: Value) -> Value:
+    """The scale of a row of an FP8 input."""
+    head = scales + (b.to(tl.int64) * strides.batch + h.to(tl.int64) * strides.head)
+    return tl.load(head + row // SCALED_ROWS * strides.row, row < length, 1.0)

@@ -18,3 +18,12 @@ tile.kernel vectors() {
 ^bb0(%v: tensor<64xf32, #layout.slice<1 : i64, #layout.mma<4 : i64, 32 : i64>>>):
   %blocked = layout.convert(%v) : tensor<64xf32, #layout.blocked<[1 : i64], [32 : i64], [4 : i64], [0 : i64]>>
 }
+
+// CHECK-LABEL: tile.kernel bytes() {
+// CHECK-NEXT: ^bb0(%v: tensor<32x16xf8E4M3FN>):
+// CHECK-NEXT: %repacked = layout.repack(%v) <axis = 0, interleaved> : tensor<16x32xf8E4M3FN>
+// CHECK-NEXT: }
+tile.kernel bytes() {
+^bb0(%v: tensor<32x16xf8E4M3FN>):
+  %repacked = layout.repack(%v) <axis = 0, interleaved> : tensor<16x32xf8E4M3FN>
+}

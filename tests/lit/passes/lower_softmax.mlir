@@ -158,23 +158,23 @@ tile.kernel scaled_half() {
 
 // -----
 
-// An 8-bit float has no room to spare.
+// e5m2 is not fitted.
 // CHECK-LABEL: tile.kernel eight_bits
 // CHECK-NOT:  attn.softmax
 // CHECK-NOT:  scf.if {{%grew|%failed}}
 // CHECK:      %rescale = tile.map exp2
 // CHECK-NOT:  attn.softmax
 // CHECK:      tile.dot
-// REMARK-NEXT: rescaling is eager, because a larger weight could overflow f8E4M3FN
+// REMARK-NEXT: rescaling is eager, because a larger weight could overflow f8E5M2
 !s = tensor<4x16xf32>
 !rows = tensor<4xf32>
 tile.kernel eight_bits() {
-^bb0(%d: !tile.descriptor<!s>, %v: tensor<16x16xf8E4M3FN>, %floors: !rows, %init: !s, %lo: i32, %hi: i32, %by: i32):
+^bb0(%d: !tile.descriptor<!s>, %v: tensor<16x16xf8E5M2>, %floors: !rows, %init: !s, %lo: i32, %hi: i32, %by: i32):
   %one = tile.constant 1.0 : f32
   %max, %total = scf.for %j = %lo to %hi step %by iter_args(%m = %floors, %acc = %init) -> (!rows, !s) : i32 {
     %s = tile.load_box(%d, %j, %lo) : !s
     %new, %p, %alpha = attn.softmax(%s, %one, %one, %m) <stale> : !rows, !s, !rows
-    %narrow = tile.map cast(%p) : tensor<4x16xf8E4M3FN>
+    %narrow = tile.map cast(%p) : tensor<4x16xf8E5M2>
     %column = tile.expand(%alpha) <axis = 1> : tensor<4x1xf32>
     %kept = tile.map mul(%acc, %column) : !s
     %next = tile.dot(%narrow, %v, %kept) : !s
@@ -210,3 +210,60 @@ tile.kernel scale_under_mask() {
   }
   tile.store_box(%d, %total, %lo, %lo)
 }
+
+// -----
+
+// In e4m3 the largest weight is lifted to 2^8, partial sums must stay under 448, and a redo halves rows that sum higher.
+// CHECK-LABEL: tile.kernel fitted
+// CHECK:      %[[LIMIT:.*]] = tile.constant 448.0 : f32
+// CHECK:      attn.any_above(%{{.*}}, %[[LIMIT]])
+// CHECK:      scf.if %failed
+// CHECK:        tile.reduce max
+// CHECK:        tile.constant 8.0 : f32
+// CHECK:        tile.reduce add
+// CHECK:        tile.map ceil
+// CHECK:      tile.dot
+// REMARK: rescaling is optimistic{{$}}
+!s = tensor<4x16xf32>
+!rows = tensor<4xf32>
+tile.kernel fitted() {
+^bb0(%d: !tile.descriptor<!s>, %v: tensor<16x16xf8E4M3FN>, %floors: !rows, %init: !s, %lo: i32, %hi: i32, %by: i32):
+  %one = tile.constant 1.0 : f32
+  %max, %total = scf.for %j = %lo to %hi step %by iter_args(%m = %floors, %acc = %init) -> (!rows, !s) : i32 {
+    %s = tile.load_box(%d, %j, %lo) : !s
+    %new, %p, %alpha = attn.softmax(%s, %one, %one, %m) <stale> : !rows, !s, !rows
+    %narrow = tile.map cast(%p) : tensor<4x16xf8E4M3FN>
+    %column = tile.expand(%alpha) <axis = 1> : tensor<4x1xf32>
+    %kept = tile.map mul(%acc, %column) : !s
+    %next = tile.dot(%narrow, %v, %kept) : !s
+    scf.yield %new, %next : !rows, !s
+  }
+  tile.store_box(%d, %total, %lo, %lo)
+} loc("fitted":1:0)
+
+// -----
+
+// Weights that the kernel multiplies by 64 are lifted by 2^2, and may reach 448 / 64 = 2^2.807.
+// CHECK-LABEL: tile.kernel scaled_weights
+// CHECK:      %[[LIMIT:.*]] = tile.constant 2.807355 : f32
+// CHECK:      attn.any_above(%{{.*}}, %[[LIMIT]])
+// CHECK:      tile.constant 2.0 : f32
+// REMARK: rescaling is lazy
+!s = tensor<4x16xf32>
+!rows = tensor<4xf32>
+tile.kernel scaled_weights() {
+^bb0(%d: !tile.descriptor<!s>, %v: tensor<16x16xf8E4M3FN>, %floors: !rows, %init: !s, %lo: i32, %hi: i32, %by: i32):
+  %one = tile.constant 1.0 : f32
+  %max, %total = scf.for %j = %lo to %hi step %by iter_args(%m = %floors, %acc = %init) -> (!rows, !s) : i32 {
+    %s = tile.load_box(%d, %j, %lo) : !s
+    %new, %p, %alpha = attn.softmax(%s, %one, %one, %m) <stale> : !rows, !s, !rows
+    %factor = tile.constant 64.0 : f32
+    %larger = tile.map mul(%p, %factor) : !s
+    %narrow = tile.map cast(%larger) : tensor<4x16xf8E4M3FN>
+    %column = tile.expand(%alpha) <axis = 1> : tensor<4x1xf32>
+    %kept = tile.map mul(%acc, %column) : !s
+    %next = tile.dot(%narrow, %v, %kept) : !s
+    scf.yield %new, %next : !rows, !s
+  }
+  tile.store_box(%d, %total, %lo, %lo)
+} loc("scaled_weights":1:0)
