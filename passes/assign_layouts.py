@@ -159,6 +159,8 @@ class _Assigner(OnDemand[Layout]):
                 return [self._repacking(op)[0]]
             case hw.MmaWaitOp():
                 return [self.home[output] for output in op.outputs]
+            case tile.ReshapeOp() if result == SliceLayout.of(0, _WHOLE_ROWS) and shape_of(op.source)[:-1] == (1,):
+                return [_WHOLE_ROWS]  # each thread has the whole row, and so reads it itself
             case tile.ExpandOp() if result:
                 return [SliceLayout.of(op.axis, result)]
             case tile.ElementwiseOp() | tile.BroadcastOp() | tile.LoadOp() | tile.AtomicOp() | hw.PinOp() if result:
