@@ -1,33 +1,23 @@
 """`attncc.attention` beside FlashAttention-3 and compiled FlexAttention, with its extra memory and host time.
 
-Needs an H100, and `pip install fa3-fwd`. Each case has a process, in which it is compiled beside the others. Then they
-are timed in turn, and the figures are written as JSON after each.
+Needs an H100, and `pip install fa3-fwd`.
 """
 
-import argparse
 import functools
 import itertools
-import json
-import multiprocessing
 import sys
-import time
 import timeit
-import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import config as inductor_config
+from harness import Measure, extra_bytes, main, time_race
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import attncc
-from attncc.cli.bench import environment
 from attncc.cli.compare import max_error, tolerance
 from attncc.library.reference import reference
-from attncc.runtime import timing
 
 DEVICE, BATCH, HEADS, LENGTH, DIM = "cuda", 2, 32, 8192, 128
 SOFTCAP, WINDOW, DOCUMENT = 50.0, 1024, 1000
@@ -35,8 +25,6 @@ PACKED_LENGTHS = (4096, 97, 1500, 512, 3000, 33, 2048, 777, 250, 1024, 2500, 547
 CHECKED_ROWS = 200
 
 Runner = Callable[[], torch.Tensor]
-Measure = Callable[[int], dict[str, Any]]
-"""Takes a case's figures, given the number of sustained rounds. All that it needs has been compiled."""
 
 
 @dataclass
@@ -192,17 +180,7 @@ def race(make: Callable[[], Case]) -> Measure:
         if gap > 2 * tolerance(peer, peer):
             results[name]["failed"] = f"off {right[-1]} by {gap:.3g}"
     runners = {name: case.runners[name] for name in right if "failed" not in results[name]}
-    return functools.partial(time_race, runners, case.scores, results)
-
-
-def time_race(runners: dict[str, Runner], scores: int, results: dict[str, Any], rounds: int) -> dict[str, Any]:
-    for regime, count in (("sustained", rounds), ("burst", 1)):
-        times = timing.race(runners, regime, count)
-        peers = [name for name in times if not name.startswith("attncc")]
-        for name, ms in times.items():
-            speedups = {peer: times[peer] / ms for peer in peers if name not in peers}
-            results[name][regime] = {"ms": ms, "tflops": 4 * DIM * scores / ms / 1e9 or None, "speedup": speedups}
-    return results
+    return functools.partial(time_race, runners, 4 * DIM * case.scores, results)
 
 
 def memory() -> Measure:
@@ -211,11 +189,8 @@ def memory() -> Measure:
     for length in (LENGTH, 16 * LENGTH):
         inputs = randn(*[(1, HEADS, length, DIM)] * 3)
         for name, mask in (("causal", causal_mask), ("documents", document_mask(length))):
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-            size = attncc.attention(*inputs, mask_mod=mask).nbytes
-            extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - size
-            results[f"{name} at {length}"] = {"bytes": extra, "bytes_per_token": extra / length}
+            run = functools.partial(attncc.attention, *inputs, mask_mod=mask)
+            results[f"{name} at {length}"] = extra_bytes(lambda run=run: run().nbytes, length)
     return lambda _: results
 
 
@@ -246,62 +221,5 @@ _RACES = (causal, alibi, softcap, window, documents, packed, causal_512, decodin
 CASES = {make.__name__: functools.partial(race, make) for make in _RACES} | {"memory": memory, "host_time": host_time}
 
 
-@functools.cache
-def prepared(name: str) -> Measure:
-    return CASES[name]()
-
-
-def prepare(name: str) -> None:
-    start = time.monotonic()
-    inductor_config.compile_threads = 1  # a pool of workers takes longer to start than these kernels take to compile
-    prepared(name)
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    print(f"prepared {name} in {time.monotonic() - start:.0f} s", flush=True)
-
-
-def measure(name: str, rounds: int) -> dict[str, Any]:
-    return prepared(name)(rounds)
-
-
-def summary(result: dict[str, Any]) -> str:
-    if "sustained" not in result:
-        return json.dumps(result)
-    first, burst = result["sustained"], result["burst"]
-    ratios = "".join(f"  {x:.3f}x {peer} (burst {burst['speedup'][peer]:.3f}x)" for peer, x in first["speedup"].items())
-    return f"{first['ms']:.3f} ms" + (f"  {first['tflops']:.0f} TFLOP/s" if first["tflops"] else "") + ratios
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; all by default")
-    parser.add_argument("-o", "--output", type=Path, default=Path("benchmarks/results/library.json"))
-    parser.add_argument("--rounds", type=int, default=2, help="of the sustained timing")
-    options = parser.parse_args()
-    if unknown := set(options.cases) - CASES.keys():
-        parser.error(f"there is no case {', '.join(sorted(unknown))}")
-    if not torch.cuda.is_available():
-        parser.error("benchmarks need a GPU, and there is none")
-
-    names, start = options.cases or list(CASES), time.monotonic()
-    workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in names}
-    preparing = {name: worker.submit(prepare, name) for name, worker in workers.items()}
-    record = {**environment(), "cases": {}}
-    wait(preparing.values())
-    print(f"compiled in {time.monotonic() - start:.0f} s", flush=True)
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        try:
-            preparing[name].result()
-            results = workers[name].submit(measure, name, options.rounds).result()
-        except Exception:
-            results = {"case": {"failed": traceback.format_exc()[-1500:]}}
-        record["cases"][name], record["seconds"] = results, time.monotonic() - start
-        options.output.write_text(json.dumps(record, indent=1) + "\n")
-        print(name, *(f"  {candidate:34}{summary(x)}" for candidate, x in results.items()), sep="\n", flush=True)
-    print(f"wrote {options.output} after {record['seconds']:.0f} s")
-    return int(any("failed" in result for results in record["cases"].values() for result in results.values()))
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(CASES, __doc__, __file__))

@@ -3,8 +3,9 @@
 import pytest
 import torch
 from library_support import assert_attention, evaluated, integers, noted, qkv
-from support import assert_close, randn
+from support import randn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import attncc
 from attncc.library.api import make_request
@@ -117,6 +118,20 @@ def test_autocast(compiled, device):
     out = (whole_graph(model, device) if compiled else model)(q.float(), k.float(), v)
     assert out.dtype == torch.bfloat16
     assert torch.equal(out, attncc.attention(q, k, v, causal=True))
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_compiled_gradients_are_the_eager_ones(checkpointed, device):
+    def loss(*inputs):
+        out, lse = checkpoint(with_mods, *inputs, use_reentrant=False) if checkpointed else with_mods(*inputs)
+        return out.float().square().sum() + lse.sum()
+
+    (owner, slopes), inputs = captured(160, 50, device), qkv(160, device=device)
+    leaves = [x.requires_grad_() for x in (*inputs, slopes)]
+    expected = torch.autograd.grad(loss(*inputs, owner, slopes), leaves)
+    actual = torch.autograd.grad(whole_graph(loss, device, dynamic=not checkpointed)(*inputs, owner, slopes), leaves)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    assert all(x.any() for x in actual)
 
 
 def test_a_forward_gradient_raises():

@@ -10,6 +10,7 @@ import pytest
 import torch
 from library_support import integers, poisoned, qkv
 from support import randn
+from torch.nn.attention.flex_attention import create_block_mask
 
 import attncc
 from attncc.cli.compare import max_error
@@ -151,6 +152,17 @@ def test_a_mask_that_reads_a_tensor(searched, thorough):
 
     tiles = dict(mask_mod=attncc.live_tiles(mask_mod, 1, 2, 600, 600, thorough)) if searched else {}
     check(qkv(600, device=thorough), lambda: dict(mask_mod=mask_mod), deterministic=searched, **tiles)
+
+
+@pytest.mark.parametrize("block", [128, (256, 128), 64])
+def test_a_block_mask(block, thorough):
+    def mask_mod(b, h, i, j):
+        return (i >= j) & ((i - j < 150) | (j < 20 * h))
+
+    mask = create_block_mask(mask_mod, None, 2, 600, 600, thorough, BLOCK_SIZE=block)
+    ours = functools.partial(attncc.compat.flex_attention, block_mask=mask, enable_gqa=True, return_lse=True)
+    leaves = qkv(600, device=thorough, kv_heads=1)
+    assert_as_good_as_eager(ours, lambda dtype, *x: reference(*x, mask_mod=mask_mod, dtype=dtype), leaves)
 
 
 def test_unused_slots_of_a_cache_may_hold_nan(thorough):

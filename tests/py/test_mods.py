@@ -7,13 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton.language as tl
-from library_support import assert_attention, check, compilations, evaluated, poisoned, qkv
+from library_support import assert_attention, check, compilations, evaluated, noted, poisoned, qkv
 from support import ROOT, randn
 
 import attncc
 from attncc.cli.main import main
 from attncc.library import plan
+from attncc.library.mods.derivatives import derivatives_for
 from attncc.library.reference import reference
+from attncc.library.unscheduled import unscheduled
 
 INTEGER_OPS = {
     "floor division": lambda i, j: (i - j) // 7 + (i - j) // -5 + torch.div(i - j, 3, rounding_mode="trunc"),
@@ -55,6 +57,48 @@ FLOAT_OPS = {
 def test_float_ops(name, device):
     actual, expected = evaluated(lambda score, b, h, i, j: FLOAT_OPS[name](score), device)
     torch.testing.assert_close(actual, expected.float())
+
+
+def slopes_of(function, device):
+    """A function's derivative at random points, by its translation and by autograd."""
+    text, _, numbers = noted(lambda score, *_: function(score), torch.device(device))
+    x = randn(1, 2, 32, 32, device=device, dtype=torch.float32)
+    exact = x.double().requires_grad_()
+    _differentiate[(2,)](x, numbers, derivatives_for(text, [], ()).score_mod)
+    return x, torch.autograd.grad(function(exact).sum(), exact)[0].float()
+
+
+@unscheduled(warps=4, do_not_specialize=["numbers"])
+def _differentiate(x, numbers, score_mod: tl.constexpr):
+    places = x + tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(places, score_mod(tl.load(places), 0, 0, 0, 0, ((), (), numbers))[1])
+
+
+DERIVED_OPS = FLOAT_OPS | {
+    "inverses": lambda x: (y := x.tanh() * 0.9).asin() + 2 * y.acos() + y.atanh() + y.erfinv() + y.tan() + x.erfc(),
+    "hyperbolas": lambda x: x.sinh() + x.cosh() + x.asinh() + (x * x + 2).acosh() + (x * x + 1).log10(),
+    "pairs": lambda x: x.atan2(y := x * x + 1) + x.hypot(y) + y ** x.sin() + x / y + y % (x + 9) + y.fmod(x + 9) + x**3,
+    "bounds": lambda x: x.clamp(-0.5, 1) + x.clamp(x * x - 1, x.cos()) + x.maximum(x) + x.minimum(-x) + x.fmax(x * x),
+    "choices": lambda x: torch.where(x > 0, x * x, -x) + x.masked_fill(x > 1, 2.0) + torch.rsub(x, x * x, alpha=3),
+    "steps": lambda x: x.floor() + x.sign() + x.div(2, rounding_mode="floor") + x.int() + x.detach() * x,
+    "vectors": lambda x: (y := torch.stack([x, x * x, -x])).amax(0) + y.prod(0) + y.mean(0),
+}
+
+
+@pytest.mark.parametrize("name", DERIVED_OPS)
+def test_derivatives(name, device):
+    torch.testing.assert_close(*slopes_of(DERIVED_OPS[name], device), rtol=1e-5, atol=2e-5)
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, upstream: upstream)
+
+
+@pytest.mark.parametrize(("function", "cause"), [(torch.lgamma, "`lgamma`"), (StraightThrough.apply, "custom")])
+def test_a_derivative_that_is_not_known_raises(function, cause):
+    with pytest.raises(attncc.GradientError, match=cause):
+        slopes_of(function, "cpu")
 
 
 def test_captured_tensors(device):

@@ -125,6 +125,18 @@ def test_a_compiled_model(device):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", CONFIGS)
+def test_gradients_of_a_left_padded_batch(name, device):
+    inputs, gradients = prompt(150, 7, device), []
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"].cumsum(1) < 2, -100)
+    for model in tiny(CONFIGS[name](), device):
+        model(**inputs, labels=labels).loss.backward()
+        gradients.append(torch.cat([x.grad.flatten() for key, x in model.named_parameters() if "attn" in key]))
+    ours, eager, exact = gradients
+    assert max_error(ours, exact) <= 2 * max_error(eager, exact)
+
+
+@pytest.mark.slow
 def test_a_pretrained_model(device):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

@@ -16,6 +16,17 @@ def refuse(reason: str, way_out: str) -> NoReturn:
     raise GradientError(f"attncc's {reason}", way_out=way_out)
 
 
+def gradients(
+    request: Request, results: Results, deterministic: bool, needs_sinks: bool, learned: Sequence[int]
+) -> list[torch.Tensor]:
+    """Those of q, k and v, then of the sinks if they need one, then of the captured tensors that are `learned`."""
+    if request.inputs.page_table is not None:
+        refuse("attention has no backward pass for a paged cache", "train on contiguous or packed keys and values")
+    if (switched_on := torch.are_deterministic_algorithms_enabled()) and learned:
+        warnings.warn("attncc adds up the gradients of a mod's tensors in no fixed order", stacklevel=1)
+    return backward(request, results, Needs(deterministic or switched_on, needs_sinks, tuple(learned)))
+
+
 @torch.library.custom_op("attncc::attention_backward", mutates_args=())
 def _gradients(
     do: torch.Tensor,
@@ -38,14 +49,9 @@ def _gradients(
     list_keys: int,
     deterministic: bool,
 ) -> list[torch.Tensor]:
-    given, switched_on = Inputs(*inputs), torch.are_deterministic_algorithms_enabled()
-    if given.page_table is not None:
-        refuse("attention has no backward pass for a paged cache", "train on contiguous or packed keys and values")
-    if switched_on and learned:
-        warnings.warn("attncc adds up the gradients of a mod's tensors in no fixed order", stacklevel=1)
     options = Options(tape, scale, softcap, before, after, None, list_rows, list_keys)
-    needs = Needs(deterministic or switched_on, needs_sinks, tuple(learned))
-    return backward(Request(given, options, lists, captured, integers, floats), Results(out, lse, do, dlse), needs)
+    request = Request(Inputs(*inputs), options, lists, captured, integers, floats)
+    return gradients(request, Results(out, lse, do, dlse), deterministic, needs_sinks, learned)
 
 
 @_gradients.register_fake
@@ -79,5 +85,5 @@ def differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None) 
     learned = dict(zip(ctx.learned, rest, strict=True))
     # PyTorch takes an empty list of numbers for one of tensors, and leaves out an argument that has its default.
     others = [[] if isinstance(x, list) and not x else None for x in ctx.others]
-    gradients = *dinputs, [None] * len(lists), [learned.get(index) for index in range(len(captured))], *others
-    return gradients[: len(ctx.needs_input_grad)]
+    every = *dinputs, [None] * len(lists), [learned.get(index) for index in range(len(captured))], *others
+    return every[: len(ctx.needs_input_grad)]

@@ -5,7 +5,7 @@ This is forward mode, since a mod has few inputs, and since the side of a `where
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from triton.runtime.jit import JITFunction
@@ -14,7 +14,7 @@ from attncc.errors import GradientError
 from attncc.library.mods.expression import Call, Element, Node, apply, constant, in_order, where
 from attncc.library.mods.helpers import define_helper, new_score_of
 from attncc.library.mods.replay import Replay, TensorType
-from attncc.library.mods.tape import INDICES, SCORE
+from attncc.library.mods.tape import INDICES, SCORE, UNTRACKED
 
 _ZERO, _ONE = constant(0, "float32"), constant(1, "float32")
 _ERF = f"{2 / math.sqrt(math.pi)} * tl.exp(-{{x}} * {{x}})"
@@ -22,7 +22,7 @@ _LARGER = "tl.where({x} == {y}, 0.5, tl.where({x} > {y}, 1.0, 0.0))"
 _SMALLER = "tl.where({x} == {y}, 0.5, tl.where({x} < {y}, 1.0, 0.0))"
 
 _PARTIALS: dict[str, Sequence[str]] = {
-    **dict.fromkeys(("sign", "floor", "ceil", "trunc", "round", "floor_divide", "detach"), ()),
+    **dict.fromkeys(("sign", "floor", "ceil", "trunc", "round", "floor_divide", "detach", UNTRACKED), ()),
     "convert": ["1"],
     "add": ["1", "1"],
     "sub": ["1", "-1.0"],
@@ -101,11 +101,11 @@ def _term(node: Node, call: Call, index: int, tangent: Node) -> Node | None:
     return _times(tangent, spelt(_PARTIALS[call.name][index])) if _PARTIALS[call.name] else None
 
 
-def _derivative(graph: Sequence[Node], is_variable: Callable[[Node], bool]) -> Node | None:
+def _derivative(graph: Sequence[Node], variable: Collection[Node]) -> Node | None:
     """That of the graph's last node, or None if it does not depend on the variable."""
     tangents: dict[Node, Node] = {}
     for node in graph:
-        if is_variable(node):
+        if node in variable:
             tangents[node] = _ONE
         elif isinstance(call := node.origin, Call):
             terms = (_term(node, call, index, tangents[x]) for index, x in enumerate(call.args) if x in tangents)
@@ -128,13 +128,18 @@ def derivatives_for(text: str, tensors: Sequence[TensorType], learned: Sequence[
     if result is None:
         return Derivatives()
     graph = in_order(result, lambda node: node.origin.args if isinstance(node.origin, Call) else ())
-    slope = _derivative(graph, lambda node: node.template == SCORE and node.origin is None) or _ZERO
+    for node in graph:
+        is_hidden = isinstance(node.origin, Call) and node.origin.name == UNTRACKED
+        if is_hidden and (SCORE in node.inputs or (learned and node.loaded_by)):
+            message = "`score_mod` computes under `no_grad` or in a custom `autograd.Function`, which hides its slope"
+            raise GradientError(message, way_out="write it with plain torch ops, and use `detach` to stop a gradient")
+    slope = _derivative(graph, {node for node in graph if node.template == SCORE and not node.origin}) or _ZERO
     terms = []
     for node in graph:
-        if isinstance(read := node.origin, Element) and read.tensor in learned:
-            if derivative := _derivative(graph, lambda other, node=node: other is node):
-                gradient = Node(f"gradients[{learned.index(read.tensor)}]", (), "int64")
-                terms.append(apply("({0}, {1}, {2})", gradient, read.offset, derivative))
+        read = node.origin
+        if isinstance(read, Element) and read.tensor in learned and (derivative := _derivative(graph, {node})):
+            gradient = Node(f"gradients[{learned.index(read.tensor)}]", (), "int64")
+            terms.append(apply("({0}, {1}, {2})", gradient, read.offset, derivative))
     listed = terms and apply(f"({''.join(f'{{{index}}}, ' for index in range(len(terms)))})", *terms)
     return Derivatives(
         define_helper("sloped_score_mod", (SCORE, *INDICES), apply("({0}, {1})", result, slope)),

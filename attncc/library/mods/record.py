@@ -195,6 +195,10 @@ class _DynamoTape(Tape):
         return result
 
     def run(self, mod: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Inside a checkpoint, Dynamo would take entering the mode for a side effect, although it is left again."""
+        return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(self._divert, mod, args)
+
+    def _divert(self, mod: Callable[..., Any], args: Sequence[Any]) -> Any:
         with _Diverting(self):
             return mod(*args)
 

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from attncc.errors import ModError, SourceLine
 from attncc.library.mods import expression, rules
 from attncc.library.mods.expression import Node, cast, constant, kind_of
-from attncc.library.mods.tape import INDICES, SCORE
+from attncc.library.mods.tape import INDICES, SCORE, UNTRACKED
 
 TensorType = tuple[torch.dtype, Sequence[int]]
 
@@ -79,6 +79,16 @@ def _each(function: Callable[..., Node], *arrays: Any) -> np.ndarray:
 
 def _noting(name: str, rule: Callable[..., Node]) -> Callable[..., Node]:
     return lambda *args: expression.result_of(name, rule(*args), *args)
+
+
+def _marked(name: str, value: Any) -> Any:
+    """The same value, as the result of an op that changes only its derivative."""
+    if not isinstance(value, Symbolic) or not value.dtype.is_floating_point:
+        return value
+    marked = Symbolic.lazy(value.dtype, value.shape, lambda: _each(_noting(name, lambda x: x), value.make_nodes()))
+    if pick := value.pick:
+        marked.pick = lambda picks: _marked(name, pick(picks))
+    return marked
 
 
 def _check_size(shape: Sequence[int]) -> None:
@@ -190,7 +200,7 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name in _FILLS:
         return _sample(func, args, kwargs)
     if name == "detach":
-        return Symbolic.of(args[0].dtype, _each(_noting(name, lambda x: x), nodes_of(args[0], args[0].dtype)))
+        return _marked(name, args[0])
     if name in _MOVES and not any(isinstance(arg, torch.dtype) for arg in args):
         return _moved(func, args, kwargs)
     if name == "_to_copy":
@@ -252,9 +262,10 @@ class Replay:
         return value
 
     def _run_line(self, symbol: str, source: str, place: SourceLine | None) -> None:
-        name = source.partition("(")[0].rpartition(".")[2].strip("_")
+        name = source.removeprefix(f"{UNTRACKED}(").partition("(")[0].rpartition(".")[2].strip("_")
         try:
-            self.values[symbol] = eval(source, {"__builtins__": _SPELLINGS}, self.values)
+            scope = {"__builtins__": _SPELLINGS, UNTRACKED: functools.partial(_marked, UNTRACKED)}
+            self.values[symbol] = eval(source, scope, self.values)
         except NotImplementedError as error:
             way_out = "use elementwise ops, or compute a table beforehand and index it in the mod"
             raise ModError(f"a mod cannot use `{name}` {error}".strip(), place, way_out) from None

@@ -19,6 +19,8 @@ MaskMod = Callable[[Any, Any, Any, Any], Any]
 
 INDICES = ("b", "h", "q_idx", "kv_idx")
 SCORE, NEW_SCORE, KEEP = "score", "new_score", "keep"
+UNTRACKED = "untracked"
+"""A function that passes a value through, to say that the mod has computed it behind autograd's back."""
 
 _NOT_THE_USERS = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
 _NAMESPACES = {"torch.Tensor": torch.Tensor, "torch": torch, "torch.nn.functional": torch.nn.functional}
@@ -70,6 +72,7 @@ class Tape:
 
     def __init__(self, device: torch.device, locate: bool = False):
         self.device, self.locate = device, locate
+        self.tracking = torch.is_grad_enabled()
         self.lines: list[str] = []
         self.places: list[SourceLine | None] = []
         """With `locate`, the user's line for each of ours. That takes time, so it is only done for an error."""
@@ -105,7 +108,8 @@ class Tape:
 
     def note(self, expression: str) -> Any:
         symbol = f"v{len(self.lines)}"
-        self.lines.append(f"{symbol} = {expression}")
+        hidden = self.tracking and not torch.is_grad_enabled()
+        self.lines.append(f"{symbol} = {UNTRACKED}({expression})" if hidden else f"{symbol} = {expression}")
         if self.locate:
             self.places.append(users_line())
         return self.stand_in(symbol)

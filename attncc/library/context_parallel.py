@@ -1,0 +1,173 @@
+"""Attention on a sequence that is shared out between processes. Keys and values go round a ring.
+
+No process ever holds more than its own shard and the two that are passing, in either pass.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from attncc.errors import LaunchError
+from attncc.library.api import band_of, check_ranks, make_request
+from attncc.library.backward.autograd import gradients
+from attncc.library.backward.run import Results
+from attncc.library.forward import forward
+from attncc.library.mods.tape import MaskMod, ScoreMod
+from attncc.library.request import Inputs, Request, require
+
+Tensors = Sequence[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class _Ring:
+    group: Any
+    kv_lengths: list[int]
+    """Of each rank's shard."""
+
+    def owner(self, step: int) -> int:
+        """The rank whose keys this one holds at a step."""
+        return (dist.get_rank(self.group) - step) % len(self.kv_lengths)
+
+    def pass_on(self, tensors: Tensors, step: int) -> tuple[Tensors, list[Any]]:
+        """Start to send what this rank holds at a step. Returns what it will hold next, and the work to wait for."""
+        if len(self.kv_lengths) == 1:
+            return tensors, []
+        length = self.kv_lengths[self.owner(step + 1)]
+        coming = [x.new_empty(*x.shape[:2], length, x.shape[3]) for x in tensors]
+        ops = [
+            dist.P2POp(op, x, group=self.group, group_peer=self.owner(distance))
+            for op, own, distance in ((dist.isend, [x.contiguous() for x in tensors], -1), (dist.irecv, coming, 1))
+            for x in own
+            if x.numel()
+        ]
+        return coming, dist.batch_isend_irecv(ops) if ops else []
+
+    def circulate(self, *tensors: torch.Tensor) -> Iterator[Tensors]:
+        """Each rank's tensors in turn. The next travel while the caller works."""
+        held = tensors
+        for step in range(len(self.kv_lengths) - 1):
+            transfer = self.pass_on(held, step)
+            yield held
+            held = _arrived(*transfer)
+        yield held
+
+
+def _arrived(tensors: Tensors, works: list[Any]) -> Tensors:
+    for work in works:
+        work.wait()
+    return tensors
+
+
+def _merged(first: Tensors, second: Tensors) -> Tensors:
+    """The output and the LSE over two sets of keys, in float32."""
+    lse = torch.logaddexp(first[1], second[1])
+    finite = lse.masked_fill(lse == -math.inf, 0)
+    return first[0] * (first[1] - finite).exp()[..., None] + second[0] * (second[1] - finite).exp()[..., None], lse
+
+
+class _RingAttention(torch.autograd.Function):
+    """`steps` has a request for each shard of keys, less its tensors, or None if these queries see none of them."""
+
+    @staticmethod
+    def forward(ctx: Any, ring: _Ring, steps: Sequence[Request | None], deterministic: bool, *tensors: Any) -> Any:
+        (q, k, v, sinks, *captured), total = tensors, None
+        for step, (keys, request) in enumerate(zip(ring.circulate(k, v), steps, strict=True)):
+            if request is not None:
+                part = forward(request._replace(inputs=Inputs(q, *keys, None if step else sinks), captured=captured))
+                total = part if total is None else _merged(total, part)
+        assert total is not None
+        out, lse = total[0].to(q.dtype), total[1]
+        ctx.save_for_backward(out, lse, *tensors)
+        ctx.ring, ctx.steps, ctx.deterministic = ring, steps, deterministic
+        return out, lse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
+        """With the whole row's output and LSE, each shard's share of the gradients needs only that shard."""
+        out, lse, *tensors = ctx.saved_tensors
+        (q, k, v, sinks, *captured), ring, needed = tensors, ctx.ring, ctx.needs_input_grad[3:]
+        learned, results = [i for i, needs in enumerate(needed[4:]) if needs], Results(out, lse, *upstream)
+        places = [0, 1, 2, *(place for place in range(3, len(tensors)) if needed[place])]
+        sums = {place: torch.zeros_like(tensors[place], dtype=torch.float32) for place in places}
+        transfer = (sums[1], sums[2]), []
+        for step, (keys, request) in enumerate(zip(ring.circulate(k, v), ctx.steps, strict=True)):
+            shares: Tensors = ()
+            if request is not None:
+                request = request._replace(inputs=Inputs(q, *keys, sinks), captured=captured)
+                shares = gradients(request, results, ctx.deterministic, needed[3], learned)
+            sums[1], sums[2] = _arrived(*transfer)  # dK and dV follow their keys round the ring, and home
+            for place, share in zip(places, shares, strict=False):
+                if place != 3 or not step:
+                    sums[place] += share
+            transfer = ring.pass_on((sums[1], sums[2]), step)
+        sums[1], sums[2] = _arrived(*transfer)
+        return None, None, None, *(sums[i].to(x.dtype) if i in sums else None for i, x in enumerate(tensors))
+
+
+def _lengths(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: Any) -> tuple[list[int], list[int]]:
+    """Of every rank's queries and keys. If the shapes do not fit together, every rank raises."""
+    own = torch.tensor([q.shape, k.shape, v.shape], device=q.device)
+    gathered = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(gathered, own, group)
+    shapes = torch.stack(gathered).cpu()
+    others = shapes[..., [0, 1, 3]]
+    fit = (others == others[0]).all() and (shapes[:, 1, 2] == shapes[:, 2, 2]).all()
+    require(fit, f"the ranks' shards may differ only in length, but q, k and v have the shapes {shapes.tolist()}")
+    return shapes[:, 0, 2].tolist(), shapes[:, 1, 2].tolist()
+
+
+def _at(mod: Any, first_query: int, first_key: int) -> Any:
+    """The mod for a pair of shards."""
+    if not callable(mod):
+        return mod
+    return lambda *args: mod(*args[:-2], args[-2] + first_query, args[-1] + first_key)
+
+
+def context_parallel_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    group: Any = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+) -> Any:
+    """`attention` for this rank's queries, where the ranks of `group` hold consecutive shards of the sequence.
+
+    Mods, `causal` and `window` see positions in the whole sequence. Every rank must make the call, and run its
+    backward pass. The gradients of `sinks` and of captured tensors are this rank's share: sum them over the ranks.
+    """
+    if not dist.is_available() or not dist.is_initialized():
+        raise LaunchError("there is no process group", way_out="call torch.distributed.init_process_group first")
+    check_ranks("[batch, heads, length, dim]", q=q, k=k, v=v)
+    require(mask_mod is None or callable(mask_mod), "`mask_mod` must be a function: live tiles cannot be shared out")
+    (q_lengths, kv_lengths), (before, after) = _lengths(q, k, v, group), band_of(causal, window)
+    ring, requests = _Ring(group, kv_lengths), []
+    first_query, first_keys = sum(q_lengths[: ring.owner(0)]), [0, *itertools.accumulate(kv_lengths)]
+    for owner in map(ring.owner, range(len(kv_lengths))):
+        # How far this shard's last query lies beyond that shard's last key.
+        lead = first_query + q.shape[2] + sum(kv_lengths) - sum(q_lengths) - first_keys[owner + 1]
+        band = None if before is None else before - lead, None if after is None else after + lead
+        hidden = (band[0] is not None and band[0] <= -q.shape[2]) or (
+            band[1] is not None and band[1] <= -kv_lengths[owner]
+        )
+        mods = (_at(mod, first_query, first_keys[owner]) for mod in (score_mod, mask_mod))
+        requests.append(
+            None if hidden and requests else make_request(Inputs(q, k, v, sinks), band, scale, softcap, *mods)
+        )
+    steps = [request and request._replace(inputs=None, captured=()) for request in requests]
+    out, lse = _RingAttention.apply(ring, steps, deterministic, *requests[0].inputs[:4], *requests[0].captured)  # pyright: ignore
+    return (out, lse) if return_lse else out
