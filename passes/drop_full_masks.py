@@ -1,4 +1,5 @@
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
@@ -6,7 +7,7 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
-from attncc.dialects.control import defined_in, defining_op, find, inputs_of, replace, terminator
+from attncc.dialects.control import defined_in, defining_op, find, inputs_of, replace, terminator, users
 from attncc.dialects.types import is_float, is_tile
 from attncc.passes.analysis.intervals import Intervals, masks_in
 from attncc.passes.analysis.match import number, operands, unbroadcast
@@ -39,25 +40,39 @@ class DropFullMasksPass(KernelPass):
 
     def run(self, kernel: tile.KernelOp) -> None:
         branches: list[Operation] = []
-        for op in masks_in(kernel):
-            keep, x, _ = op.args
-            if not (in_loop(op) and is_float(x) and x.type == op.result.type):
-                continue
-            whole = _holds_everywhere(Builder.before(op), keep)
+        selects = [
+            op for op in masks_in(kernel) if in_loop(op) and is_float(x := op.args[1]) and x.type == op.result.type
+        ]
+        for group in _by_mask(selects):
+            last, unmasked = group[-1], [op.args[1] for op in group]
+            whole = _holds_everywhere(b := Builder.before(last), last.args[0])
             if number(whole) == 0:
-                self.remark(op, "the mask is not index arithmetic alone, so it is applied to every tile", applied=False)
+                self.remark(last, "the mask is not index arithmetic alone, so it is applied to every tile", False)
                 continue
 
-            self.remark(op, "the mask is applied only to tiles that it may cut")
-            (result,) = Builder.before(op).if_(
-                named(whole, "whole"), lambda _, x=x: [x], lambda b, op=op: _apply(b, op)
-            )
-            replace(op, [named(result, op.result.name_hint)])
-            branches.append(defining_op(result))
+            self.remark(last, "the mask is applied only to tiles that it may cut")
+            results = b.if_(named(whole, "whole"), lambda _, xs=unmasked: xs, functools.partial(_apply, selects=group))
+            for op, result in zip(group, results, strict=True):
+                replace(op, [named(result, op.result.name_hint)])
+            branches.append(defining_op(results[0]))
         tidy(kernel)
         for branch in reversed(find(kernel, scf.IfOp)):
-            if branch in branches:
+            if branch in branches and len(branch.results) == 1:
                 _share_branch(branch)
+
+
+def _by_mask(selects: Sequence[tile.MapOp]) -> list[list[tile.MapOp]]:
+    """Selects that apply one mask share a branch, if none is needed before the last."""
+    groups: list[list[tile.MapOp]] = []
+    for op in selects:
+        earlier = groups[-1] if groups else []
+        if earlier and (earlier[0].args[0], earlier[0].parent) == (op.args[0], op.parent) and op.parent:
+            readers = (op.parent.find_ancestor_op_in_block(user) for other in earlier for user in users(other.result))
+            if all(reader and op.is_before_in_block(reader) for reader in readers):
+                earlier.append(op)
+                continue
+        groups.append([op])
+    return groups
 
 
 def _holds_everywhere(b: Builder, mask: SSAValue) -> SSAValue:
@@ -74,24 +89,24 @@ def _terms(mask: SSAValue) -> list[tuple[SSAValue, Values]]:
     return [(mask, [])]
 
 
-def _apply(b: Builder, select: tile.MapOp) -> Values:
+def _apply(b: Builder, selects: Sequence[tile.MapOp]) -> Values:
     """A tile is seldom cut by more than one of a mask's terms, so each is skipped where it holds."""
-    keep, x, fill = select.args
+    last, values = selects[-1], [select.args[1] for select in selects]
 
-    def by(b: Builder, term: SSAValue, x: SSAValue) -> Values:
-        keep = recompute(b, term, {}, functools.partial(_is_repeatable, select))
+    def by(b: Builder, term: SSAValue, values: Values) -> Values:
+        keep = recompute(b, term, {}, functools.partial(_is_repeatable, last))
         if not any(isinstance(op, tile.LoadOp) for op in b.block.ops):  # an address must stay plainly contiguous
             for op in list(b.block.ops):
-                _add_lane_first(op, select.parent_op())
-        return b.like(select, [keep, x, fill]).results
+                _add_lane_first(op, last.parent_op())
+        return [b.like(select, [keep, x, select.args[2]]).result for select, x in zip(selects, values, strict=True)]
 
-    terms = _terms(keep)
+    terms = _terms(last.args[0])
     if not 1 < len(terms) <= _MOST_TERMS:
-        return by(b, keep, x)
+        return by(b, last.args[0], values)
     for term, scalars in terms:
         holds = functools.reduce(functools.partial(b.map, "or"), scalars, _holds_everywhere(b, term))
-        (x,) = b.if_(holds, lambda _, x=x: [x], functools.partial(by, term=term, x=x))
-    return [x]
+        values = b.if_(holds, lambda _, values=values: values, functools.partial(by, term=term, values=values))
+    return values
 
 
 def _add_lane_first(op: Operation, loop: Operation | None) -> None:
@@ -133,7 +148,9 @@ def _share_branch(masking: scf.IfOp) -> None:
 def _is_repeatable(select: Operation, op: Operation) -> bool:
     """Index arithmetic on tiles, and the loads that feed it if no write comes between."""
     if isinstance(op, tile.LoadOp):
-        loop = select.parent_op()
-        return is_tile(op.result) and loop is not None and op.parent is select.parent and not first_effect(loop)
+        following = op.next_op
+        while following is not None and following is not select and not first_effect(following):
+            following = following.next_op
+        return is_tile(op.result) and following is select
     cheap = isinstance(op, tile.MapOp | tile.RangeOp | tile.ExpandOp | tile.BroadcastOp)
     return cheap and is_tile(op.results[0]) and not is_float(op.results[0])

@@ -138,7 +138,7 @@ class _Splitter(OnDemand[Axis]):
             return value
         assert isinstance(value, OpResult)
         op = value.op
-        if isinstance(op, tile.DotOp) and form is not None:
+        if isinstance(op, tile.DotOp) and form is not None and form == self.row_axes[value]:
             if (size := shape_of(value)[form]) < self.parts * (8 if form else self.min_rows):
                 raise DeclinedError(op, f"{size} {'columns' if form else 'rows'} are too few to split")
             return self._multiply(op, form)

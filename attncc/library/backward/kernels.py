@@ -16,26 +16,27 @@ from attncc.library.arguments import Constant, Value, Work, helper
 from attncc.library.backward import scatter
 from attncc.library.backward import tiles as at
 from attncc.library.backward.arguments import Scalars, Tensors
-from attncc.library.kernels import _FAR, NEVER, UNSPECIALISED, _tanh
+from attncc.library.kernels import _FAR, UNSPECIALISED, _tanh
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @helper
-def _kept(n: Scalars, work: Work, whole: Value, place: Value, score_mod: Value, mask_mod: Value) -> Value:
-    """`place` is what a `mask_mod` is given."""
-    _, _, q_idx, kv_idx, _ = place
-    keep = tiles.in_band(n, work, q_idx, kv_idx)
+def _kept(keep: Value, work: Work, whole: Value, place: Value, score_mod: Value, mask_mod: Value) -> Value:
+    """What is left of the band `keep`. `place` is what a `mask_mod` is given."""
     if score_mod is not None:  # rows past the end are zeros, which only a mod can turn into NaN
-        keep &= q_idx < work.q_len
+        keep &= place[2] < work.q_len
     if mask_mod is not None:
         keep &= whole | mask_mod(*place)
     return keep
 
 
 @helper
-def _weights(s: Value, lse: Value, keep: Value, n: Scalars, place: Value, score_mod: Value) -> Value:
-    """From the products `q . k`: P, P times the slope of the cap and the mod, and the score that the mod is given."""
+def _weights(s: Value, lse: Value, n: Scalars, place: Value, score_mod: Value) -> Value:
+    """From the products `q . k`: P, the slope of the cap and the mod, and the score that the mod is given.
+
+    Masks come afterwards, since neither P nor the slope need be finite where a score is hidden.
+    """
     unit, slope = n.scale, 1.0
     if n.softcap is not None:
         s, unit = _tanh(s * (n.scale / n.softcap)), n.softcap
@@ -45,10 +46,8 @@ def _weights(s: Value, lse: Value, keep: Value, n: Scalars, place: Value, score_
         exponent = s * (unit * LOG2_E) - lse
     else:
         modded, factor = score_mod(score, *place)
-        exponent = tl.broadcast_to(modded, s.shape) * LOG2_E - lse
-        slope *= tl.where(keep, factor, 0.0) if len(factor.shape) > 0 else factor
-    p = tl.exp2(tl.where(keep, exponent, NEVER))
-    return p, p * slope, score
+        exponent, slope = tl.broadcast_to(modded, s.shape) * LOG2_E - lse, slope * factor
+    return tl.exp2(exponent), slope, score
 
 
 @helper
@@ -87,11 +86,14 @@ def _over_queries(
         q, lse = queries.load([start, 0]), at.describe_statistic(t.lse + head, n, T.rows).load([column + start])
         do, delta = upstream.load([start, 0]), at.describe_statistic(t.delta + head, n, T.rows).load([column + start])
         s, dp = tl.dot(k, q.T), tl.dot(v, do.T)
-        keep = _kept(n, work, whole, (work.b, h, q_idx, kv_idx, captured), score_mod, mask_mod)
+        keep = at.sees(n, work, q_idx, kv_idx)
+        keep = _kept(keep, work, whole, (work.b, h, q_idx, kv_idx, captured), score_mod, mask_mod)
         place = work.b, h, q_idx, tl.minimum(kv_idx, start + _FAR), captured
-        p, sloped, _ = _weights(s, lse[None, :], keep, n, place, score_mod)
-        ds = (sloped * (dp - delta[None, :])).to(q.dtype)
-        dv, dk = tl.dot(p.to(do.dtype), do, dv), tl.dot(ds, q, dk)
+        p, slope, _ = _weights(s, lse[None, :], n, place, score_mod)
+        ds = p * (dp - delta[None, :]) * slope
+        p, ds = tl.where(keep, p, 0.0), tl.where(keep, ds, 0.0)
+        p, ds = p.to(q.dtype), ds.to(q.dtype)
+        dv, dk = tl.dot(p, do, dv), tl.dot(ds, q, dk)
         if t.dq is not None:
             at.of_queries(t.dq, n.dq, work, h, T.rows, T.head_dim).atomic_add([start, 0], tl.dot(ds.T, k))
     return dk, dv
@@ -168,12 +170,14 @@ def by_queries(
         kv_idx = start + tl.arange(0, T.keys)[None, :]
         k = keys.load([start, 0])
         s, dp = tl.dot(q, k.T), tl.dot(do, values.load([start, 0]).T)
-        keep = _kept(n, work, whole, (work.b, h, rows[:, None], kv_idx, captured), score_mod, mask_mod)
+        keep = tiles.in_band(n, work, rows[:, None], kv_idx)
+        keep = _kept(keep, work, whole, (work.b, h, rows[:, None], kv_idx, captured), score_mod, mask_mod)
         place = work.b, h, tl.minimum(rows[:, None], start + _FAR), kv_idx, captured
-        p, sloped, score = _weights(s, lse, keep, n, place, score_mod)
-        dq = tl.dot((sloped * (dp - delta)).to(k.dtype), k, dq)
+        p, slope, score = _weights(s, lse, n, place, score_mod)
+        ds = p * (dp - delta)
+        dq = tl.dot(tl.where(keep, ds * slope, 0.0).to(k.dtype), k, dq)
         if terms is not None:
-            sums = scatter.add(terms(t.dcaptured, score, *place), p * (dp - delta), sums)
+            sums = scatter.add(terms(t.dcaptured, score, *place), tl.where(keep, ds, 0.0), sums)
 
     at.of_queries(t.dq, n.dq, work, h, T.rows, T.head_dim).store(corner, (dq * n.scale).to(q.dtype))
     scatter.finish(layout, sums)

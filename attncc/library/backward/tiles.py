@@ -30,6 +30,17 @@ def band_of_keys(n: Scalars, work: Work, ROWS: Constant, KEYS: Constant) -> Valu
 
 
 @helper
+def sees(n: Scalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
+    """`tiles.in_band`, solved for the query. Arithmetic on a tile's columns would take a register for each."""
+    facing, keep = kv_idx - (work.kv_len - work.q_len), kv_idx < work.kv_len
+    if n.after is not None:
+        keep &= q_idx >= facing - n.after
+    if n.before is not None:
+        keep &= q_idx <= facing + n.before
+    return keep
+
+
+@helper
 def of_queries(x: Value, strides: Strides, work: Work, h: Value, ROWS: Constant, DIM: Constant) -> Value:
     return tiles.describe(tiles.address(x, strides, work.b, h, work.q_start), strides, work.q_len, ROWS, DIM)
 
