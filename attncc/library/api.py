@@ -2,12 +2,13 @@
 
 import operator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from attncc.errors import LaunchError, ModError
 from attncc.library import ops
+from attncc.library.fp8 import ops as fp8
 from attncc.library.mods.record import explain_error, mask_facts, record
 from attncc.library.mods.tape import MaskMod, ScoreMod, Tape
 from attncc.library.request import BLOCK, Inputs, Options, Request
@@ -67,6 +68,10 @@ def attention(
     page_table: torch.Tensor | None = None,
     splits: int | None = None,
     deterministic: bool = False,
+    precision: Literal["fp8"] | None = None,
+    q_scale: torch.Tensor | float | None = None,
+    k_scale: torch.Tensor | float | None = None,
+    v_scale: torch.Tensor | float | None = None,
 ) -> Any:
     """Softmax attention on [batch, heads, length, dim] tensors. Returns the output, and with `return_lse` the LSE too.
 
@@ -79,11 +84,16 @@ def attention(
 
     Gradients reach q, k, v, `sinks` and the tensors that `score_mod` reads. With `deterministic`, those of q, k and v
     are the same in every run, and take longer.
+
+    `precision="fp8"` quantises the inputs and multiplies in FP8, with no gradient. An input that is float8_e4m3fn
+    already stands for itself times its scale: a number, or one per [batch, heads] or [batch, heads, 128 rows].
     """
     check_ranks("[batch, heads, length, dim]", q=q, k=k, v=v)
     splits = None if splits is None else _whole("splits", splits, 1)
     inputs = Inputs(q, k, v, sinks, kv_lengths, page_table)
-    out, lse = attend(inputs, band_of(causal, window), scale, softcap, score_mod, mask_mod, splits, deterministic)
+    scales = (q_scale, k_scale, v_scale)
+    band, fp8_scales = band_of(causal, window), scales if fp8.is_wanted(precision, inputs, scales) else None
+    out, lse = attend(inputs, band, scale, softcap, score_mod, mask_mod, splits, deterministic, fp8_scales)
     return (out, lse) if return_lse else out
 
 
@@ -163,7 +173,7 @@ def make_request(
             raise LaunchError(f"`{name}` must be a Python number, not a {type(x).__name__}")
     lists, block, tape = [], (BLOCK, BLOCK), None
     if torch.is_autocast_enabled(kind := "cuda" if inputs.q.is_cuda else "cpu"):
-        q, k, v = [x.to(torch.get_autocast_dtype(kind)) for x in inputs[:3]]
+        q, k, v = [x if x.element_size() == 1 else x.to(torch.get_autocast_dtype(kind)) for x in inputs[:3]]
         inputs = Inputs(q, k, v, *inputs[3:])
     if isinstance(mask_mod, LiveTiles):
         if inputs.q_offsets is not None:
@@ -186,12 +196,13 @@ def attend(
     mask_mod: MaskMod | LiveTiles | None,
     splits: int | None = None,
     deterministic: bool = False,
+    fp8_scales: tuple[fp8.Scale, ...] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if deterministic not in (False, True):
         raise LaunchError(f"`deterministic` must be True or False, not {deterministic!r}")
     try:
         request = make_request(inputs, band, scale, softcap, score_mod, mask_mod, splits)
-        return ops.attention(request, bool(deterministic))
+        return ops.attention(request, bool(deterministic)) if fp8_scales is None else fp8.attention(request, fp8_scales)
     except ModError as error:
         mask = mask_mod.mask_mod if isinstance(mask_mod, LiveTiles) else mask_mod
         raise explain_error(error, score_mod, mask, inputs.q.device) from None

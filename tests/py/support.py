@@ -21,6 +21,7 @@ from attncc.simulator.settings import Settings
 from attncc.target import SM90
 
 ROOT = Path(__file__).parents[2]
+E4M3 = torch.float8_e4m3fn
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.py"))
 
 
@@ -67,9 +68,10 @@ def assert_close(actual, expected, narrowest=None, ulps=1.0):
 
 def assert_matches_reference(name, made):
     first = made.outputs[0]
+    narrowest = next((x.dtype for x in made.inputs.values() if getattr(x, "dtype", None) == E4M3), first.dtype)
     for actual, expected in zip(made.outputs, example(name).reference(made.inputs), strict=True):
         if actual.ndim == first.ndim:
-            assert_close(actual, expected, first.dtype)
+            assert_close(actual, expected, narrowest)
         else:  # row statistics never pass through 16 bits
             assert_close(actual, expected, ulps=100)
 

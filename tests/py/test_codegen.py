@@ -23,7 +23,7 @@ def main_loops(sass):
     jumps = [(int(m[1], 16), at) for at, text in code if (m := re.search(r"BRA .*0x([0-9a-f]+)", text))]
     loops = {(a, b): "\n".join(text for at, text in code if a <= at <= b) for a, b in jumps if a < b}
     # A barrier wait retries from a stub at the end of the code, and jumps back from there. That is no loop.
-    loops = {span: text for span, text in loops.items() if "HGMMA" in text and "EXIT" not in text}
+    loops = {span: text for span, text in loops.items() if "GMMA" in text and "EXIT" not in text}
     return [text for (a, b), text in loops.items() if not any(a <= c and d <= b and (c, d) != (a, b) for c, d in loops)]
 
 
@@ -57,8 +57,8 @@ def test_the_causal_kernel_has_every_stage(dtype):
 def test_sm100_multiplies_into_tensor_memory(name):
     kernel = compiled(name, "sm100")
     assert ".target sm_100a" in kernel.ptx
-    assert "UTCHMMA" in kernel.sass
-    assert "HGMMA" not in kernel.sass
+    assert re.search("UTC[HQ]MMA", kernel.sass)
+    assert "GMMA" not in kernel.sass
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
