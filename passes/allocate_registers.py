@@ -1,6 +1,7 @@
 import math
 from dataclasses import dataclass
 
+from xdsl.dialects.builtin import i32
 from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile, tmem
@@ -81,11 +82,12 @@ def _helper_need(role: pipe.RoleOp) -> int:
 
 
 def _keep_to_itself(kernel: tile.KernelOp, role: pipe.RoleOp) -> None:
-    """LLVM would compute what the roles share of the grid once, and keep it through all of them.
+    """LLVM would compute what the roles share of the grid and the sizes once, and keep it through all of them.
 
-    Issuing matmuls into tensor memory takes every uniform register, so that would be spilled.
+    Issuing matmuls into tensor memory takes every uniform register, so that would be spilled. A pin would hide
+    a divisor from the back end.
     """
-    sizes = [value for value in kernel.body.block.args if kernel.source(value)[0] == "grid"]
+    sizes = [value for value in kernel.body.block.args if value.type == i32 and kernel.divisor(value) == 1]
     for value in (*sizes, *(op.result for op in find(role, tile.GridOp))):
         uses = {use for use in value.uses if role.is_ancestor(use.operation)}
         b = Builder.at_start(role.body.block) if value in sizes else Builder.after_definition(value)

@@ -73,12 +73,8 @@ class _Stream:
         """What must be done before the next put: reads of what it may overwrite, and pins."""
         self.anchors: list[Operation] = []
         """The ops that need a streamed tile whole."""
-        self.branches: list[scf.IfOp] = []
-        """Those that are taken again for each piece."""
         for op in filter(self._needs, block.ops):
-            if isinstance(op, scf.IfOp) and self._is_crowded(op):
-                self.branches.append(op)
-            elif not (_keeps_columns(op) and _is_wide(op.results[0])):
+            if not ((_keeps_columns(op) or self._is_plain_branch(op)) and _is_wide(op.results[0])):
                 self.anchors.append(op)
                 self.joined.update({result: result for result in op.results})
             elif isinstance(op, hw.PinOp):
@@ -88,12 +84,10 @@ class _Stream:
     def _needs(self, op: Operation) -> list[SSAValue]:
         return [value for value in dict.fromkeys(inputs_of(op)) if value in self.streamed]
 
-    def _is_crowded(self, branch: scf.IfOp) -> bool:
-        """Whether a branch only gives a tile, beside which another would wait. Only that is worth cutting it."""
-        earlier = (value for value in self.streamed if defining_op(value).is_before_in_block(branch))
-        later = (self.block.find_ancestor_op_in_block(user) for value in earlier for user in users(value))
-        plain = len(branch.results) == 1 and _is_wide(branch.results[0]) and not first_effect(branch)
-        return plain and any(op and branch.is_before_in_block(op) for op in later)
+    def _is_plain_branch(self, op: Operation) -> bool:
+        """Whether it only gives a tile, so that it can be taken again for each piece."""
+        plain = isinstance(op, scf.IfOp) and len(op.results) == 1 and not first_effect(op)
+        return plain and not any(inner in self.fixed or isinstance(inner, pipe.ReadOp) for inner in op.walk())
 
     def run(self) -> None:
         for position, op in enumerate(self.anchors):
@@ -150,9 +144,9 @@ class _Stream:
 
     def _make(self, b: Builder, value: SSAValue, index: int, made: Pieces) -> SSAValue:
         op, type_ = defining_op(value), tensor(element_of(value), (*shape_of(value)[:-1], _WIDTH))
-        here = op.parent is self.block or op.parent is b.block
-        if op in self.branches:
-            for operand in self._needs(op):
+        here = self.block.is_ancestor(op)
+        if here and self._is_plain_branch(op) and op not in self.anchors:
+            for operand in (x for x in inputs_of(op) if x in self.streamed or (_is_wide(x) and is_float(x))):
                 self._piece(b, operand, index, made)
             copy = b.insert(op.clone())
             for end in (terminator(region.block) for region in copy.regions):
