@@ -6,14 +6,15 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import hw, tile, tmem
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import Loop, defining_op, find, inputs_of, terminator
+from attncc.dialects.control import Loop, defining_op, find, inputs_of, replace, terminator
 from attncc.dialects.syntax import to_attribute
 from attncc.dialects.types import is_tile, shape_of, size_in_bytes
 from attncc.passes.analysis.accumulators import accumulators
 from attncc.passes.analysis.memory import Load, may_see_write
-from attncc.passes.analysis.slices import is_pure
+from attncc.passes.analysis.slices import first_effect, is_pure
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.issue import Dependencies
+from attncc.passes.tidy import remove_dead_code
 
 _HELD_BYTES = 128 * 128 * 4
 """What a consumer can keep in registers from one chain to the next, and still work on that."""
@@ -49,6 +50,11 @@ class ChainMatmulsPass(KernelPass):
     def run(self, kernel: tile.KernelOp) -> None:
         carried = {dot for found in accumulators(kernel) if found.carried and found.resident for dot in found.dots}
         loops = [loop for loop in find(kernel, scf.ForOp) if _is_plain(loop)]
+        if not (loops := [loop for loop in loops if _chains(loop, carried)]):
+            return
+        for loop in loops:
+            _split_branches(loop)
+        remove_dead_code(kernel)
         steps = {loop: chains for loop in loops if (chains := _chains(loop, carried))}
         with self.unless_declined():
             for loop, chains in steps.items():
@@ -71,6 +77,13 @@ def _is_plain(loop: scf.ForOp) -> bool:
     """Whether each step runs each of the loop's matmuls once."""
     nested = any(isinstance(op, Loop) for op in loop.body.walk())
     return not nested and all(dot.parent is loop.body.block for dot in find(loop, tile.DotOp))
+
+
+def _split_branches(loop: scf.ForOp) -> None:
+    """A branch that gives several tiles, as one for two masks does, would tie each to what the others need."""
+    for op in list(loop.body.block.ops):
+        if isinstance(op, scf.IfOp) and sum(map(is_tile, op.results)) > 1 and not first_effect(op):
+            replace(op, [Builder.before(op).insert(op.clone()).results[result.index] for result in op.results])
 
 
 def _chains(loop: scf.ForOp, carried: set[tile.DotOp]) -> list[_Chain]:
