@@ -8,6 +8,7 @@ import torch
 from attncc.kernel import Kernel
 from attncc.runtime.checks import normal_grid
 from attncc.runtime.launcher import Launcher
+from attncc.schedule import Schedule
 
 _NUMBERS = (int, float, bool)
 
@@ -27,8 +28,9 @@ def _identities(leaves: Sequence[Any]) -> list[Hashable]:
 
 
 class Launch:
-    def __init__(self, kernel: Kernel, grid: Sequence[int], *fixed: Any):
+    def __init__(self, kernel: Kernel, grid: Sequence[int], *fixed: Any, schedule: Schedule | None = None):
         self.kernel, self.grid, self.fixed = kernel, normal_grid(grid), fixed
+        self.schedule = schedule
         self._leaves = _flatten(fixed, [])
         self._launchers: dict[Hashable, Launcher] = {}
 
@@ -44,6 +46,6 @@ class Launch:
             leaves = _flatten(args, [])
             launcher(leaves + self._leaves, self.grid, device.index, (self, *_identities(leaves)))
             return
-        compiled = self.kernel[self.grid](*args, *self.fixed)
+        compiled = self.kernel[self.grid](*args, *self.fixed, schedule=self.schedule)
         if device.type == "cuda":
             self._launchers[widths] = compiled._launcher

@@ -90,7 +90,7 @@ def _over_queries(
         keep = _kept(keep, work, whole, (work.b, h, q_idx, kv_idx, captured), score_mod, mask_mod)
         place = work.b, h, q_idx, tl.minimum(kv_idx, start + _FAR), captured
         p, slope, _ = _weights(s, lse[None, :], n, place, score_mod)
-        ds = p * (dp - delta[None, :]) * slope
+        ds = p * slope * (dp - delta[None, :])
         p, ds = tl.where(keep, p, 0.0), tl.where(keep, ds, 0.0)
         p, ds = p.to(q.dtype), ds.to(q.dtype)
         dv, dk = tl.dot(p, do, dv), tl.dot(ds, q, dk)

@@ -1,9 +1,11 @@
 """Choose the backward kernels, their tiles and their grids. As in the forward pass, a plan serves many calls."""
 
 import functools
+import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from attncc.errors import LaunchError
 from attncc.library import arguments, tiles
 from attncc.library.arguments import Strides
 from attncc.library.backward import companions, kernels
@@ -26,10 +28,13 @@ from attncc.library.plan import (
     search_for,
 )
 from attncc.library.request import BLOCK, Inputs, Options, Spec
+from attncc.schedule import Schedule
 from attncc.target import Target
 
 _MOST_COLUMNS = 256
 """Of dK and dV together, beyond which their accumulators do not fit in registers."""
+
+_SCHEDULES = {"1": Schedule(), "2": Schedule(ctas=2)}
 
 
 class Needs(NamedTuple):
@@ -112,8 +117,15 @@ def _tilings(inputs: Inputs, options: Options, target: Target) -> tuple[Tiling, 
     return Tiling(*dims, rows, BLOCK, *lists), Tiling(*dims, BLOCK, step, *lists)
 
 
+def schedule_of_keys() -> Schedule:
+    """Clusters are for those who ask, until they have run on hardware."""
+    if (ctas := os.environ.get("ATTNCC_BACKWARD_CTAS") or "1") not in ("1", "2"):
+        raise LaunchError(f"ATTNCC_BACKWARD_CTAS must be 1 or 2, not {ctas!r}")
+    return _SCHEDULES[ctas]
+
+
 @functools.lru_cache(maxsize=256)
-def plan_for(options: Options, needs: Needs, target: Target, lists: int, *specs: Any) -> Plan:
+def plan_for(options: Options, needs: Needs, target: Target, schedule: Schedule, lists: int, *specs: Any) -> Plan:
     """`specs` are those of the output, its gradient and the LSE's, and then as in the forward pass."""
     (out, do, _, *known), count = [spec and Spec(*spec) for spec in specs], len(Inputs._fields)
     inputs, listed, captured = Inputs(*known[:count]), known[count : count + lists], known[count + lists :]
@@ -142,7 +154,8 @@ def plan_for(options: Options, needs: Needs, target: Target, lists: int, *specs:
     mods, summed = (derivatives.score_mod, helpers.mask_mod), n._replace(dq=_contiguous(inputs.q.shape))
     key_scalars = summed._replace(lists=transpose and _list_layout(transpose.counts, transpose.width, transpose.width))
     groups = [("dq", "dk", "dv")] if fused else [("dk",), ("dv",)] if wide else [("dk", "dv")]
-    by_keys = {group: Launch(kernels.by_keys, key_grid, layouts, key_scalars, *mods, of_keys) for group in groups}
+    fixed = layouts, key_scalars, *mods, of_keys
+    by_keys = {group: Launch(kernels.by_keys, key_grid, *fixed, schedule=schedule) for group in groups}
     by_queries = Launch(kernels.by_queries, query_grid, layouts, n, *mods, derivatives.terms, of_queries)
 
     plain = summed._replace(before=None, after=None, lists=None, softcap=None, group=None)

@@ -8,7 +8,7 @@ import torch
 from attncc.kernel import target_for
 from attncc.library.arguments import TileLists, Work
 from attncc.library.backward.arguments import Tensors
-from attncc.library.backward.plan import Needs, Order, Plan, plan_for
+from attncc.library.backward.plan import Needs, Order, Plan, plan_for, schedule_of_keys
 from attncc.library.forward import _NO_TENSORS, _beside, _search, _spec
 from attncc.library.plan import Search, is_addressable, output_strides
 from attncc.library.request import Inputs, Request, Spec
@@ -69,7 +69,7 @@ def stage(request: Request, results: Results, needs: Needs) -> tuple[Plan, Tenso
     results = Results(out, lse.contiguous(), do, None if dlse is None else dlse.contiguous())
     captured, numbers = _beside(captured, device), (tuple(integers), tuple(floats))
     specs = map(_spec, (out, do, results.dlse, *inputs, *lists, *captured))
-    plan = plan_for(options, needs, target_for(device), len(lists), *specs)
+    plan = plan_for(options, needs, target_for(device), schedule_of_keys(), len(lists), *specs)
 
     q, k, v = inputs[:3]
     t = Tensors(
