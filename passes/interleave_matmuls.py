@@ -2,7 +2,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import f32
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile
@@ -204,23 +203,19 @@ def _overlap(rotated: Rotated, turn: int | None) -> None:
     def releases(available: Collection[Operation]) -> list[Operation]:
         return [op for op in graph.ops if isinstance(op, pipe.ReleaseOp) and graph.direct[op] <= set(available)]
 
-    # Small loads go first, so that their latency passes under the matmuls.
+    # Small loads go first, so that their latency passes under the matmuls. An FP8 step cannot spare their instructions.
+    fp8 = any(is_fp8(dot.a) for dot in late)
     loads = [op for op in graph.ops if isinstance(op, tile.LoadOp) and len(shape_of(op.result)) < 2]
-    place([*early, *(load for load in loads if graph.before([load]).isdisjoint(dots))])
+    loads = [load for load in loads if graph.before([load]).isdisjoint(dots)]
+    place([*early, *(() if fp8 else loads)])
     if turn is not None:
         b.create(hw.AwaitTurnOp, consumer=turn)
-    fp8 = any(is_fp8(dot.a) for dot in late)
     first = [issue(b, dot).result for dot in early]
-    if fp8:  # ptxas would leave the scales of this step until the scores have come
-        waiting = graph.after(dots)
-        for op in graph.in_order(graph.after(loads) - waiting):
-            if isinstance(op, tile.MapOp) and op.result.type == f32 and any(x in waiting for x in users(op.result)):
-                place([op])
-                b.value(hw.PinOp, f32, op.result)
     place(late)
     second = [issue(b, dot).result for dot in late]
     if turn is not None:
         b.create(hw.GiveTurnOp, consumer=1 - turn)
+    place(loads)
     if early:
         wait(b, first, pending=len(late))
     place(freed := releases(placed - blocked))

@@ -25,6 +25,7 @@ from attncc.passes.order_matmuls import OrderMatmulsPass
 from attncc.passes.pack_floats import PackFloatsPass
 from attncc.passes.pair_programs import PairProgramsPass
 from attncc.passes.persist_programs import PersistProgramsPass
+from attncc.passes.prefetch_scales import PrefetchScalesPass
 from attncc.passes.promote_sums import PromoteSumsPass
 from attncc.passes.repack_operands import RepackOperandsPass
 from attncc.passes.reverse_keys import ReverseKeysPass
@@ -53,6 +54,7 @@ def pipeline(
         JoinLoopsPass(),
         schedule.mask_ranges and SkipEmptyTilesPass(),
         schedule.diagonal_first and ReverseKeysPass(),
+        PrefetchScalesPass(),
         FoldRowSumsPass(),
         LowerSoftmaxPass(schedule.softmax, arch),
         schedule.mask_ranges and DropFullMasksPass(),

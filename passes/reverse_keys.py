@@ -1,9 +1,13 @@
+import functools
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
+from xdsl.ir import SSAValue
 
 from attncc.dialects import attn, tile
+from attncc.dialects.builder import Builder
 from attncc.dialects.control import Join, find, joins
+from attncc.dialects.types import e4m3, element_of
 from attncc.passes.analysis.intervals import masks_in
 from attncc.passes.analysis.match import either_order
 from attncc.passes.analysis.recurrence import as_sum, counts_from_zero, reindex
@@ -20,6 +24,9 @@ class ReverseKeysPass(KernelPass):
     The diagonal of a causal mask and the ragged end of a sequence then fall in the first step, which
     `attn-interleave-matmuls` peels. In language models the diagonal also tends to hold a row's largest scores.
     Sums are reassociated.
+
+    Weights in e4m3 are fitted to the first tile, and the few keys of a diagonal would leave too little room for the
+    others. So there the first two steps change places.
     """
 
     name = "attn-reverse-keys"
@@ -36,6 +43,17 @@ class ReverseKeysPass(KernelPass):
                         raise DeclinedError(loop, "a carried value depends on the order of the keys, which is kept")
                     reindex(loop, lambda b, step, loop=loop: b.sub(b.sub(loop.ub, 1), step))
                     self.remark(loop, "keys are visited from last to first")
+                    if any(isinstance(op, attn.SoftmaxOp) and _is_fitted(op) for op in body) and masks_in(loop):
+                        reindex(loop, functools.partial(_second_first, loop))
+                        self.remark(loop, "the last tile is visited second, so that weights are fitted to a whole one")
+
+
+def _is_fitted(op: attn.SoftmaxOp) -> bool:
+    return any(element_of(value) == e4m3 for value in dependents([op.weights], within=op.parent_op()))
+
+
+def _second_first(loop: scf.ForOp, b: Builder, step: SSAValue) -> SSAValue:
+    return b.select(b.map("lt", step, 2), b.sub(b.map("min", b.sub(loop.ub, 1), 1), step), step)
 
 
 def _is_order_free(loop: scf.ForOp, join: Join) -> bool:

@@ -97,14 +97,14 @@ def measure(
     libraries = _matching_libraries(small.inputs, expected, skipped)
     outputs = _outputs(small, _runners(module, small, schedule, libraries), skipped)
     errors = {name: max_error(output, expected) for name, output in outputs.items()}
-    if errors[OURS] > tolerance(outputs[OURS], expected):
+    if errors[OURS] > tolerance(outputs[OURS], expected, small.types):
         raise UsageError(f"the kernel is off its reference by {errors[OURS]:.3g}, so it is not timed")
 
     full = prepare(size)
     runners = {name: run for name, run in _runners(module, full, schedule, libraries).items() if name in errors}
     outputs = _outputs(full, runners, skipped)
     for name, output in outputs.items():
-        if (gap := max_error(outputs[OURS], output)) > 2 * tolerance(output, output):
+        if (gap := max_error(outputs[OURS], output)) > 2 * tolerance(output, output, full.types):
             raise UsageError(f"at full size the kernel is off {name} by {gap:.3g}, so it is not timed")
     del outputs, expected
 

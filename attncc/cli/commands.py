@@ -141,7 +141,7 @@ def run(options: Namespace) -> int:
     expected = _unscheduled(source, device) if source.bare else problem.member(source.module, "reference")(made.inputs)
     wrong = False
     for index, (actual, reference) in enumerate(zip(made.outputs, expected, strict=True)):
-        error, limit = max_error(actual, reference), tolerance(actual, reference, [made.outputs[0].dtype])
+        error, limit = max_error(actual, reference), tolerance(actual, reference, made.types)
         print(f"output {index}: max error {error:.3g}, limit {limit:.3g}: {'ok' if error <= limit else 'WRONG'}")
         wrong |= error > limit
     return int(wrong)

@@ -66,6 +66,12 @@ class Problem:
     outputs: Sequence[torch.Tensor] = ()
     inputs: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def types(self) -> list[torch.dtype]:
+        """Those that every result is taken to pass through: the first output's, and FP8 if an input has it."""
+        given = [x.dtype for x in self.inputs.values() if torch.is_tensor(x) and x.is_floating_point()]
+        return [self.outputs[0].dtype, *(dtype for dtype in given if dtype.itemsize == 1)]
+
     def launch(self, **options: Any) -> Any:
         return self.kernel[self.grid](*self.args, **self.constants, **options)
 

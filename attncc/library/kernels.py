@@ -54,7 +54,7 @@ def _attend(
     scale = n.scale
     if t.scales is not None:
         row_of_scale = work.first_row if split is None else q_idx  # a tile of one head lies within one block
-        scale *= tiles.scale_of(t.scales.q, n.scales.q, work.b, h, row_of_scale, work.q_len)
+        scale *= tiles.scale_of(t.scales.q, n.scales.q, work.b, h, row_of_scale, None)
     kv_head, m = first_head // n.group, tl.full([T.rows], NEVER, tl.float32)
     l, acc = tl.full([T.rows], 0.0, tl.float32), tl.full([T.rows, tiles.padded(T.value_dim)], 0.0, tl.float32)
     for count in range(first, end, T.keys):
@@ -66,8 +66,9 @@ def _attend(
         kv_idx = start + tl.arange(0, T.keys)[None, :]
         gain = scale
         if t.scales is not None:
-            gain = scale * tiles.scale_of(t.scales.k, n.scales.k, work.b, kv_head, start, work.kv_len)
-            v_scale = tiles.scale_of(t.scales.v, n.scales.v, work.b, kv_head, start, work.kv_len)
+            length = None if t.lists is None else work.kv_len  # a list may name a block past the end
+            gain = scale * tiles.scale_of(t.scales.k, n.scales.k, work.b, kv_head, start, length)
+            v_scale = tiles.scale_of(t.scales.v, n.scales.v, work.b, kv_head, start, length)
         k = tiles.load_keys(t.k, n.k, T.head_dim, t, n, work, kv_head, start, T)
         s = tl.dot(query, k.T) * gain
         if n.softcap is not None:

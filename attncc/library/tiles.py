@@ -126,6 +126,6 @@ def load_laid_out(t: Tensors, n: Scalars, work: Work, h: Value, start: Value, T:
 
 @helper
 def scale_of(scales: Value, strides: Strides, b: Value, h: Value, row: Value, length: Value) -> Value:
-    """The scale of a row of an FP8 input."""
+    """The scale of a row of an FP8 input. `length` is None if the row is sure to exist."""
     head = scales + (b.to(tl.int64) * strides.batch + h.to(tl.int64) * strides.head)
-    return tl.load(head + row // SCALED_ROWS * strides.row, row < length, 1.0)
+    return tl.load(head + row // SCALED_ROWS * strides.row, length is None or row < length, 1.0)

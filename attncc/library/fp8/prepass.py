@@ -13,8 +13,6 @@ _LARGEST = tl.constexpr(448.0)
 _LEAST_PEAK = tl.constexpr(2.0**-118)
 """Stands in for a smaller peak, such as that of a block of zeros, so that its inverse is finite."""
 
-STAGES = tl.constexpr(2)
-
 _MOST_ROTATED = tl.constexpr(128)
 """Wider heads are rotated by halves."""
 
@@ -72,7 +70,8 @@ def _convert(INDEX: Constant, t: Tensors, target: Value, n: Scalars, share: Shar
     SIZE: Constant = min(WIDTH, _MOST_ROTATED) if INDEX < 2 and W.rotated else 1
     work, total = tiles.locate(t, n, 0), share.heads * share.blocks
     rotation = _signed_hadamard(SIZE).to((t.q, t.k, t.v)[INDEX].dtype.element_ty) if SIZE > 1 else None
-    for place in tl.range(tl.program_id(0) - share.first, total, share.programs, num_stages=STAGES):
+    # Pipelining the loads would leave room for fewer programs, and takes a fifth longer.
+    for place in tl.range(tl.program_id(0) - share.first, total, share.programs, num_stages=1):
         h, index = place % share.heads, place // share.heads  # heads often lie side by side in memory
         x = _load_block(INDEX, WIDTH, t, n, work, h, index * SCALED_ROWS, W)
         block = (work.b.to(tl.int64) * share.heads + h) * share.blocks + index
