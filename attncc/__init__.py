@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from attncc.compiled import CompiledKernel
     from attncc.kernel import Kernel, jit
     from attncc.library.api import LiveTiles, attention, live_tiles, packed_attention
+    from attncc.library.context_parallel import context_parallel_attention
     from attncc.library.huggingface import register_transformers
     from attncc.report import Report
     from attncc.runtime.bundle import Bundle, load
@@ -52,6 +53,7 @@ __all__ = [
     "attention",
     "autotune",
     "compat",
+    "context_parallel_attention",
     "jit",
     "live_tiles",
     "load",
@@ -64,6 +66,7 @@ __all__ = [
 _MODULES = {"CompiledKernel": "compiled", "Kernel": "kernel", "jit": "kernel", "Report": "report", "autotune": "tuning"}
 _MODULES |= dict.fromkeys(("LiveTiles", "attention", "live_tiles", "packed_attention"), "library.api")
 _MODULES |= dict.fromkeys(("Bundle", "load"), "runtime.bundle")
+_MODULES |= {"context_parallel_attention": "library.context_parallel"}
 _MODULES |= {"register_transformers": "library.huggingface", "compat": "compat"}
 
 

@@ -83,9 +83,9 @@ class Kernel(JITFunction):
         self._classify = classifier(self.signature, {param.name for param in self.params if param.is_constexpr})
         self._warm: dict[Hashable, _Warm] = {}
 
-    def repr(self, specialisation: Any) -> str:
+    def repr(self, _: Any) -> str:
         """The kernel's symbol. PTX allows only ASCII."""
-        return "".join(letter if letter.isascii() else f"u{ord(letter):04x}" for letter in super().repr(specialisation))
+        return "".join(letter if letter.isascii() else f"u{ord(letter):04x}" for letter in super().repr(_))
 
     @functools.cached_property
     def _binder(self) -> Callable[..., Any]:

@@ -37,7 +37,7 @@ class StockKernel(CompiledKernel):
     ):
         super().__init__(trace, options, names)
         self._source, self._hints, self._reason = source, dict(hints), reason
-        self._siblings = {repr(self._hints): self}
+        self._siblings: dict[str, StockKernel] = {repr(self._hints): self}
 
     def with_hints(self, hints: Mapping[str, Any]) -> "StockKernel":
         """The same kernel under other launch options of Triton's, such as `num_warps`."""
@@ -46,14 +46,6 @@ class StockKernel(CompiledKernel):
                 self._trace, self._options, self._names, self._source, hints, self._reason
             )
         return self._siblings[key]
-
-    @functools.cached_property
-    def _stock(self) -> Any:
-        import triton
-
-        from attncc.frontend.trace import backend_for
-
-        return triton.compile(self._source, backend_for(self._options.target).target, self._hints)
 
     @property
     def gluon(self) -> str:

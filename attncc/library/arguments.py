@@ -11,9 +11,10 @@ import triton.language as tl
 if TYPE_CHECKING:
     Value = Constant = Any
     helper: Callable[[Callable[..., Any]], Any]  # Triton's own annotation says that a helper never returns
+    unrolled: Callable[[Any], range]  # and that its ranges cannot be iterated
 else:
     Value = tl.tensor  # Triton evaluates annotations, and accepts only its own types
-    Constant, helper = tl.constexpr, triton.jit
+    Constant, helper, unrolled = tl.constexpr, triton.jit, tl.static_range
 
 
 SCALED_ROWS = tl.constexpr(128)
@@ -42,18 +43,18 @@ class TileLists(NamedTuple):
 
 
 class Tensors(NamedTuple):
-    q: Value
-    k: Value
-    v: Value
-    out: Value
-    lse: Value
-    sinks: Value
-    kv_lengths: Value
-    page_table: Value
-    work: Value
+    q: Value = None
+    k: Value = None
+    v: Value = None
+    out: Value = None
+    lse: Value = None
+    sinks: Value = None
+    kv_lengths: Value = None
+    page_table: Value = None
+    work: Value = None
     """For a packed batch, the fields of a `Work` for each program."""
-    lists: TileLists | Any
-    captured: tuple[Value, ...]
+    lists: TileLists | Any = None
+    captured: tuple[Value, ...] = ()
     scales: Trio | Any = None
     """In FP8, the factors by which the blocks of the inputs are to be multiplied."""
 

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from attncc.library import tiles
-from attncc.library.arguments import Constant, Scalars, Strides, Tensors, Value, Work, helper
+from attncc.library.arguments import Constant, Scalars, Strides, Tensors, Value, Work, helper, unrolled
 from attncc.library.kernels import NEVER, UNSPECIALISED
 from attncc.library.unscheduled import unscheduled
 
@@ -30,7 +30,7 @@ def _survey(work: Work, h: Value, first: Value, n: Scalars, captured: Value, mas
     kv_idx = tl.minimum(first, n.kv_len) * BLOCK + lanes  # LLVM would widen a plain counter, and the mask's compares
     seen, kept = tl.full(lanes.shape, 0, tl.int32), tl.full(lanes.shape, 0.0, tl.float32)
     for row in range(0, rows, _UNROLLED):
-        for offset in tl.static_range(_UNROLLED):  # pyright: ignore[reportGeneralTypeIssues]
+        for offset in unrolled(_UNROLLED):
             q_idx = work.first_row + tl.minimum(row + offset, rows - 1)
             keep = mask_mod(work.b, h, q_idx, kv_idx, captured)
             if n.before is None and n.after is None:
@@ -110,7 +110,7 @@ def order_work(work: Value, q_offsets: Value, kv_offsets: Value, sizes: Value, R
         tile = first + lanes
         slot = slots - ahead - count + tile
         fields = tl.maximum(b, 0), tile * ROWS, q_start, q_len, kv_start, tl.minimum(kv_len, longest)
-        for field in tl.static_range(tiles.WORK_FIELDS):
+        for field in unrolled(tiles.WORK_FIELDS):
             tl.store(work + slot * tiles.WORK_FIELDS + field, fields[field], (tile < count) & (slot >= 0))
 
 

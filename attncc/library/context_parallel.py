@@ -78,7 +78,8 @@ class _RingAttention(torch.autograd.Function):
         (q, k, v, sinks, *captured), total = tensors, None
         for step, (keys, request) in enumerate(zip(ring.circulate(k, v), steps, strict=True)):
             if request is not None:
-                part = forward(request._replace(inputs=Inputs(q, *keys, None if step else sinks), captured=captured))
+                inputs = Inputs(q, *keys)._replace(sinks=None if step else sinks)
+                part = forward(request._replace(inputs=inputs, captured=captured))
                 total = part if total is None else _merged(total, part)
         assert total is not None
         out, lse = total[0].to(q.dtype), total[1]
@@ -88,18 +89,18 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
+    def backward(ctx: Any, *upstream: torch.Tensor) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         """With the whole row's output and LSE, each shard's share of the gradients needs only that shard."""
         out, lse, *tensors = ctx.saved_tensors
         (q, k, v, sinks, *captured), ring, needed = tensors, ctx.ring, ctx.needs_input_grad[3:]
         learned, results = [i for i, needs in enumerate(needed[4:]) if needs], Results(out, lse, *upstream)
         places = [0, 1, 2, *(place for place in range(3, len(tensors)) if needed[place])]
         sums = {place: torch.zeros_like(tensors[place], dtype=torch.float32) for place in places}
-        transfer = (sums[1], sums[2]), []
+        transfer: tuple[Tensors, list[Any]] = (sums[1], sums[2]), []
         for step, (keys, request) in enumerate(zip(ring.circulate(k, v), ctx.steps, strict=True)):
             shares: Tensors = ()
             if request is not None:
-                request = request._replace(inputs=Inputs(q, *keys, sinks), captured=captured)
+                request = request._replace(inputs=Inputs(q, *keys)._replace(sinks=sinks), captured=captured)
                 shares = gradients(request, results, ctx.deterministic, needed[3], learned)
             sums[1], sums[2] = _arrived(*transfer)  # dK and dV follow their keys round the ring, and home
             for place, share in zip(places, shares, strict=False):

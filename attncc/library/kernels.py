@@ -12,7 +12,7 @@ from attncc.library.arguments import Constant, Scalars, Tensors, Value, Work, he
 
 NEVER = tl.constexpr(float("-inf"))
 
-_FAR = tl.constexpr(2**30)
+FAR = tl.constexpr(2**30)
 """Beyond any position, which LLVM cannot know."""
 
 UNSPECIALISED = ["numbers", "n"]
@@ -20,7 +20,7 @@ UNSPECIALISED = ["numbers", "n"]
 
 
 @helper
-def _tanh(x: Value) -> Value:
+def tanh(x: Value) -> Value:
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
 
@@ -43,9 +43,8 @@ def _attend(
     first, end = tiles.band_of_tile(n, work, T.rows, T.keys)
     row, whole_count = 0, 0
     if t.lists is not None:  # then the range counts the keys of the listed blocks
-        row = tiles.list_row(t, n, work, first_head, T.list_rows)
-        whole_count = tl.load(t.lists.whole_counts + row)
-        first, end = 0, (whole_count + tl.load(t.lists.cut_counts + row)) * T.list_keys
+        first = 0
+        row, whole_count, end = tiles.listed_range(t, n, work, first_head, T.list_rows, T.list_keys)
     if split is not None:
         share = tl.cdiv(end - first, T.keys * n.splits) * T.keys
         first = tl.maximum(first + split * share, 0)
@@ -60,9 +59,7 @@ def _attend(
     for count in range(first, end, T.keys):
         start, whole = count, False
         if t.lists is not None:
-            block = tiles.listed_block(t, n, row, count // T.list_keys, whole_count)
-            tile = block * (T.list_keys // T.keys) + count % T.list_keys // T.keys
-            start, whole = tl.maximum(tile, 0) * T.keys, count // T.list_keys < whole_count
+            start, whole = tiles.listed_start(t, n, row, whole_count, count, T.list_keys, T.keys)
         kv_idx = start + tl.arange(0, T.keys)[None, :]
         gain = scale
         if t.scales is not None:
@@ -72,10 +69,10 @@ def _attend(
         k = tiles.load_keys(t.k, n.k, T.head_dim, t, n, work, kv_head, start, T)
         s = tl.dot(query, k.T) * gain
         if n.softcap is not None:
-            s = n.softcap * _tanh(s / n.softcap)
+            s = n.softcap * tanh(s / n.softcap)
         if score_mod is not None:
             # Unless each step bounds `q_idx` anew, LLVM computes `kv_idx - q_idx` ahead of the loop, and spills it.
-            s = tl.broadcast_to(score_mod(s, work.b, h, tl.minimum(q_idx, start + _FAR), kv_idx, captured), s.shape)
+            s = tl.broadcast_to(score_mod(s, work.b, h, tl.minimum(q_idx, start + FAR), kv_idx, captured), s.shape)
         keep = tiles.in_band(n, work, q_idx, kv_idx)
         if mask_mod is not None:
             keep &= whole | mask_mod(work.b, h, q_idx, kv_idx, captured)

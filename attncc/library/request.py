@@ -8,22 +8,13 @@ import torch
 
 from attncc.errors import LaunchError
 from attncc.library.companions import MOST_SPLITS
+from attncc.library.specs import Spec, as_specs
 
 BLOCK = 128
 """The side of the blocks in which live tiles are found, and the rows of a `prefill` tile."""
 
 LONGEST = 2**29
 """Positions, lengths and windows are added in 32 bits."""
-
-
-class Spec(NamedTuple):
-    """All that a plan may know of a tensor."""
-
-    shape: Sequence[int]
-    strides: Sequence[int]
-    dtype: torch.dtype
-    device: torch.device
-    misalignment: int
 
 
 class Inputs(NamedTuple):
@@ -60,12 +51,29 @@ class Request(NamedTuple):
     floats: Sequence[float]
 
 
+def split_specs(lists: int, fields: Sequence[Any]) -> tuple[Inputs, list[Spec], list[Spec]]:
+    """Those of the `Inputs`, then of as many tile lists as `lists` says, then of the captured tensors."""
+    specs, count = as_specs(fields), len(Inputs._fields)
+    return Inputs(*specs[:count]), specs[count : count + lists], specs[count + lists :]
+
+
+def beside(captured: Sequence[torch.Tensor], device: torch.device) -> tuple[torch.Tensor, ...]:
+    """As everywhere in PyTorch, a CPU tensor of no dimensions may meet tensors on a GPU."""
+    return tuple([x if x.ndim or x.device == device else _moved(x, device) for x in captured])
+
+
+def _moved(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy would make the host wait."""
+    return torch.full((), x.item(), dtype=x.dtype, device=device) if x.is_cpu else x
+
+
 def require(condition: object, message: str, way_out: str | None = None) -> None:
     if not condition:
         raise LaunchError(message, way_out=way_out)
 
 
-def check_devices(named: dict[str, Spec]) -> None:
+def check_devices(named: dict[str, Spec], captured: Sequence[Spec]) -> None:
+    named = named | {f"captured tensor {index}": spec for index, spec in enumerate(captured)}
     places = {spec.device for spec in named.values()}
     listed = ", ".join(f"{name} on {spec.device}" for name, spec in named.items())
     usable = len(places) == 1 and places.pop().type in ("cuda", "cpu")

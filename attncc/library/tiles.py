@@ -57,13 +57,31 @@ def list_row(t: Tensors, n: Scalars, work: Work, h: Value, ROWS: Constant) -> Va
 
 
 @helper
-def listed_block(t: Tensors, n: Scalars, row: Value, index: Value, whole_count: Value) -> Value:
-    """The block of keys at an index of the two lists, the whole blocks coming first."""
+def listed_range(t: Tensors, n: Scalars, work: Work, h: Value, HELD: Constant, LISTED: Constant) -> Value:
+    """A program's row of the lists, how many of its blocks are whole, and how many positions they all have."""
+    row = list_row(t, n, work, h, HELD)
+    whole_count = tl.load(t.lists.whole_counts + row)
+    return row, whole_count, (whole_count + tl.load(t.lists.cut_counts + row)) * LISTED
+
+
+@helper
+def _listed_block(t: Tensors, n: Scalars, row: Value, index: Value, whole_count: Value) -> Value:
+    """The block at an index of the two lists, the whole blocks coming first."""
     whole, rest = index < whole_count, index - whole_count
     slot = tl.minimum(rest, n.lists.cut_width - 1)
     whole_block = tl.load(t.lists.whole + row * n.lists.whole_width + index, whole, 0)
     cut_block = tl.load(t.lists.cut + row * n.lists.cut_width + slot, ~whole, 0) + (rest - slot)
     return tl.where(whole, whole_block, cut_block)
+
+
+@helper
+def listed_start(
+    t: Tensors, n: Scalars, row: Value, whole_count: Value, count: Value, LISTED: Constant, STEP: Constant
+) -> Value:
+    """The multiple of `STEP` that comes after `count` listed positions, and whether its block is whole."""
+    block = _listed_block(t, n, row, count // LISTED, whole_count)
+    tile = block * (LISTED // STEP) + count % LISTED // STEP
+    return tl.maximum(tile, 0) * STEP, count // LISTED < whole_count
 
 
 @helper

@@ -10,7 +10,6 @@ from library_support import qkv
 from support import assert_close, randn
 
 import attncc
-from attncc.library.context_parallel import context_parallel_attention
 
 LENGTH = 260
 
@@ -40,10 +39,10 @@ def one_rank(rank, folder, cases):
     patience = datetime.timedelta(minutes=5)
     dist.init_process_group("gloo", f"file://{folder}/store", patience, world_size=2, rank=rank)
     with pytest.raises(attncc.LaunchError, match="may differ only in length"):
-        context_parallel_attention(*qkv(10, heads=1 + rank))
+        attncc.context_parallel_attention(*qkv(10, heads=1 + rank))
     for index, (name, *cuts) in enumerate(cases):
         shards = (slice(cut, None) if rank else slice(cut) for cut in cuts)
-        torch.save(results(context_parallel_attention, name, *shards), folder / f"{index}-{rank}.pt")
+        torch.save(results(attncc.context_parallel_attention, name, *shards), folder / f"{index}-{rank}.pt")
     dist.destroy_process_group()
 
 
@@ -69,4 +68,4 @@ def test_two_ranks_match_one_process(cases, tmp_path):
 
 def test_a_missing_process_group_is_named():
     with pytest.raises(attncc.LaunchError, match="init_process_group"):
-        context_parallel_attention(*qkv(10))
+        attncc.context_parallel_attention(*qkv(10))

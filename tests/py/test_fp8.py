@@ -185,7 +185,7 @@ def test_mass_that_is_spread_over_16k_keys(dim, device):
 def test_the_rotation_is_orthogonal_and_spreads_each_element_and_a_constant(device):
     x = torch.cat([torch.eye(64), torch.ones(1, 64)]).to(device, torch.bfloat16)[None, None]
     _, tensors, _ = stage(make_request(Inputs(x, x, x), (None, 0), None, None, None, None), [None] * 3)
-    q, k = (narrow[0, 0, 0].float() * scale.item() for narrow, scale in zip(tensors[:2], tensors.scales[:2], strict=True))
+    q, k = (x[0, 0, 0].float() * scale.item() for x, scale in zip(tensors[:2], tensors.scales[:2], strict=True))
     assert torch.allclose(q[:64].abs(), q.new_tensor(1 / 8), rtol=2**-4)
     assert torch.equal(q[:64].sign() @ k[:64].sign().T, 64 * torch.eye(64, device=device))
     assert q[64].abs().max() < 4  # without the signs, it would gather into one element of 8

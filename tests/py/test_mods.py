@@ -12,7 +12,7 @@ from support import ROOT, randn
 
 import attncc
 from attncc.cli.main import main
-from attncc.library import plan
+from attncc.library import plan, tables
 from attncc.library.mods.derivatives import derivatives_for
 from attncc.library.reference import reference
 from attncc.library.unscheduled import unscheduled
@@ -166,7 +166,7 @@ def test_live_tiles_are_found_once_and_reused(device, monkeypatch):
 
 
 def test_more_live_tiles_than_a_list_holds(device, monkeypatch):
-    monkeypatch.setattr(plan, "LIST_WIDTH", 2)
+    monkeypatch.setattr(tables, "LIST_WIDTH", 2)
     owner = owners(901, 901, 901, device=device)
     owner[0, 130::256], owner[1, 384:512] = 1, 1
     check(*qkv(901, device=device, batch=2, heads=1), mask_mod=documents(owner))

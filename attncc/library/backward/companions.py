@@ -23,6 +23,12 @@ def _rows_of(x: Value, strides: Strides, work: Value, h: Value, rows: Value, DIM
     return starts[:, None] + columns, (rows < work.q_len)[:, None] & (columns < DIM)
 
 
+@helper
+def _load_rows(x: Value, strides: Strides, work: Value, h: Value, rows: Value, DIM: Constant) -> Value:
+    pointers, present = _rows_of(x, strides, work, h, rows, DIM)
+    return tl.load(pointers, present, 0.0)
+
+
 @unscheduled(warps=8, do_not_specialize=["n", "out_strides"])
 def prepare(
     t: Tensors,
@@ -38,8 +44,8 @@ def prepare(
     """Fill `t.lse` and `t.delta`, zero dQ if it will be added to, and write each program's share of `dsinks`."""
     work, h = tiles.locate(t, n, tl.program_id(0) * BLOCK), tl.program_id(1)
     rows, head = work.first_row + tl.arange(0, BLOCK), tl.program_id(2).to(tl.int64) * n.heads + h
-    o = tl.load(*_rows_of(out, out_strides, work, h, rows, T.value_dim), 0.0)
-    do = tl.load(*_rows_of(t.do, n.do, work, h, rows, T.value_dim), 0.0)
+    o = _load_rows(out, out_strides, work, h, rows, T.value_dim)
+    do = _load_rows(t.do, n.do, work, h, rows, T.value_dim)
     given = head * n.q_len + work.q_start + rows
     natural, delta = tl.load(lse + given, rows < work.q_len, NEVER), tl.sum(o.to(tl.float32) * do.to(tl.float32), 1)
     if dlse is not None:
@@ -65,7 +71,7 @@ def convert(t: Tensors, dq: Value, n: Scalars, strides: Strides, T: Constant) ->
     """Scale and round the sums in `t.dq`. A packed batch counts as one sequence."""
     work, h = tiles.locate(t, n, tl.program_id(0) * BLOCK), tl.program_id(1)
     rows = work.first_row + tl.arange(0, BLOCK)
-    sums = tl.load(*_rows_of(t.dq, n.dq, work, h, rows, T.head_dim), 0.0)
+    sums = _load_rows(t.dq, n.dq, work, h, rows, T.head_dim)
     pointers, present = _rows_of(dq, strides, work, h, rows, T.head_dim)
     tl.store(pointers, sums * n.scale, present)
 

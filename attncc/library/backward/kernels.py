@@ -16,7 +16,7 @@ from attncc.library.arguments import Constant, Value, Work, helper
 from attncc.library.backward import scatter
 from attncc.library.backward import tiles as at
 from attncc.library.backward.arguments import Scalars, Tensors
-from attncc.library.kernels import _FAR, UNSPECIALISED, _tanh
+from attncc.library.kernels import FAR, UNSPECIALISED, tanh
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -39,7 +39,7 @@ def _weights(s: Value, lse: Value, n: Scalars, place: Value, score_mod: Value) -
     """
     unit, slope = n.scale, 1.0
     if n.softcap is not None:
-        s, unit = _tanh(s * (n.scale / n.softcap)), n.softcap
+        s, unit = tanh(s * (n.scale / n.softcap)), n.softcap
         slope = 1.0 - s * s
     score = s * unit
     if score_mod is None:
@@ -70,7 +70,7 @@ def _over_queries(
     row, whole_count = 0, 0
     if t.lists is not None:
         first = 0
-        row, whole_count, end = at.listed_range(t, n, work, h, T.list_keys, T.list_rows)
+        row, whole_count, end = tiles.listed_range(t, n, work, h, T.list_keys, T.list_rows)
     if t.kv_lengths is not None:
         end = tl.where(work.first_row < work.kv_len, end, 0)
     queries = at.of_queries(t.q, n.q, work, h, T.rows, T.head_dim)
@@ -81,14 +81,14 @@ def _over_queries(
     for count in range(first, end, T.rows):
         start, whole = count, False
         if t.lists is not None:
-            start, whole = at.listed_start(t, n, row, whole_count, count, T.list_rows)
+            start, whole = tiles.listed_start(t, n, row, whole_count, count, T.list_rows, T.rows)
         q_idx = start + tl.arange(0, T.rows)[None, :]
         q, lse = queries.load([start, 0]), at.describe_statistic(t.lse + head, n, T.rows).load([column + start])
         do, delta = upstream.load([start, 0]), at.describe_statistic(t.delta + head, n, T.rows).load([column + start])
         s, dp = tl.dot(k, q.T), tl.dot(v, do.T)
         keep = at.sees(n, work, q_idx, kv_idx)
         keep = _kept(keep, work, whole, (work.b, h, q_idx, kv_idx, captured), score_mod, mask_mod)
-        place = work.b, h, q_idx, tl.minimum(kv_idx, start + _FAR), captured
+        place = work.b, h, q_idx, tl.minimum(kv_idx, start + FAR), captured
         p, slope, _ = _weights(s, lse[None, :], n, place, score_mod)
         ds = p * slope * (dp - delta[None, :])
         p, ds = tl.where(keep, p, 0.0), tl.where(keep, ds, 0.0)
@@ -157,7 +157,7 @@ def by_queries(
     row, whole_count = 0, 0
     if t.lists is not None:
         first = 0
-        row, whole_count, end = at.listed_range(t, n, work, h, T.list_rows, T.list_keys)
+        row, whole_count, end = tiles.listed_range(t, n, work, h, T.list_rows, T.list_keys)
     dq, layout, sums = tl.full(q.shape, 0.0, tl.float32), (), ()
     if terms is not None:
         anywhere = tl.full([T.rows, T.keys], 0.0, tl.float32), work.b, h, rows[:, None], tl.arange(0, T.keys)[None, :]
@@ -166,13 +166,13 @@ def by_queries(
     for count in range(first, end, T.keys):
         start, whole = count, False
         if t.lists is not None:
-            start, whole = at.listed_start(t, n, row, whole_count, count, T.list_keys)
+            start, whole = tiles.listed_start(t, n, row, whole_count, count, T.list_keys, T.keys)
         kv_idx = start + tl.arange(0, T.keys)[None, :]
         k = keys.load([start, 0])
         s, dp = tl.dot(q, k.T), tl.dot(do, values.load([start, 0]).T)
         keep = tiles.in_band(n, work, rows[:, None], kv_idx)
         keep = _kept(keep, work, whole, (work.b, h, rows[:, None], kv_idx, captured), score_mod, mask_mod)
-        place = work.b, h, tl.minimum(rows[:, None], start + _FAR), kv_idx, captured
+        place = work.b, h, tl.minimum(rows[:, None], start + FAR), kv_idx, captured
         p, slope, score = _weights(s, lse, n, place, score_mod)
         ds = p * (dp - delta)
         dq = tl.dot(tl.where(keep, ds * slope, 0.0).to(k.dtype), k, dq)

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 
 from attncc.kernel import target_for
-from attncc.library.arguments import TileLists, Work
+from attncc.library.arguments import TileLists
 from attncc.library.backward.arguments import Tensors
-from attncc.library.backward.plan import Needs, Order, Plan, plan_for, schedule_of_keys
-from attncc.library.forward import _NO_TENSORS, _beside, _search, _spec
-from attncc.library.plan import Search, is_addressable, output_strides
-from attncc.library.request import Inputs, Request, Spec
+from attncc.library.backward.plan import Needs, Plan, Transposition, plan_for, schedule_of_keys
+from attncc.library.request import Inputs, Request, beside
+from attncc.library.specs import Spec, is_addressable, output_strides, spec_of
 
 
 class Results(NamedTuple):
@@ -29,22 +28,14 @@ def new_gradient(x: torch.Tensor) -> torch.Tensor:
 
 
 def _addressable(x: Any, name: str = "q") -> Any:
-    usable = x is None or is_addressable(name, Spec(*_spec(x)))
-    return x if usable else x.clone(memory_format=torch.contiguous_format)
+    if x is None or is_addressable(name, Spec(*spec_of(x))):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
-def _work(order: Order | None, held: torch.Tensor, others: torch.Tensor) -> torch.Tensor | None:
-    if order is None:
-        return None
-    work = torch.zeros(order.slots, len(Work._fields), dtype=torch.int32, device=held.device)
-    order.launch(held.device, work, held, others)
-    return work
-
-
-def _transposed(search: Search, of_queries: Tensors, key_work: torch.Tensor | None) -> TileLists:
-    shapes, device = (search.counts, (*search.counts, search.width)) * 2, of_queries.q.device
-    lists = TileLists(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
-    search.launch(device, Tensors(work=key_work, lists=lists), of_queries.lists, of_queries.work)
+def _transposed(transpose: Transposition, of_queries: Tensors, key_work: torch.Tensor | None) -> TileLists:
+    lists = transpose.lists.empty(device := of_queries.q.device)
+    transpose.launch(device, Tensors(work=key_work, lists=lists), of_queries.lists, of_queries.work)
     return lists
 
 
@@ -67,8 +58,8 @@ def stage(request: Request, results: Results, needs: Needs) -> tuple[Plan, Tenso
     out, lse, do, dlse = results
     out, do = _addressable(out), _addressable(do)
     results = Results(out, lse.contiguous(), do, None if dlse is None else dlse.contiguous())
-    captured, numbers = _beside(captured, device), (tuple(integers), tuple(floats))
-    specs = map(_spec, (out, do, results.dlse, *inputs, *lists, *captured))
+    captured, numbers = beside(captured, device), (tuple(integers), tuple(floats))
+    specs = map(spec_of, (out, do, results.dlse, *inputs, *lists, *captured))
     plan = plan_for(options, needs, target_for(device), schedule_of_keys(), len(lists), *specs)
 
     q, k, v = inputs[:3]
@@ -78,15 +69,14 @@ def stage(request: Request, results: Results, needs: Needs) -> tuple[Plan, Tenso
         *(lse.new_empty(*q.shape[:2], plan.padded_len) for _ in ("lse", "delta")),
         dq=lse.new_empty(q.shape) if plan.convert else None,
         kv_lengths=inputs.kv_lengths,
-        work=_work(plan.query_order, inputs.q_offsets, inputs.kv_offsets),
+        work=plan.query_order and plan.query_order(inputs.q_offsets, inputs.kv_offsets),
         lists=TileLists(*lists) if lists else None,
         captured=captured,
     )
     dsinks = _prepare(plan, t, results, inputs.sinks if needs.sinks else None)
     if plan.search:
-        searched = _NO_TENSORS._replace(kv_lengths=t.kv_lengths, work=t.work, captured=captured)
-        t = t._replace(lists=_search(plan.search, searched, numbers, device))
-    key_work = _work(plan.key_order, inputs.kv_offsets, inputs.q_offsets)
+        t = t._replace(lists=plan.search(device, t, numbers))
+    key_work = plan.key_order and plan.key_order(inputs.kv_offsets, inputs.q_offsets)
     key_lists = plan.transpose and _transposed(plan.transpose, t, key_work)
     return plan, t._replace(dk=new_gradient(k), dv=new_gradient(v), work=key_work, lists=key_lists), t, numbers, dsinks
 

@@ -7,7 +7,7 @@ it is out of range), and the derivative of the new score by it. The offset's sha
 import triton
 import triton.language as tl
 
-from attncc.library.arguments import Constant, Value, helper
+from attncc.library.arguments import Constant, Value, helper, unrolled
 
 
 @triton.constexpr_function
@@ -24,7 +24,7 @@ def _add(gradient: Value, offset: Value, value: Value) -> None:
 def start(terms: Value, ROWS: Constant) -> Value:
     """A sum for each row and term. Only the terms that are the same for all keys use theirs."""
     sums = ()
-    for _ in tl.static_range(len(terms)):
+    for _ in unrolled(len(terms)):
         sums += (tl.full([ROWS, 1], 0.0, tl.float32),)
     return sums
 
@@ -46,7 +46,7 @@ def _add_term(gradient: Value, offset: Value, share: Value, total: Value) -> Val
 def add(terms: Value, ds: Value, sums: Value) -> Value:
     """`ds` is the gradient of the new scores. Where it is 0, as under a mask, a derivative need not be finite."""
     updated = ()
-    for index in tl.static_range(len(terms)):
+    for index in unrolled(len(terms)):
         share = tl.where(ds == 0.0, 0.0, ds * terms[index][2])
         updated += (_add_term(terms[index][0], terms[index][1], share, sums[index]),)
     return updated
@@ -54,6 +54,6 @@ def add(terms: Value, ds: Value, sums: Value) -> Value:
 
 @helper
 def finish(terms: Value, sums: Value) -> None:
-    for index in tl.static_range(len(terms)):
+    for index in unrolled(len(terms)):
         if not _varies(terms[index][1].shape, 1):
             _add(terms[index][0], tl.broadcast_to(terms[index][1], sums[index].shape), sums[index])

@@ -63,18 +63,3 @@ def statistics_of(t: Tensors, n: Scalars, work: Work, h: Value) -> Value:
 @helper
 def describe_statistic(start: Value, n: Scalars, ROWS: Constant) -> Value:
     return tl.make_tensor_descriptor(start, [n.padded_len], [1], [ROWS])  # pyright: ignore[reportArgumentType]
-
-
-@helper
-def listed_range(t: Tensors, n: Scalars, work: Work, h: Value, HELD: Constant, LISTED: Constant) -> Value:
-    """A program's row of the lists, how many of its blocks are whole, and how many positions they all have."""
-    row = tiles.list_row(t, n, work, h, HELD)
-    whole_count = tl.load(t.lists.whole_counts + row)
-    return row, whole_count, (whole_count + tl.load(t.lists.cut_counts + row)) * LISTED
-
-
-@helper
-def listed_start(t: Tensors, n: Scalars, row: Value, whole_count: Value, count: Value, LISTED: Constant) -> Value:
-    """The position that comes after `count` listed ones, and whether its block is whole."""
-    block = tiles.listed_block(t, n, row, count // LISTED, whole_count)
-    return tl.maximum(block * LISTED + count % LISTED, 0), count // LISTED < whole_count

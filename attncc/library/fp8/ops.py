@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.autograd import forward_ad
 
 from attncc.errors import GradientError, LaunchError
 from attncc.library import forward, ops
 from attncc.library.fp8.run import output_type, stage
-from attncc.library.plan import output_strides
 from attncc.library.request import Inputs, Options, Request
 
 Scale = torch.Tensor | float | None
@@ -44,11 +42,7 @@ def _attention(
     return forward.finish(*stage(request, (q_scale, k_scale, v_scale)))
 
 
-@_attention.register_fake
-def _(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    shape = (*q.shape[:3], v.shape[3])
-    out = q.new_empty_strided(shape, output_strides(q.stride(), shape), dtype=output_type((q, k, v)))
-    return out, q.new_empty(shape[:3], dtype=torch.float32)
+_attention.register_fake(lambda q, k, v, *_: ops.new_outputs(q, v, output_type((q, k, v))))
 
 
 def _refuse() -> NoReturn:
@@ -103,8 +97,8 @@ def attention(request: Request, scales: Sequence[Scale]) -> tuple[torch.Tensor, 
     inputs, options, lists, captured, integers, floats = request
     given = [_as_tensor(name, scale, inputs.q) for name, scale in zip("qkv", scales, strict=True)]
     tensors = (*inputs, *captured, *given)
-    if forward_ad._current_level >= 0 and any(map(ops._has_tangent, tensors)):
+    if ops.has_tangent(tensors):
         _refuse()
-    if ops._is_watched(tensors):
+    if ops.is_watched(tensors):
         return _attention(*inputs[:6], *given, list(lists), captured, integers, floats, *options)
     return forward.finish(*stage(request, given))

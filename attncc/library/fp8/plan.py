@@ -11,8 +11,9 @@ from attncc.library.arguments import SCALED_ROWS, Scalars, Strides, Tiling, Trio
 from attncc.library.fp8.prepass import Share, Widths, quantise
 from attncc.library.launch import Launch
 from attncc.library.mods.helpers import helpers_for
-from attncc.library.plan import Plan, Shape, cdiv
-from attncc.library.request import Spec, require
+from attncc.library.plan import Plan
+from attncc.library.request import require
+from attncc.library.specs import Shape, Spec, as_specs, cdiv, types_of
 
 E4M3 = torch.float8_e4m3fn
 
@@ -59,7 +60,7 @@ def _strides(shape: Shape, row: int) -> Strides:
 @functools.lru_cache(maxsize=256)
 def fp8_plan_for(plan: Plan, tape: str, *specs: Any) -> Fp8Plan:
     """`specs` are those of q, k and v, then of their scales or None, then of the captured tensors."""
-    known = [spec and Spec(*spec) for spec in specs]
+    known = as_specs(specs)
     inputs, given, captured = Trio(*known[:3]), Trio(*known[3:6]), known[6:]
     n: Scalars
     tiling: Tiling
@@ -71,7 +72,7 @@ def fp8_plan_for(plan: Plan, tape: str, *specs: Any) -> Fp8Plan:
     # A few queries read V once, so they leave its repacking to the attention kernel.
     k_ready = _is_ready(inputs.k) and n.kv_len > 0
     ready = Trio(_is_ready(inputs.q), k_ready, k_ready and decodes and _is_ready(inputs.v))
-    depth, rotated = max(tiles.padded(tiling.head_dim), _LEAST_DEPTH), not (given.q or given.k)
+    depth, rotated = max(int(tiles.padded(tiling.head_dim)), _LEAST_DEPTH), not (given.q or given.k)
     tile = Trio((rows, depth), (rows, depth), (tiles.padded(tiling.value_dim), rows))
     targets = Trio(*(None if x else (*y[:2], max(y[2], 1), *z) for x, y, z in zip(ready, blocks, tile, strict=True)))
     totals = [0 if x else shape[1] * shape[2] for x, shape in zip(ready, blocks, strict=True)]
@@ -85,7 +86,7 @@ def fp8_plan_for(plan: Plan, tape: str, *specs: Any) -> Fp8Plan:
     places = zip(Trio._fields, given, blocks, strict=True)
     scales = Trio(*(_scale_strides(name, spec, shape) if spec else _strides(shape, 1) for name, spec, shape in places))
     page_size = tiling.page_size if ready.k else None
-    plain = not helpers_for(tape, [(spec.dtype, spec.shape) for spec in captured]).reads_tiles
+    plain = not helpers_for(tape, types_of(captured)).reads_tiles
     tiling = replace(
         tiling,
         head_dim=tiling.head_dim if ready.q or ready.k else depth,

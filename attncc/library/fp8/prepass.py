@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from attncc.library import tiles
-from attncc.library.arguments import SCALED_ROWS, Constant, Scalars, Tensors, Trio, Value, Work, helper
+from attncc.library.arguments import SCALED_ROWS, Constant, Scalars, Tensors, Trio, Value, Work, helper, unrolled
 from attncc.library.unscheduled import unscheduled
 
 _LARGEST = tl.constexpr(448.0)
@@ -71,7 +71,7 @@ def _convert(INDEX: Constant, t: Tensors, target: Value, n: Scalars, share: Shar
     work, total = tiles.locate(t, n, 0), share.heads * share.blocks
     rotation = _signed_hadamard(SIZE).to((t.q, t.k, t.v)[INDEX].dtype.element_ty) if SIZE > 1 else None
     # Pipelining the loads would leave room for fewer programs, and takes a fifth longer.
-    for place in tl.range(tl.program_id(0) - share.first, total, share.programs, num_stages=1):
+    for place in tl.range(tl.program_id(0) - share.first, total, share.programs, num_stages=1):  # pyright: ignore[reportGeneralTypeIssues]
         h, index = place % share.heads, place // share.heads  # heads often lie side by side in memory
         x = _load_block(INDEX, WIDTH, t, n, work, h, index * SCALED_ROWS, W)
         block = (work.b.to(tl.int64) * share.heads + h) * share.blocks + index
@@ -93,7 +93,7 @@ def quantise(t: Tensors, targets: Trio, n: Scalars, shares: Trio, W: Constant) -
 
     The grid is (programs of all shares, 1, batch). V is written as `tiles.load_laid_out` reads it.
     """
-    for index in tl.static_range(3):
+    for index in unrolled(3):
         if targets[index] is not None:
             place = tl.program_id(0) - shares[index].first
             if (place >= 0) & (place < shares[index].programs):

@@ -9,7 +9,8 @@ from attncc.library import forward
 from attncc.library.arguments import Tensors, Trio
 from attncc.library.fp8.plan import E4M3, fp8_plan_for
 from attncc.library.plan import Plan
-from attncc.library.request import Request, require
+from attncc.library.request import Request, beside, require
+from attncc.library.specs import spec_of
 
 
 def output_type(inputs: Sequence[torch.Tensor]) -> torch.dtype:
@@ -24,7 +25,7 @@ def _given_scale(name: str, x: torch.Tensor, scale: torch.Tensor | None) -> torc
         return x.new_ones((), dtype=torch.float32) if x.dtype == E4M3 else None
     require(x.dtype == E4M3, f"`{name}_scale` is for a float8_e4m3fn tensor, and `{name}` is {x.dtype}")
     require(scale.is_floating_point(), f"`{name}_scale` must hold floats, not {scale.dtype}")
-    (scale,) = forward._beside([scale], x.device)
+    (scale,) = beside([scale], x.device)
     require(scale.device == x.device, f"`{name}_scale` is on {scale.device}, and `{name}` on {x.device}")
     return scale.float()
 
@@ -38,12 +39,10 @@ def stage(request: Request, scales: Sequence[torch.Tensor | None]) -> tuple[Plan
     inputs = request.inputs[:3]
     given = [_given_scale(*each) for each in zip(Trio._fields, inputs, scales, strict=True)]
     plan, tensors, numbers = forward.stage(request, fp8_as=output_type(inputs))
-    own = fp8_plan_for(plan, request.options.tape, *map(forward._spec, (*tensors[:3], *given, *tensors.captured)))
+    own = fp8_plan_for(plan, request.options.tape, *map(spec_of, (*tensors[:3], *given, *tensors.captured)))
     targets = Trio(*(shape and tensors.q.new_empty(shape, dtype=E4M3) for shape in own.targets))
     written = Trio(*(shape and tensors.q.new_empty(shape, dtype=torch.float32) for shape in own.scales))
-    needed = dict(kv_lengths=tensors.kv_lengths, page_table=tensors.page_table, scales=written)
-    own.prepass(
-        tensors.q.device, forward._NO_TENSORS._replace(q=tensors.q, k=tensors.k, v=tensors.v, **needed), targets
-    )
+    needed = Tensors(*tensors[:3], kv_lengths=tensors.kv_lengths, page_table=tensors.page_table, scales=written)
+    own.prepass(tensors.q.device, needed, targets)
     q, k, v = _either(targets, tensors[:3])
     return own.plan, tensors._replace(q=q, k=k, v=v, scales=Trio(*_either(written, given))), numbers

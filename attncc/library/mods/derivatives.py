@@ -96,7 +96,7 @@ def _term(node: Node, call: Call, index: int, tangent: Node) -> Node | None:
     if call.name not in _PARTIALS:
         way_out = "detach its argument, or write the mod without it"
         raise GradientError(f"attncc has no derivative of `{call.name}`, which `score_mod` uses", way_out=way_out)
-    if call.name == "pow" and index == 0 and (power := call.args[1].number) in range(1, 9):
+    if call.name == "pow" and index == 0 and (power := call.args[1].number or 0) in range(1, 9):
         return functools.reduce(_times, [call.args[0]] * int(power - 1), _times(tangent, call.args[1]))
     return _times(tangent, spelt(_PARTIALS[call.name][index])) if _PARTIALS[call.name] else None
 
@@ -140,8 +140,8 @@ def derivatives_for(text: str, tensors: Sequence[TensorType], learned: Sequence[
         if isinstance(read, Element) and read.tensor in learned and (derivative := _derivative(graph, {node})):
             gradient = Node(f"gradients[{learned.index(read.tensor)}]", (), "int64")
             terms.append(apply("({0}, {1}, {2})", gradient, read.offset, derivative))
-    listed = terms and apply(f"({''.join(f'{{{index}}}, ' for index in range(len(terms)))})", *terms)
+    listed = apply(f"({''.join(f'{{{index}}}, ' for index in range(len(terms)))})", *terms) if terms else None
     return Derivatives(
         define_helper("sloped_score_mod", (SCORE, *INDICES), apply("({0}, {1})", result, slope)),
-        define_helper("gradient_terms", ("gradients", SCORE, *INDICES), listed or None),
+        define_helper("gradient_terms", ("gradients", SCORE, *INDICES), listed),
     )

@@ -182,11 +182,11 @@ def _in_simpler_ops(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> t
         total = torch.sum(*args, **kwargs)
         return total / (args[0].numel() // total.numel())
     if name == "clamp":
-        x, low, high = (*args, None, None)[:3]
+        x, (low, high) = args[0], (*args[1:], None, None)[:2]
         x = x if low is None else torch.clamp_min(x, low)
         return x if high is None else torch.clamp_max(x, high)
     if name in ("add", "sub", "rsub") and (len(args) == 3 or "alpha" in kwargs):
-        x, y, alpha = (*args, kwargs.get("alpha"))[:3]
+        x, y, alpha = args[0], args[1], args[2] if len(args) == 3 else kwargs["alpha"]
         return y - x * alpha if name == "rsub" else x + y * alpha if name == "add" else x - y * alpha
     return None
 
