@@ -3,23 +3,19 @@
 Needs an H100, and `pip install fa3-fwd`.
 """
 
-import argparse
 import functools
-import json
-import multiprocessing
-from pathlib import Path
+import sys
 from typing import Any
 
 import torch
+from harness import Measure, main, time_race
 
 import attncc
-from attncc.cli.bench import environment
 from attncc.library import forward
 from attncc.library.api import band_of, make_request
 from attncc.library.fp8.run import stage
 from attncc.library.reference import reference
 from attncc.library.request import Inputs
-from attncc.runtime import timing
 
 DEVICE, E4M3 = "cuda", torch.float8_e4m3fn
 BATCH, HEADS, LENGTH, DIM, BLOCK = 2, 32, 8192, 128, 128
@@ -78,7 +74,7 @@ def by_head(inputs: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack([(q @ k.T * DIM**-0.5).softmax(1) @ v for q, k, v in heads])[None]
 
 
-def errors(length: int) -> dict[str, Any]:
+def errors_at(length: int) -> dict[str, Any]:
     q, k, v = inputs = inputs_of(1, length, DIM, outliers=True)
     outputs = {
         "baseline": by_head([x.float() * scale for x, scale in (quantise(x, by_block=False) for x in inputs)]),
@@ -93,68 +89,43 @@ def errors(length: int) -> dict[str, Any]:
     return {name: {"rmse": error, "times_lower": rmse["baseline"] / error} for name, error in rmse.items()}
 
 
-def speeds(inputs: list[torch.Tensor], causal: bool, names: list[str], regimes: list[Any], rounds: int) -> Any:
-    makers = {
-        "kernel": lambda: kernel_alone(inputs, causal),
-        "fa3": lambda: fa3(inputs, causal),
-        "with pre-pass": lambda: functools.partial(attncc.attention, *inputs, causal=causal, precision="fp8"),
-        "bf16": lambda: functools.partial(attncc.attention, *inputs, causal=causal),
-    }
-    runners, (q, k, v) = {name: makers[name]() for name in names}, (x[-1:, -4:] for x in inputs)
-    exact, results = reference(q[:, :, -CHECKED_ROWS:], k, v, causal=causal)[0], {}
+def errors() -> Measure:
+    results = {f"{name} at {n}": x for n in (1024, 4096, LENGTH) for name, x in errors_at(n).items()}
+    return lambda _: results
+
+
+def race(dim: int, causal: bool, length: int = LENGTH, outliers: bool = False) -> Measure:
+    """FlashAttention-3's error is only noted, since its sums lose bits. Any other candidate must be right."""
+    inputs = inputs_of(BATCH * LENGTH // length, length, dim, outliers)
+    runners = {"attncc kernel": kernel_alone(inputs, causal), "fa3": fa3(inputs, causal)} if length == LENGTH else {}
+    runners["attncc with pre-pass"] = functools.partial(attncc.attention, *inputs, causal=causal, precision="fp8")
+    runners["bf16"] = functools.partial(attncc.attention, *inputs, causal=causal)
+    (q, k, v), results = (x[-1:, -4:] for x in inputs), {}
+    exact = reference(q[:, :, -CHECKED_ROWS:], k, v, causal=causal)[0]
     for name, run in runners.items():
         results[name] = {"error": ((run()[-1:, -4:, -CHECKED_ROWS:] - exact).norm() / exact.norm()).item()}
         if name != "fa3" and not results[name]["error"] < TOLERANCE:
             raise ValueError(f"{name} is off by {results[name]['error']:.3f}, so it is not timed")
-    batch, heads, length, dim = inputs[0].shape
-    flops = 4 * dim * batch * heads * (length * (length + 1) // 2 if causal else length**2)
-    for regime in regimes:
-        for name, ms in timing.race(runners, regime, rounds).items():
-            results[name][regime] = {"ms": ms, "tflops": flops / ms / 1e9}
-    return results
+    flop = 4 * dim * len(inputs[0]) * HEADS * (length * (length + 1) // 2 if causal else length**2)
+    return functools.partial(time_race, runners, flop, results)
 
 
-def warm(dim: int, causal: bool, precision: Any) -> None:
-    attncc.attention(*inputs_of(1, 256, dim), causal=causal, precision=precision)
+def shorter(causal: bool) -> Measure:
+    """As many tokens, in more sequences."""
+    races = {length: race(DIM, causal, length) for length in (1024, 2048, 4096)}
+    return lambda rounds: {f"{name} at {n}": x for n, run in races.items() for name, x in run(rounds).items()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-o", "--output", type=Path, default=Path("benchmarks/results/fp8.json"))
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    if not torch.cuda.device_count():
-        parser.error("benchmarks need a GPU, and there is none")
-    shapes = [(dim, causal) for dim in (DIM, 256) for causal in (True, False)]
-    with multiprocessing.Pool(2 * len(shapes)) as pool:  # fills the compile cache
-        pool.starmap(warm, [(*shape, precision) for shape in shapes for precision in ("fp8", None)])
-
-    record: dict[str, Any] = {**environment(), "cases": {}}
-
-    def note(case: str, results: dict[str, Any]) -> None:
-        record["cases"][case] = results
-        options.output.write_text(json.dumps(record, indent=1) + "\n")
-        print(case)
-        for name, result in results.items():
-            figures = (
-                f"{key} {x['tflops']:.0f} TFLOP/s" if isinstance(x, dict) else f"{key} {x:.4g}"
-                for key, x in result.items()
-            )
-            print(f"  {name:20}{', '.join(figures)}", flush=True)
-
-    masks, both, whole = {True: "causal", False: "full"}, ["sustained", "burst"], ["with pre-pass", "bf16"]
-    for length in (1024, 4096, LENGTH):
-        note(f"error, length {length}", errors(length))
-    for dim, causal in shapes:
-        results = speeds(inputs_of(BATCH, LENGTH, dim), causal, ["kernel", "fa3", *whole], both, options.rounds)
-        note(f"{masks[causal]}, head dim {dim}", results)
-    with_outliers = inputs_of(BATCH, LENGTH, DIM, outliers=True)
-    note("causal, outliers", speeds(with_outliers, True, ["kernel", "fa3", *whole], both[:1], options.rounds))
-    for length in (1024, 2048, 4096):
-        for causal, mask in masks.items():
-            inputs = inputs_of(BATCH * LENGTH // length, length, DIM)
-            note(f"{mask}, length {length}", speeds(inputs, causal, whole, both[:1], options.rounds))
-
+CASES = {
+    "errors": errors,
+    "causal": functools.partial(race, DIM, True),
+    "full": functools.partial(race, DIM, False),
+    "causal_256": functools.partial(race, 256, True),
+    "full_256": functools.partial(race, 256, False),
+    "causal_outliers": functools.partial(race, DIM, True, outliers=True),
+    "causal_shorter": functools.partial(shorter, True),
+    "full_shorter": functools.partial(shorter, False),
+}
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main(CASES, __doc__, __file__))
