@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from attncc.library import forward, tables
 from attncc.library.backward import autograd
 from attncc.library.request import BLOCK, Inputs, Options, Request
 from attncc.library.specs import cdiv, output_strides
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+from attncc.library.watchers import has_tangent, is_traced, is_watched, needs_gradient
 
 
 @torch.library.custom_op("attncc::attention", mutates_args=())
@@ -50,7 +48,24 @@ def new_outputs(q: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> tuple[t
 
 
 _attention.register_fake(lambda q, k, v, *_: new_outputs(q, v, q.dtype))
-_attention.register_autograd(autograd.differentiate, setup_context=autograd.save)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+    count = len(Inputs._fields)
+    lists, captured, integers, floats, *options, deterministic = inputs[count:]
+    request = Request(Inputs(*inputs[:count]), Options(*options), lists, captured, integers, floats)
+    autograd.save(ctx, request, deterministic, output)
+
+
+def _differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None) -> tuple[Any, ...]:
+    dinputs, dcaptured = autograd.differentiate(ctx, do, dlse)
+    # PyTorch takes an empty list of numbers for one of tensors, and leaves out an argument that has its default.
+    numbers = (None if x else [] for x in (ctx.request.integers, ctx.request.floats))
+    every = *dinputs, [None] * ctx.lists, dcaptured, *numbers, *[None] * (len(Options._fields) + 1)
+    return every[: len(ctx.needs_input_grad)]
+
+
+_attention.register_autograd(_differentiate, setup_context=_save)
 
 _live_tiles = torch.library.custom_op("attncc::live_tiles", tables.find_live_tiles, mutates_args=())
 
@@ -62,30 +77,15 @@ def _(captured: Any, integers: Any, floats: Any, tape: str, sizes: Sequence[int]
     return list(tables.ListShape((batch, heads, cdiv(q_len, BLOCK)), width, width).empty(device))
 
 
-def is_watched(tensors: Sequence[torch.Tensor | None]) -> bool:
-    """Whether anything in PyTorch needs to see the op. If not, the dispatcher's time is saved."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return True
-    for x in tensors:
-        if x is not None and (type(x) not in _PLAIN or (x.requires_grad and torch.is_grad_enabled())):
-            return True
-    return torch._C._are_functorch_transforms_active()
-
-
-def has_tangent(tensors: Sequence[torch.Tensor | None]) -> bool:
-    """Whether a forward-mode derivative is wanted, which an op would drop in silence."""
-    if forward_ad._current_level < 0:
-        return False
-    return any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
-
-
 def attention(request: Request, deterministic: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
     inputs, options, lists, captured, integers, floats = request
     tensors = (*inputs, *captured)
     if has_tangent(tensors):
         autograd.refuse("attention has no forward-mode derivative", "use backward() or torch.autograd.grad")
-    if is_watched(tensors):
+    if is_traced(tensors):
         return _attention(*inputs, list(lists), captured, integers, floats, *options, deterministic)
+    if needs_gradient(tensors):
+        return autograd.Attention.apply(request, deterministic, *inputs[:4], *captured)  # pyright: ignore[reportReturnType]
     return forward.forward(request)
 
 

@@ -6,6 +6,7 @@ from library_support import assert_attention, evaluated, integers, noted, qkv
 from support import randn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import attncc
 from attncc.library.api import make_request
@@ -132,6 +133,21 @@ def test_compiled_gradients_are_the_eager_ones(checkpointed, device):
     actual = torch.autograd.grad(whole_graph(loss, device, dynamic=not checkpointed)(*inputs, owner, slopes), leaves)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     assert all(x.any() for x in actual)
+
+
+def test_eager_training_goes_past_the_dispatcher_unless_a_mode_watches():
+    leaves = [x.requires_grad_() for x in qkv(100)]
+
+    def ops_called():
+        with torch.profiler.profile() as profile:
+            gradients = torch.autograd.grad(attncc.attention(*leaves, causal=True).sum(), leaves)
+        return {event.name for event in profile.events() if event.name.startswith("attncc::")}, gradients
+
+    with FlopCounterMode(display=False):
+        watched, expected = ops_called()
+    plain, actual = ops_called()
+    assert (plain, watched) == (set(), {"attncc::attention", "attncc::attention_backward"})
+    assert all(map(torch.equal, actual, expected))
 
 
 def test_a_forward_gradient_raises():

@@ -1,4 +1,4 @@
-"""What autograd does with `torch.ops.attncc.attention`. The backward pass is an op too, for `torch.compile`."""
+"""What autograd does with attention. The backward pass is an op too, for `torch.compile`."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,7 +9,9 @@ import torch
 from attncc.errors import GradientError
 from attncc.library.backward.plan import Needs
 from attncc.library.backward.run import Results, backward, new_gradient
+from attncc.library.forward import forward
 from attncc.library.request import Inputs, Options, Request
+from attncc.library.watchers import is_watched
 
 
 def refuse(reason: str, way_out: str) -> NoReturn:
@@ -64,26 +66,42 @@ def _(*args: Any) -> list[torch.Tensor]:
 _gradients.register_autograd(lambda *_: refuse("attention has no second derivative", "use eager attention for it"))
 
 
-def save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-    *tensors, lists, captured = inputs[: len(Inputs._fields) + 2]
+def save(ctx: Any, request: Request, deterministic: bool, output: Sequence[torch.Tensor]) -> None:
+    inputs, _, lists, captured, *_ = request
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, *tensors, *lists, *captured)
-    ctx.lists, ctx.others = len(lists), inputs[len(tensors) + 2 :]
-    ctx.needs_sinks = (sinks := Inputs(*tensors).sinks) is not None and sinks.requires_grad
+    ctx.save_for_backward(*output, *inputs, *lists, *captured)
+    ctx.request, ctx.lists = request._replace(inputs=None, lists=(), captured=()), len(lists)
+    ctx.deterministic, ctx.needs_sinks = deterministic, inputs.sinks is not None and inputs.sinks.requires_grad
     ctx.learned = [index for index, x in enumerate(captured) if x.requires_grad]
 
 
-def differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None) -> tuple[Any, ...]:
+def differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None) -> tuple[Inputs, list[Any]]:
+    """The gradients of the inputs and of the captured tensors, with None for those that need none."""
     (out, lse, *saved), count = ctx.saved_tensors, len(Inputs._fields)
     inputs, lists, captured = saved[:count], saved[count : count + ctx.lists], saved[count + ctx.lists :]
-    *before_splits, _, list_rows, list_keys, deterministic = ctx.others
-    dq, dk, dv, *rest = _gradients(
-        *(torch.zeros_like(out) if do is None else do, dlse, out, lse, inputs, lists, captured),
-        *(ctx.needs_sinks, ctx.learned, *before_splits, list_rows, list_keys, deterministic),
-    )
+    results = Results(out, lse, torch.zeros_like(out) if do is None else do, dlse)
+    request = ctx.request._replace(inputs=Inputs(*inputs), lists=lists, captured=captured)
+    if is_watched((*results, *saved)):
+        options = (x for name, x in request.options._asdict().items() if name != "splits")
+        tensors = results.do, dlse, out, lse, inputs, lists, captured
+        others = ctx.needs_sinks, ctx.learned, request.integers, request.floats, *options, ctx.deterministic
+        dq, dk, dv, *rest = _gradients(*tensors, *others)
+    else:
+        dq, dk, dv, *rest = gradients(request, results, ctx.deterministic, ctx.needs_sinks, ctx.learned)
     dinputs = Inputs(dq, dk, dv, rest.pop(0) if ctx.needs_sinks else None)
     learned = dict(zip(ctx.learned, rest, strict=True))
-    # PyTorch takes an empty list of numbers for one of tensors, and leaves out an argument that has its default.
-    others = [[] if isinstance(x, list) and not x else None for x in ctx.others]
-    every = *dinputs, [None] * len(lists), [learned.get(index) for index in range(len(captured))], *others
-    return every[: len(ctx.needs_input_grad)]
+    return dinputs, [learned.get(index) for index in range(len(captured))]
+
+
+class Attention(torch.autograd.Function):
+    """For a call that only autograd watches. Its last arguments are q, k, v, the sinks and the captured tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, request: Request, deterministic: bool, *_: Any) -> Any:
+        save(ctx, request, deterministic, output := forward(request))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        dinputs, dcaptured = differentiate(ctx, *upstream)
+        return None, None, *dinputs[:4], *dcaptured

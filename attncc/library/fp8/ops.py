@@ -9,6 +9,7 @@ from attncc.errors import GradientError, LaunchError
 from attncc.library import forward, ops
 from attncc.library.fp8.run import output_type, stage
 from attncc.library.request import Inputs, Options, Request
+from attncc.library.watchers import has_tangent, is_watched
 
 Scale = torch.Tensor | float | None
 
@@ -97,8 +98,8 @@ def attention(request: Request, scales: Sequence[Scale]) -> tuple[torch.Tensor, 
     inputs, options, lists, captured, integers, floats = request
     given = [_as_tensor(name, scale, inputs.q) for name, scale in zip("qkv", scales, strict=True)]
     tensors = (*inputs, *captured, *given)
-    if ops.has_tangent(tensors):
+    if has_tangent(tensors):
         _refuse()
-    if ops.is_watched(tensors):
+    if is_watched(tensors):
         return _attention(*inputs[:6], *given, list(lists), captured, integers, floats, *options)
     return forward.finish(*stage(request, given))
