@@ -1,6 +1,6 @@
 // RUN: attncc-opt %s --split-input-file --verify-diagnostics | filecheck %s
 
-// A case for each message of a verifier, in the order tile, attn, pipe, layout, hw, tmem.
+// A case for each message of a verifier, in the order tile, attn, pipe, layout, hw, tmem, cluster.
 
 // CHECK: expected an entry for each of 2 parameters
 tile.kernel bad_kernel() <divisors = [1]> {
@@ -397,4 +397,12 @@ tile.kernel bad_fence() {
 tile.kernel bad_part() {
 ^bb0(%slot: !pipe.slot<tensor<128x64xf16>>, %x: tensor<64x64xf16>):
   hw.write(%slot, %x) <part = 2>
+}
+
+// -----
+
+// CHECK: halves of tensor<128x64xf16> do not make tensor<256x64xf16>
+tile.kernel bad_swap() {
+^bb0(%x: tensor<128x64xf16>):
+  %both = cluster.swap(%x) : tensor<256x64xf16>
 }

@@ -8,6 +8,8 @@
 
 // REDEFINE: %{input} = attncc-opt %S/../dialects/attn.mlir
 // RUN: %{check}
+// REDEFINE: %{input} = attncc-opt %S/../dialects/cluster.mlir
+// RUN: %{check}
 // REDEFINE: %{input} = attncc-opt %S/../dialects/hw.mlir
 // RUN: %{check}
 // REDEFINE: %{input} = attncc-opt %S/../dialects/layout.mlir
