@@ -58,7 +58,8 @@ class LowerSoftmaxPass(KernelPass):
     With a stale maximum the largest weight is no longer exactly 1, and in a peaked row its rounding to 16 bits would
     show in the output. A lazy step therefore notes how its largest weights round, and that is undone after the loop.
 
-    Weights that are rounded to e4m3 have little room above them, so one that dominates always moves the maximum.
+    Weights that are rounded to e4m3 have little room above them. They are fitted to the first tile, and again to any
+    that far outweighs it.
     """
 
     name = "attn-lower-softmax"
@@ -146,9 +147,11 @@ class _Lowering:
         multiples = [_multiple(value, op.weights) for value in _narrowings(op) if element_of(value) == e4m3]
         self.tight = bool(multiples) and op.stale is not None and max(multiples) <= _E4M3_LARGEST
         """Whether the weights are fitted to e4m3. The maximum is then understated, to `lift` them."""
+        self.mass = 2.0**self.limit
+        """What a thread's part of a row's sum may reach before the tile is redone."""
         if self.tight:
             self.limit, self.lift = (math.log2(x / max(multiples)) for x in (_E4M3_LARGEST, _E4M3_PEAK))
-            self.margin = 0
+            self.margin, self.mass = 0, _E4M3_MASS / max(multiples)
         self.folded = tensor(f32, (shape_of(op.scores)[0], attn.FOLDED_COLUMNS))
         self.sums = [total for total in map(as_sum, joins(loop)) if total and total.factor is op.rescale]
 
@@ -232,12 +235,17 @@ class _Lowering:
         )
         return b.sub(b.mul(x, scale), b.expand(offset, 1))
 
-    def _make_room(self, b: Builder, maximum: SSAValue, weights: SSAValue) -> tuple[SSAValue, SSAValue]:
-        """Halve each row until its sum is within e4m3, so that the partial sums of tiles like it stay well within."""
+    def _make_room(self, b: Builder, scores: SSAValue, maximum: SSAValue, weights: SSAValue) -> Values:
+        """Shrink each row whose sum is above `mass`, so that only a tile that far outweighs it is redone.
+
+        Its largest weight lands on a power of 2, which e4m3 holds exactly.
+        """
         total = b.reduce("add", b.value(attn.FoldOp, self.folded, weights, kind="add"), 1)
-        halvings = b.map("max", b.map("ceil", b.map("log2", b.mul(total, 1 / _E4M3_MASS))), 0.0)
-        smaller = _times_rows(b, weights, b.map("exp2", b.mul(halvings, -1.0)))
-        return b.add(maximum, b.map("div", halvings, self.op.unit)), smaller
+        surplus = b.map("log2", b.mul(total, 1 / self.mass))
+        largest = b.mul(b.sub(b.reduce("max", scores, 1), maximum), self.op.unit)
+        shift = b.select(b.map("gt", surplus, 0.0), b.add(largest, b.map("ceil", b.sub(surplus, largest))), 0.0)
+        smaller = _times_rows(b, weights, b.map("exp2", b.mul(shift, -1.0)))
+        return [b.add(maximum, b.map("div", shift, self.op.unit)), smaller]
 
     def _undo_rounding(self, excess: SSAValue) -> None:
         """Scale the accumulators as if the denominator had summed the rounded weights. It stays exact itself."""
@@ -279,18 +287,18 @@ class _Lowering:
         if not hopeful:
             defining_op(weights).attributes[attn.BOUNDED] = UnitAttr()
         masses = b.value(attn.FoldOp, self.folded, weights, kind="add")
-        too_large = b.value(attn.AnyAboveOp, i1, masses, b.constant(2.0**self.limit, f32))
-        if weighs:  # a look has checked each weight, and their sums may well be larger
-            too_large = b.map("or", b.map("and", too_large, b.negate(looks)), first)
+        too_large = b.value(attn.AnyAboveOp, i1, masses, b.constant(self.mass, f32))
+        too_large = b.map("or", too_large, first) if weighs else too_large
         failed = named(b.map("and", b.map("or", too_large, huge), redoable), "failed")
 
         def read(b: Builder, weights: SSAValue) -> list[SSAValue]:
             return [b.like(reader, [weights]).results[0] for reader in readers]
 
         def redo(b: Builder) -> Values:
-            maximum, *rest = self._raise(b, b.map("mul_rn", self.base, self.gain), raised, excess)
+            scores = b.map("mul_rn", self.base, self.gain)
+            maximum, *rest = self._raise(b, scores, raised, excess)
             weights = b.map("exp2", b.mul(self._shifted(b, maximum), op.unit))
-            maximum, weights = self._make_room(b, maximum, weights) if weighs else (maximum, weights)
+            maximum, weights = self._make_room(b, scores, maximum, weights) if weighs else (maximum, weights)
             return [maximum, *rest, *read(b, weights)]
 
         def catch_up(b: Builder) -> Values:

@@ -173,6 +173,16 @@ def test_a_tile_that_outscores_the_others_in_either_order(device):
         assert_within_rounding(out[0, 0].cpu(), (q.double() @ k.double().T).softmax(1), v)
 
 
+@pytest.mark.parametrize("jump", [3.5, 4.5, 5.8, 9.5])
+def test_the_weights_of_a_tile_that_dominates_are_exact(jump, device):
+    """Equal weights all round the same way, so their errors would not average out."""
+    for tile in range(5):
+        q, k = with_scores((torch.arange(640) // 128 == tile) * jump * math.log(2), dim=64)
+        v = (torch.arange(640) // 128 == tile)[:, None].expand(640, 64).to(E4M3)
+        out = attncc.attention(*(x[None, None].to(device) for x in (q, k, v)), scale=1.0)
+        assert_close(out[0, 0].cpu(), (q.double() @ k.double().T).softmax(1) @ v.double())
+
+
 @pytest.mark.parametrize("dim", [64, pytest.param(256, marks=pytest.mark.slow)])
 def test_mass_that_is_spread_over_16k_keys(dim, device):
     v = torch.full((1, 1, 2**14, dim), 1.375, dtype=torch.bfloat16, device=device)

@@ -31,6 +31,7 @@ CALLS = {
     "division": lambda: attncc.attention(Q, K, V, score_mod=lambda score, b, h, i, j: score + (j - i) / 300),
     "softcap": lambda: attncc.attention(Q, K, V, causal=True, softcap=50.0),
     "window": lambda: attncc.attention(Q, K, V, window=100),
+    "fp8": lambda: attncc.attention(Q, K, V, causal=True, precision="fp8"),
     "paged": lambda: attncc.attention(Q[:, :, :1], K, V, page_table=integers([0, 0], device="cpu")),
 }
 QUICK = [("documents", "sm90"), ("decoding", "sm90"), ("causal", "sm100")]

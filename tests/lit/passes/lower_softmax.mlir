@@ -213,9 +213,9 @@ tile.kernel scale_under_mask() {
 
 // -----
 
-// In e4m3 the largest weight is lifted to 2^8, partial sums must stay under 448, and a redo halves rows that sum higher.
+// In e4m3 the largest weight is lifted to 2^8, partial sums must stay under 320, and a redo shrinks rows that sum higher.
 // CHECK-LABEL: tile.kernel fitted
-// CHECK:      %[[LIMIT:.*]] = tile.constant 448.0 : f32
+// CHECK:      %[[LIMIT:.*]] = tile.constant 320.0 : f32
 // CHECK:      attn.any_above(%{{.*}}, %[[LIMIT]])
 // CHECK:      scf.if %failed
 // CHECK:        tile.reduce max
