@@ -58,7 +58,7 @@ class ModError(CompileError):
 
 
 class GradientError(AttnccError, NotImplementedError):
-    """A gradient is asked of attention that has only a forward pass."""
+    """A derivative is asked for that attention does not have."""
 
 
 class LaunchError(AttnccError, ValueError):

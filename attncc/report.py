@@ -12,9 +12,10 @@ from attncc.dialects.types import ViewType, element_of, shape_of, size_in_bytes
 from attncc.emitter.backend import Assembly
 from attncc.lowering import Lowered
 from attncc.passes.base import Remark
+from attncc.passes.cluster_programs import ClusterProgramsPass
 from attncc.passes.pair_programs import PairProgramsPass
 
-_SHRINKING = ("driver", PairProgramsPass.name)
+_SHRINKING = ("driver", PairProgramsPass.name, ClusterProgramsPass.name)
 """Where one of these declines, the schedule is smaller than was asked for."""
 
 

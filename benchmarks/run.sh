@@ -12,4 +12,6 @@ bench examples/causal.py --q-scale 32 -o "$results/q_times_32.json"
 bench examples/causal.py benchmarks/head_dim_64.py --schedule polynomial=1 -o "$results/polynomial.json"
 bench examples/full.py benchmarks/head_dim_{64,256}.py \
   examples/{window_softcap,sigmoid,bias,max_logit,matmul,dropout,power,streaming,differential,pointers}.py \
+  examples/{fp8,sigmoid_backward}.py \
   -o "$results/variants.json"
+python benchmarks/chart.py "$results"/{causal,variants}.json

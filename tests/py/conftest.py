@@ -1,4 +1,7 @@
+import gc
 import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # before NumPy loads, or its threads would fight the other workers
 
 import pytest
 import torch
@@ -24,7 +27,6 @@ def private_cache(tmp_path_factory):
     os.environ.setdefault(
         "ATTNCC_CACHE_DIR", str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "cache")
     )
-    torch.set_num_threads(1)
 
 
 @pytest.fixture(params=["cpu", ON_GPU])
@@ -38,3 +40,8 @@ def any_device(request):
     """The simulator as each chip, then the GPU."""
     with attncc.simulation(arch=request.param if request.param in TARGETS else None):
         yield "cpu" if request.param in TARGETS else request.param
+
+
+def pytest_collection_finish():
+    """Spares each collection of garbage a walk over all that PyTorch has loaded."""
+    gc.freeze()

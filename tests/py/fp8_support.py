@@ -3,9 +3,7 @@
 import math
 
 import torch
-from support import randn
-
-E4M3 = torch.float8_e4m3fn
+from support import E4M3, randn
 
 
 def assert_within_rounding(out, weights, v):

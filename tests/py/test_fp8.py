@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from fp8_support import E4M3, assert_within_rounding, hard_scores, spread_scores, with_scores
+from fp8_support import assert_within_rounding, hard_scores, spread_scores, with_scores
 from library_support import integers, poisoned, qkv
-from support import assert_close, randn
+from support import E4M3, assert_close, randn
 
 import attncc
 from attncc.errors import GradientError, LaunchError

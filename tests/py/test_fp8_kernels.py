@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 import triton.language as tl
-from fp8_support import E4M3, assert_within_rounding, hard_scores, spread_scores, with_scores
-from support import assert_close, imported, nans, randn, remarks
+from fp8_support import assert_within_rounding, hard_scores, spread_scores, with_scores
+from support import E4M3, assert_close, imported, nans, randn, remarks
 from test_codegen import main_loops
 from triton.tools.tensor_descriptor import TensorDescriptor
 

@@ -67,7 +67,11 @@ def lagging(Q, K, V, O, k_ptr, D: tl.constexpr, POINTERS: tl.constexpr):
     O.store([0, start, 0], (acc / l[:, None]).to(q.dtype).reshape(1, 128, D))
 
 
-@pytest.mark.parametrize(("d", "pointers"), [(128, False), (64, True)], ids=["shared columns", "scores ahead"])
+@pytest.mark.parametrize(
+    ("d", "pointers"),
+    [(128, False), pytest.param(64, True, marks=pytest.mark.slow)],
+    ids=["shared columns", "scores ahead"],
+)
 def test_removing_any_synchronisation_is_reported_on_sm100(d, pointers):
     """With one slot to a ring, and a pair that lacks its second program, no wait is implied by another."""
     q, k, v = (randn(1, 640, d, seed=seed) for seed in range(3))

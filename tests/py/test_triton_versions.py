@@ -1,5 +1,6 @@
 """What differs between versions of Triton. `.ci/with-triton` runs this file, and a few others, on any of them."""
 
+import re
 import runpy
 import warnings
 
@@ -8,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from support import assert_close, box, randn
+from test_backward_kernels import softmax_problem, transposed
 
 import attncc
 from attncc import triton_versions
@@ -55,3 +57,11 @@ def test_ops_that_were_renamed(arch):
     ptx = renamed.compile(*args, arch=arch).ptx
     for instruction in ("bulk.tensor.3d.shared", "bulk.tensor.3d.global", "cp.reduce.async.bulk", "cp.async.cg"):
         assert instruction in ptx
+
+
+def test_the_machine_code_has_a_pair_where_triton_can_build_one():
+    _, args, constants, *_ = softmax_problem(128, 128, "cpu")
+    compiled = transposed.compile(*args, **constants, arch="sm100", schedule=attncc.Schedule(ctas=2))
+    assert set(re.findall(r"tcgen05\.mma\.cta_group::(\d)", compiled.ptx)) == {"2" if triton_versions.CLUSTERS else "1"}
+    assert ("needs Triton 3.8" in str(compiled.report)) != triton_versions.CLUSTERS
+    assert "cp.reduce.async.bulk" in compiled.ptx
