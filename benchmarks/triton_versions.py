@@ -41,7 +41,7 @@ def check(folder: Path, name: str) -> dict[str, float | bool]:
     problem = prepared(name, CHECKED)
     runner(folder, name, problem)()
     pairs = list(zip(problem.outputs, example(name).reference(problem.inputs), strict=True))
-    right = all(max_error(*pair) <= tolerance(*pair, [torch.bfloat16]) for pair in pairs)
+    right = all(max_error(*pair) <= tolerance(*pair, problem.types) for pair in pairs)
     print(f"{folder}/{name}: {'ok' if right else 'WRONG'}")
     return {"max_error": max_error(*pairs[0]), "right": right}
 
