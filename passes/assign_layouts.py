@@ -40,6 +40,9 @@ class AssignLayoutsPass(KernelPass):
     arithmetic and loads are repeated in each layout that is wanted. Anything else is converted.
 
     Tensor memory gives each thread a whole row, if there are enough rows.
+
+    In an accumulator's layout, a thread holds each element of a thin tile in several registers, and Triton would do an
+    atomic for each. Such an atomic gets a layout without copies.
     """
 
     name = "attn-assign-layouts"
@@ -112,6 +115,8 @@ class _Assigner(OnDemand[Layout]):
                 return self._usual(op.source)
             case pipe.ReadOp() if op.column is not None and shape[0] > 1:
                 return self._default(shape)
+            case tile.AtomicOp() if len(shape) == 2 and (shape[0] < 16 or shape[1] < 2):
+                return _blocked(shape, self.warps, 1, 1)
             case _ if len(shape) == 2 and (homes or has_effect(op)):
                 return self._default(shape)
             case tile.ReduceOp() | tile.CombineOp() if homes and len(shape_of(op.operands[0])) == 2:

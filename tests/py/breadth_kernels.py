@@ -302,6 +302,19 @@ def column_sums(Q, K, V, O, q, k, v, o, aux, index, n):
     put(O, acc)
 
 
+def thin_atomics(Q, K, V, O, q, k, v, o, aux, index, n):
+    rows, query, state = start(Q)
+    _, _, acc = state
+    mine, keys = aux + tl.program_id(1) * n * 64, tl.arange(0, 64)[None, :]
+    for j in range(0, n, 64):
+        p = tl.sigmoid(tl.dot(query, tile(K, j).T) * 0.125)
+        tl.atomic_add(mine + j + keys, tl.sum(p, 0, keep_dims=True), sem="relaxed")
+        tl.atomic_add(mine + 1024 + rows[:, None], tl.sum(p, 1, keep_dims=True), sem="relaxed")
+        acc = tl.dot(p.to(query.dtype), tile(V, j), acc)
+    tl.atomic_add(mine + 2048 + tl.arange(0, 8)[:, None] * 64 + keys, 16.0, sem="relaxed")
+    put(O, acc)
+
+
 def stores_in_the_loop(Q, K, V, O, q, k, v, o, aux, index, n):
     rows, query, state = start(Q)
     for j in range(0, n, 64):

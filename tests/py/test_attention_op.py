@@ -5,6 +5,7 @@ import torch
 from library_support import assert_attention, evaluated, integers, noted, qkv
 from support import randn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -44,6 +45,14 @@ def test_the_op_describes_itself_truly(device):
     q = q.transpose(1, 2).contiguous().transpose(1, 2)
     inputs, options, *others = make_request(Inputs(q, k, v), (None, 0), None, None, None, None)
     torch.library.opcheck(torch.ops.attncc.attention.default, (*inputs, *others, *options))
+
+
+def test_the_op_is_printed_on_one_line():
+    """Inductor prints it in a comment above each GPU kernel that computes one of its inputs."""
+    graph = make_fx(with_mods, tracing_mode="fake")(*qkv(160), *captured(160, 50, "cpu")).graph
+    (node,) = graph.find_nodes(op="call_function", target=torch.ops.attncc.attention.default)
+    assert "new_score" in node.format_node()
+    assert len(node.format_node().splitlines()) == 1
 
 
 def test_one_graph_serves_new_lengths_and_new_captured_values(device):

@@ -1,5 +1,7 @@
 """Each kernel is specialised, compiles to a cubin, and gives what it gives before any pass or on stock Triton."""
 
+import re
+
 import pytest
 import torch
 from breadth_kernels import KERNELS
@@ -54,6 +56,14 @@ def test_kernel(name, any_device):
 def test_the_hardest_to_pair_on_sm100(name):
     with attncc.simulation(arch="sm100"):
         test_kernel(name, "cpu")
+
+
+@pytest.mark.parametrize("arch", ["sm90", pytest.param("sm100", marks=pytest.mark.slow)])
+def test_no_thread_does_an_atomic_twice(arch):
+    """The simulator does one for each element, whatever the layout, so it cannot tell."""
+    ptx = attncc.jit(KERNELS["thin_atomics"], strict=True).compile(*arguments("cpu")[0], arch=arch).ptx
+    assert (atomics := re.findall(r"atom\.\S*f32 .*(\[.*);", ptx))
+    assert len(atomics) == len(set(atomics))
 
 
 @pytest.mark.slow

@@ -25,20 +25,20 @@ def start(terms: Value, ROWS: Constant) -> Value:
     """A sum for each row and term. Only the terms that are the same for all keys use theirs."""
     sums = ()
     for _ in unrolled(len(terms)):
-        sums += (tl.full([ROWS, 1], 0.0, tl.float32),)
+        sums += (tl.full([ROWS], 0.0, tl.float32),)
     return sums
 
 
 @helper
 def _add_term(gradient: Value, offset: Value, share: Value, total: Value) -> Value:
     if not _varies(offset.shape, 1):
-        total += tl.sum(share, 1, keep_dims=True)
+        total += tl.sum(share, 1)
     elif not _varies(offset.shape, 0):
-        _add(gradient, offset, tl.sum(share, 0, keep_dims=True))
+        _add(gradient, tl.max(offset, 0), tl.sum(share, 0))
     else:  # far from the diagonal, a table of relative positions has one entry for a whole row
-        common = tl.max(offset, 1, keep_dims=True)
-        _add(gradient, common, tl.sum(tl.where(offset == common, share, 0.0), 1, keep_dims=True))
-        _add(gradient, offset, tl.where(offset == common, 0.0, share))
+        common = tl.max(offset, 1)
+        _add(gradient, common, tl.sum(tl.where(offset == common[:, None], share, 0.0), 1))
+        _add(gradient, offset, tl.where(offset == common[:, None], 0.0, share))
     return total
 
 
@@ -56,4 +56,5 @@ def add(terms: Value, ds: Value, sums: Value) -> Value:
 def finish(terms: Value, sums: Value) -> None:
     for index in unrolled(len(terms)):
         if not _varies(terms[index][1].shape, 1):
-            _add(terms[index][0], tl.broadcast_to(terms[index][1], sums[index].shape), sums[index])
+            offset = tl.broadcast_to(terms[index][1], [sums[index].shape[0], 1])
+            _add(terms[index][0], tl.max(offset, 1), sums[index])

@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction
 from attncc.errors import ModError, SourceLine
 from attncc.library.mods.expression import Node, statements
 from attncc.library.mods.replay import Replay, TensorType, nodes_of
-from attncc.library.mods.tape import INDICES, KEEP, NEW_SCORE, SCORE
+from attncc.library.mods.tape import INDICES, KEEP, NEW_SCORE, SCORE, lines_of
 
 _POSITIONS = {"q_idx", "kv_idx"}
 
@@ -72,7 +72,7 @@ def translate(
 ) -> tuple[Helpers, dict[tuple[int, int], int]]:
     """The helpers, and the sizes of captured tensors that are compiled into them."""
     replay = Replay(tensors).run(text, places)
-    defined = dict(zip((line.partition(" ")[0] for line in text.splitlines()), places, strict=False))
+    defined = dict(zip((line.partition(" ")[0] for line in lines_of(text)), places, strict=False))
     score, keep = (_result(replay, symbol, defined.get(symbol)) for symbol in (NEW_SCORE, KEEP))
     helpers = Helpers(
         define_helper("score_mod", (SCORE, *INDICES), score),

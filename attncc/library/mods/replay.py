@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from attncc.errors import ModError, SourceLine
 from attncc.library.mods import expression, rules
 from attncc.library.mods.expression import Node, cast, constant, kind_of
-from attncc.library.mods.tape import INDICES, SCORE, UNTRACKED
+from attncc.library.mods.tape import INDICES, SCORE, UNTRACKED, lines_of
 
 TensorType = tuple[torch.dtype, Sequence[int]]
 
@@ -230,7 +230,7 @@ class Replay:
         with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
             for name in {*re.findall(r"\b[tif]\d+\b", text), SCORE, *INDICES}:
                 self.values[name] = self._outside(name)
-            for number, line in enumerate(text.splitlines()):
+            for number, line in enumerate(lines_of(text)):
                 symbol, _, source = line.partition(" = ")
                 self._run_line(symbol, source, places[number] if places else None)
         return self

@@ -64,6 +64,10 @@ def path_of(function: Any) -> tuple[str, str]:
     raise ModError(f"`{name}` is not a PyTorch function", users_line(), "write the mod with torch ops")
 
 
+def lines_of(text: str) -> list[str]:
+    return text.replace("; ", "\n").splitlines()
+
+
 class Tape:
     """Lines such as `v2 = v1.__add__(i0)`, and the values of the names in them that come from outside.
 
@@ -91,7 +95,8 @@ class Tape:
 
     @property
     def text(self) -> str:
-        return "\n".join(self.lines)
+        """It has no line break, since Inductor copies the arguments of an op into a comment."""
+        return "; ".join(self.lines)
 
     def record(self, score_mod: ScoreMod | None, mask_mod: MaskMod | None) -> "Tape":
         if score_mod is not None:
@@ -134,7 +139,7 @@ class Tape:
                     return f"t{index}"
             return _keep(self.tensors, value, "t")
         if value is None or value is ... or isinstance(value, (bool, str, torch.dtype)):
-            return repr(value)
+            return repr(value).replace(";", "\\x3b")
         if isinstance(value, numbers.Real):  # one of NumPy's, say
             return self.spell(int(value) if isinstance(value, numbers.Integral) else float(value), function)
         if isinstance(value, (tuple, list)):

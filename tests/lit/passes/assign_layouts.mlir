@@ -120,3 +120,21 @@ tile.kernel gather() {
     pipe.put_gather(%channel, %pointers, %mask) <axis = 1, run = 8>
   }
 }
+
+// -----
+
+// An accumulator's layout would put each element of a single column in two registers.
+// CHECK-LABEL: tile.kernel thin_atomic
+// CHECK:      tile.atomic add({{.*}} : tensor<64x1xf32, #layout.blocked<[1 : i64, 1 : i64],
+// CHECK:      tile.atomic add({{.*}} : tensor<64x2xf32, #layout.mma<
+tile.kernel thin_atomic() {
+^bb0(%p: !tile.ptr<f32>, %x: f32):
+  pipe.role consumer0() <warps = 4> {
+    %column = tile.broadcast(%p) : tensor<64x1x!tile.ptr<f32>>
+    %ones = tile.broadcast(%x) : tensor<64x1xf32>
+    %old = tile.atomic add(%column, %ones) <ordering = "relaxed", scope = "gpu"> : tensor<64x1xf32>
+    %columns = tile.broadcast(%p) : tensor<64x2x!tile.ptr<f32>>
+    %pairs = tile.broadcast(%x) : tensor<64x2xf32>
+    %older = tile.atomic add(%columns, %pairs) <ordering = "relaxed", scope = "gpu"> : tensor<64x2xf32>
+  }
+}
