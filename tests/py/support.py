@@ -6,6 +6,7 @@ import linecache
 import math
 from pathlib import Path
 
+import pytest
 import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -89,6 +90,12 @@ def run_unscheduled(kernel, grid, args, constants, device):
     else:
         module, call = imported(kernel, args, constants)
         simulate(kernel_of(module), call.args, call.grid(grid), Settings())
+
+
+def slow_unless(quick, cases):
+    """Parameters for a test, of which only the `quick` ones run by default."""
+    marked = ((case, () if case in quick else pytest.mark.slow) for case in cases)
+    return [pytest.param(*(case if isinstance(case, tuple) else (case,)), marks=marks) for case, marks in marked]
 
 
 def arch_of(device):

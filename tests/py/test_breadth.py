@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from breadth_kernels import KERNELS
-from support import arch_of, assert_close, box, nans, randn, remarks, run_unscheduled
+from support import arch_of, assert_close, box, nans, randn, remarks, run_unscheduled, slow_unless
 
 import attncc
 
@@ -37,7 +37,7 @@ def arguments(device):
     return (box(q, 128), box(k, 64), box(v, 64), box(o, 128), q, k, v, o_direct, aux, index, LENGTH), (o, o_direct, aux)
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", slow_unless([*EXPECTED, "thin_atomics", "loaded_masks"], KERNELS))
 def test_kernel(name, any_device):
     device = any_device
     kernel = attncc.jit(KERNELS[name], strict=True)

@@ -5,11 +5,13 @@ import subprocess
 import sys
 
 import pytest
-from support import EXAMPLES, ROOT, arch_of, box, problem, randn
+from support import EXAMPLES, ROOT, arch_of, box, problem, randn, slow_unless
 
 from attncc import Schedule
 from attncc.passes.pipeline import pipeline
 from attncc.target import SM90
+
+QUICK = ["causal", "matmul", "fp8", "sigmoid_backward"]
 
 
 def compiled(name, arch="sm90", **options):
@@ -27,7 +29,7 @@ def main_loops(sass):
     return [text for (a, b), text in loops.items() if not any(a <= c and d <= b and (c, d) != (a, b) for c, d in loops)]
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", slow_unless([*QUICK, "causal_two_loops", "pointers", "window_softcap"], EXAMPLES))
 def test_matmuls_overlap_and_the_main_loop_does_not_spill(name):
     kernel = compiled(name)
     loops = main_loops(kernel.sass)
@@ -53,7 +55,7 @@ def test_the_causal_kernel_has_every_stage(dtype):
         assert instruction in kernel.ptx
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", slow_unless(QUICK, EXAMPLES))
 def test_sm100_multiplies_into_tensor_memory(name):
     kernel = compiled(name, "sm100")
     assert ".target sm_100a" in kernel.ptx
@@ -61,7 +63,7 @@ def test_sm100_multiplies_into_tensor_memory(name):
     assert "GMMA" not in kernel.sass
 
 
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", slow_unless([128], [64, 128]))
 def test_the_causal_kernel_has_every_sm100_role_and_does_not_spill(head_dim):
     made, tile = problem("causal"), box(randn(2, 256, head_dim), 128)
     kernel = made.kernel.compile(*[tile] * 4, *made.args[4:], arch="sm100", **made.constants | {"D": head_dim})

@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 from support import problem
 
 from attncc import Schedule
@@ -22,10 +23,12 @@ def test_sm100_keeps_the_tensor_cores_busy():
     assert 0.85 <= on_sm100().main_loop()[1] < 1
 
 
+@pytest.mark.slow
 def test_the_polynomial_shortens_the_step():
     assert on_sm100().main_loop()[0] < 0.95 * on_sm100(polynomial=0).main_loop()[0]
 
 
+@pytest.mark.slow
 def test_conditional_rescaling_relieves_the_correction_role():
     assert on_sm100().share("correction", "vector") < 0.6 * on_sm100(softmax="eager").share("correction", "vector")
 

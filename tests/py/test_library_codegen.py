@@ -1,11 +1,12 @@
 """What the library's kernels compile to, and what a warm launch hands to the driver. None of this needs a GPU."""
 
+import itertools
 import re
 
 import pytest
 import torch
 from library_support import integers, qkv
-from support import remarks
+from support import remarks, slow_unless
 from test_codegen import compiled as compiled_example
 from test_codegen import main_loops
 
@@ -63,14 +64,7 @@ def assert_parameters_match_the_ptx(kernel, leaves, grid):
     launcher.layout.pack_into(launcher.buffer, 0, *launcher.evaluate(leaves, grid, torch.zeros(1)))
 
 
-@pytest.mark.parametrize(
-    ("name", "arch"),
-    [
-        pytest.param(name, arch, marks=() if (name, arch) in QUICK else pytest.mark.slow)
-        for name in CALLS
-        for arch in ("sm90", "sm100")
-    ],
-)
+@pytest.mark.parametrize(("name", "arch"), slow_unless(QUICK, itertools.product(CALLS, ("sm90", "sm100"))))
 def test_every_kernel_keeps_its_schedule_and_can_be_launched(name, arch, monkeypatch):
     monkeypatch.setattr(cuda, "encode_tensor_map", lambda *_: bytes(128))
     found = launches(name, arch, monkeypatch)

@@ -248,6 +248,7 @@ def test_a_mask_of_the_wrong_kind(mask_mod, message):
         attncc.attention(*qkv(8), mask_mod=mask_mod)
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_a_file_of_mods(tmp_path, capsys):
     file, size = str(ROOT / "examples" / "mods" / "documents.py"), ["--heads", "1", "--length", "256"]
     assert main(["compile", file, "-o", str(tmp_path), *size]) == 0

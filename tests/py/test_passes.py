@@ -1,7 +1,7 @@
 """Values after every pass, and under every schedule."""
 
 import pytest
-from support import assert_matches_reference, imported, problem
+from support import assert_matches_reference, imported, problem, slow_unless
 from xdsl.parser import Parser
 
 from attncc import Schedule
@@ -12,18 +12,12 @@ from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings
 from attncc.target import TARGETS
 
+QUICK = [(name, "sm90") for name in ("causal", "sigmoid", "matmul", "pointers", "sigmoid_backward")]
+QUICK += [("causal", "sm100"), ("matmul", "sm100")]
+SLOW = [("causal_two_loops", "sm90"), ("bias", "sm90"), ("streaming", "sm90"), ("sigmoid", "sm100")]
 
-@pytest.mark.parametrize(
-    ("name", "arch"),
-    [
-        *(
-            (name, "sm90")
-            for name in ("causal", "causal_two_loops", "sigmoid", "matmul", "bias", "streaming", "pointers")
-        ),
-        ("sigmoid_backward", "sm90"),
-        *((name, "sm100") for name in ("causal", "sigmoid", "matmul")),
-    ],
-)
+
+@pytest.mark.parametrize(("name", "arch"), slow_unless(QUICK, QUICK + SLOW))
 def test_values_are_right_after_every_pass(name, arch):
     made = problem(name, length=320)
     module, call = imported(made.kernel, made.args, made.constants)

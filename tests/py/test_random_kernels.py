@@ -5,12 +5,12 @@ import os
 import pytest
 import torch
 from generator import generate
-from support import assert_close, run_unscheduled
+from support import assert_close, run_unscheduled, slow_unless
 
 import attncc
 
 ON_GPU = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "100"))
-IN_SIMULATOR = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "12"))
+IN_SIMULATOR = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "6"))
 
 
 def check(seed, device, arch=None):
@@ -27,7 +27,7 @@ def check(seed, device, arch=None):
     )
 
 
-@pytest.mark.parametrize("seed", range(IN_SIMULATOR))
+@pytest.mark.parametrize("seed", slow_unless(range(IN_SIMULATOR), range(max(IN_SIMULATOR, 12))))
 @pytest.mark.parametrize("arch", ["sm90", "sm100"])
 def test_in_the_simulator(seed, arch):
     check(seed, "cpu", arch)
