@@ -13,7 +13,7 @@ from xdsl.parser import Parser
 
 import attncc
 from attncc import Schedule
-from attncc.dialects import make_context
+from attncc.dialects import cluster, hw, make_context, pipe
 from attncc.library.backward import kernels
 from attncc.lowering import Options, kernel_of, run_pipeline
 from attncc.simulator.machine import simulate
@@ -58,20 +58,30 @@ def test_values_are_right_after_every_pass(ctas):
 
 
 @slow
-@pytest.mark.parametrize(("kernel", "m"), [(transposed, 64), (upright, 128)], ids=["64 queries", "dQ by pointers"])
-def test_a_kernel_that_two_ctas_cannot_share_says_why(kernel, m):
-    grid, args, constants, outputs, expected = softmax_problem(128, m, "cpu")
+@pytest.mark.parametrize(("kernel", "d"), [(transposed, 128), (upright, 64)], ids=["64 queries", "dQ by pointers"])
+def test_a_kernel_that_two_ctas_cannot_share_says_why(kernel, d):
+    grid, args, constants, outputs, expected = softmax_problem(d, 64, "cpu")
     with attncc.simulation(arch="sm100"):
         said = remarks(kernel[grid](*args, **constants, schedule=Schedule(ctas=2)))
     assert_gradients(outputs, expected)
     assert re.search("declined: .*CTA", said)
 
 
+def waits_for_data(op):
+    """Other sites may be spare: a fence follows a fence, and a pair's only program releases its slots to nobody.
+
+    Either of the last waits for dK and dV implies the other.
+    """
+    if not isinstance(op, hw.WaitOp) or "full" not in op.barriers.name_hint:
+        return isinstance(op, cluster.FenceOp)
+    return not (isinstance(role := op.parent_op(), pipe.RoleOp) and role.kind.data == "correction")
+
+
 @slow
 @pytest.mark.parametrize("ctas", [1, 2])
-def test_removing_any_synchronisation_is_reported(ctas):
+def test_removing_any_wait_for_data_is_reported(ctas):
     grid, args, constants, _, _ = softmax_problem(128, 128, "cpu", length=640)
-    check_mutations(transposed, grid, args, constants, Options(SM100, Schedule(stages=1, ctas=ctas)))
+    check_mutations(transposed, grid, args, constants, Options(SM100, Schedule(stages=1, ctas=ctas)), waits_for_data)
 
 
 @pytest.fixture

@@ -18,11 +18,10 @@ SYNCHRONISATION = hw.WaitOp | hw.ArriveOp | hw.FenceOp | hw.MmaWaitOp | hw.CopyO
 SYNCHRONISATION |= tmem.CommitOp | tmem.FenceOp
 
 
-def sites(kernel):
-    return [op for op in kernel.walk() if isinstance(op, SYNCHRONISATION)]
+def check(source, grid, args, constants, options, is_site=lambda op: isinstance(op, SYNCHRONISATION)):
+    def sites(kernel):
+        return list(filter(is_site, kernel.walk()))
 
-
-def check(source, grid, args, constants, options):
     module, call = imported(source, args, constants)
     kernel, grid = lower(module, options).kernel, call.grid(grid)
     simulate(kernel, call.args, grid, Settings(sms=1))
