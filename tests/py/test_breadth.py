@@ -62,7 +62,7 @@ def test_the_hardest_to_pair_on_sm100(name):
 def test_no_thread_does_an_atomic_twice(arch):
     """The simulator does one for each element, whatever the layout, so it cannot tell."""
     ptx = attncc.jit(KERNELS["thin_atomics"], strict=True).compile(*arguments("cpu")[0], arch=arch).ptx
-    assert (atomics := re.findall(r"atom\.\S*f32 .*(\[.*);", ptx))
+    assert (atomics := re.findall(r"(?:atom|red)\.\S*f32 .*(\[.*);", ptx))
     assert len(atomics) == len(set(atomics))
 
 
