@@ -24,6 +24,9 @@ from attncc.passes.route_tiles import is_matmul_operand
 Axis = int | None
 """The axis along which a tile is cut, or None for the whole tile."""
 
+_FEWEST_COLUMNS = 16
+"""Of a part of a matmul. A narrower operand has no swizzle, which ptxas can get wrong."""
+
 
 def stand_in_for_part(kernel: tile.KernelOp) -> SSAValue:
     """The number of the part, until each has its own copy of the code."""
@@ -139,7 +142,7 @@ class _Splitter(OnDemand[Axis]):
         assert isinstance(value, OpResult)
         op = value.op
         if isinstance(op, tile.DotOp) and form is not None and form == self.row_axes[value]:
-            if (size := shape_of(value)[form]) < self.parts * (8 if form else self.min_rows):
+            if (size := shape_of(value)[form]) < self.parts * (_FEWEST_COLUMNS if form else self.min_rows):
                 raise DeclinedError(op, f"{size} {'columns' if form else 'rows'} are too few to split")
             return self._multiply(op, form)
         axes = [None] * len(op.operands) if form is None else _operand_axes(op, form)

@@ -17,15 +17,20 @@ from triton.compiler.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from attncc.abi import Binary, Parameter, Source, TensorMapFormat
+from attncc.dialects.control import find
+from attncc.dialects.hw import MmaOp
 from attncc.dialects.syntax import from_attribute, source_line
 from attncc.dialects.tile import KernelOp
-from attncc.dialects.types import DescriptorType, PointerType, numpy_type
+from attncc.dialects.types import DescriptorType, PointerType, element_bytes, numpy_type, shape_of
 from attncc.emitter.gluon import GluonModule
 from attncc.emitter.lines import relocate
+from attncc.emitter.spills import early_reload
 from attncc.errors import ResourceError, SourceLine, UnsupportedError
 from attncc.frontend.trace import OPTIONS, Trace, backend_for, build_module
 from attncc.target import Target
 from attncc.triton_versions import PTXAS_FLAGS, make_ptx
+
+_NARROWEST_SWIZZLE = 32
 
 
 @dataclass(frozen=True)
@@ -132,6 +137,15 @@ def to_ptx(module: GluonModule, target: Target) -> tuple[str, dict[str, Any]]:
     return make_ptx(backend, ir, metadata, options, capability), metadata
 
 
+def _check_reloads(kernel: KernelOp, cubin: bytes) -> None:
+    """Disassembling is slow, so only kernels with a matmul operand that is too narrow to swizzle are checked."""
+    matmuls = find(kernel, MmaOp)
+    narrow = next((op for op in matmuls if shape_of(op.b)[-1] * element_bytes(op.b) < _NARROWEST_SWIZZLE), None)
+    if narrow and (instruction := early_reload(disassemble(cubin))):
+        message = f"ptxas has miscompiled this matmul: `{instruction}` reads a register that nothing has written"
+        raise UnsupportedError(message, source_line(narrow), "give its right operand at least 16 columns")
+
+
 def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
     try:
         ptx, metadata = to_ptx(module, target)
@@ -146,6 +160,7 @@ def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
         raise UnsupportedError(
             f"Triton's back end refused the scheduled kernel: {reason}", source_line(kernel), way_out
         ) from error
+    _check_reloads(kernel, cubin)
     binary = _binary(metadata, target, parameters_of(kernel, metadata["tensordesc_meta"]))
     axis = kernel.properties.get("cluster")
     return Assembly(ptx, cubin, log, binary if axis is None else replace(binary, cluster_axis=from_attribute(axis)))

@@ -45,3 +45,12 @@ def any_device(request):
 def pytest_collection_finish():
     """Spares each collection of garbage a walk over all that PyTorch has loaded."""
     gc.freeze()
+
+
+def pytest_runtest_logfinish():
+    """A stray access kills the CUDA context. Its worker then makes way for a new one, rather than fail every test."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)

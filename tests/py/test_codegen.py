@@ -8,6 +8,7 @@ import pytest
 from support import EXAMPLES, ROOT, arch_of, box, problem, randn, slow_unless
 
 from attncc import Schedule
+from attncc.emitter.spills import early_reload
 from attncc.passes.pipeline import pipeline
 from attncc.target import SM90
 
@@ -36,6 +37,7 @@ def test_matmuls_overlap_and_the_main_loop_does_not_spill(name):
     assert len(loops) == 2
     assert not re.search(r"\b(STL|LDL)", "\n".join(loops))
     assert not kernel.report.serialised
+    assert early_reload(kernel.sass) is None
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])

@@ -119,6 +119,8 @@ def test_variants(name, thorough):
         (128, 128, "float16"),
         (192, 128, "bfloat16"),
         (24, 40, "float16"),
+        (16, 16, "float16"),
+        (8, 16, "bfloat16"),
     ],
 )
 def test_head_dims(dim, value_dim, dtype, thorough):

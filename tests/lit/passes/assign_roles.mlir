@@ -389,3 +389,29 @@ tile.kernel ticket() {
   %s = tile.dot(%q, %k, %zeros) : !s
   tile.store_box(%out, %s, %row, %i)
 }
+
+// -----
+
+// Halves of 16 columns would make an operand too narrow to swizzle.
+// CHECK-LABEL: tile.kernel few_columns
+// CHECK:      pipe.role consumer0() <warps = 4>
+// CHECK-NOT:  pipe.role consumer1
+// REMARK: declined: 16 columns are too few to split
+!tall = tensor<128x16xf16>
+!short = tensor<64x16xf16>
+!k = tensor<16x16xf16>
+!s = tensor<128x16xf32>
+!t = tensor<64x16xf32>
+tile.kernel few_columns() {
+^bb0(%qs: !tile.descriptor<!tall>, %rs: !tile.descriptor<!short>, %ks: !tile.descriptor<!k>, %ss: !tile.descriptor<!s>, %ts: !tile.descriptor<!t>, %i: i32):
+  %zero = tile.constant 0.0 : f32
+  %tall_zeros = tile.broadcast(%zero) : !s
+  %short_zeros = tile.broadcast(%zero) : !t
+  %q = tile.load_box(%qs, %i, %i) : !tall
+  %r = tile.load_box(%rs, %i, %i) : !short
+  %k = tile.load_box(%ks, %i, %i) : !k
+  %s = tile.dot(%q, %k, %tall_zeros) : !s
+  %t = tile.dot(%r, %k, %short_zeros) : !t
+  tile.store_box(%ss, %s, %i, %i)
+  tile.store_box(%ts, %t, %i, %i)
+} loc("few_columns":1:0)
