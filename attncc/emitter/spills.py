@@ -40,8 +40,8 @@ def _blocks(listing: str) -> _Block:
             goes_on = line["guard"] or line["opcode"].startswith("CALL") or (line in jumps and "," in line["operands"])
             falls_from, block = block if goes_on else None, None
     reached = {blocks[0], *(successor for block in blocks.values() for successor in block.successors)}
-    for block in indirect:
-        block.successors += [other for other in blocks.values() if other not in reached]
+    for origin in indirect:
+        origin.successors += [other for other in blocks.values() if other not in reached]
     return blocks[0]
 
 
