@@ -100,6 +100,12 @@ def test_fp8_inputs_with_their_scales(device):
     assert relative_error(out, reference(*meant, causal=True)[0]) < 0.03
 
 
+def paged(k, v, page):
+    """Pools that hold the pages in reverse order, and their table."""
+    pools = [x.unflatten(2, (-1, page)).transpose(1, 2).flatten(0, 1).flip(0) for x in (k, v)]
+    return pools, torch.arange(len(pools[0]), device=k.device).flip(0).view(len(k), -1)
+
+
 @pytest.mark.parametrize(
     ("q_len", "page", "narrow"),
     [
@@ -117,8 +123,7 @@ def test_a_cache_whose_unused_slots_are_nan(q_len, page, narrow, device):
     k[0, :, 200:] = v[0, :, 200:] = math.nan
     pools = k, v
     if page:
-        pools = [x.unflatten(2, (-1, page)).transpose(1, 2).flatten(0, 1).flip(0) for x in pools]
-        options["page_table"] = torch.arange(len(pools[0]), device=device).flip(0).view(2, -1)
+        pools, options["page_table"] = paged(k, v, page)
     pools = [x.to(E4M3) if narrow else x for x in pools]
     actual = attend(
         q,
@@ -131,6 +136,16 @@ def test_a_cache_whose_unused_slots_are_nan(q_len, page, narrow, device):
     for b, length in enumerate(lengths):
         expected = reference(q[b, None], k[b, None, :, :length], v[b, None, :, :length], causal=True)
         assert_near([x[b, None] for x in actual], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("q_len", "page"), [(2, 16), (2, 192), (100, 64)])
+def test_the_scales_of_a_paged_cache_follow_its_sequences(q_len, page, device):
+    q, k, v = qkv(q_len, 384, device, batch=2, heads=4, kv_heads=2)
+    narrow, scales, meant = zip(*map(quantised, (k, v)), strict=True)
+    pools, table = paged(*(x.float() for x in narrow), page)
+    out, _ = attend(q, *(x.to(E4M3) for x in pools), page_table=table, k_scale=scales[0], v_scale=scales[1])
+    assert relative_error(out, reference(q.double(), *meant)[0]) < 0.06
 
 
 @pytest.mark.parametrize("zeros", ["q", "k", "v", "qkv"])
