@@ -24,13 +24,12 @@ from attncc.dialects.tile import KernelOp
 from attncc.dialects.types import DescriptorType, PointerType, element_bytes, numpy_type, shape_of
 from attncc.emitter.gluon import GluonModule
 from attncc.emitter.lines import relocate
+from attncc.emitter.spelling import SWIZZLES
 from attncc.emitter.spills import early_reload
 from attncc.errors import ResourceError, SourceLine, UnsupportedError
 from attncc.frontend.trace import OPTIONS, Trace, backend_for, build_module
 from attncc.target import Target
 from attncc.triton_versions import PTXAS_FLAGS, make_ptx
-
-_NARROWEST_SWIZZLE = 32
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ def to_ptx(module: GluonModule, target: Target) -> tuple[str, dict[str, Any]]:
 def _check_reloads(kernel: KernelOp, cubin: bytes) -> None:
     """Disassembling is slow, so only kernels with a matmul operand that is too narrow to swizzle are checked."""
     matmuls = find(kernel, MmaOp)
-    narrow = next((op for op in matmuls if shape_of(op.b)[-1] * element_bytes(op.b) < _NARROWEST_SWIZZLE), None)
+    narrow = next((op for op in matmuls if shape_of(op.b)[-1] * element_bytes(op.b) < min(SWIZZLES)), None)
     if narrow and (instruction := early_reload(disassemble(cubin))):
         message = f"ptxas has miscompiled this matmul: `{instruction}` reads a register that nothing has written"
         raise UnsupportedError(message, source_line(narrow), "give its right operand at least 16 columns")

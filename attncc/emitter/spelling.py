@@ -39,6 +39,9 @@ _OPERATORS = {
     **{"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>", "shru": ">>"},
 }
 
+SWIZZLES = (128, 64, 32)
+"""The widths of the swizzles of shared memory, in bytes."""
+
 
 def _packed(kind: str) -> str:
     """Pairs of floats go into 64-bit registers, which costs nothing once ptxas has put them side by side."""
@@ -178,5 +181,5 @@ def shared_layout(tile: SSAValue, column_major: bool = False) -> str:
     """The widest swizzle that the rows allow, which a buffer and the descriptors that fill it must share."""
     shape = shape_of(tile)[::-1] if column_major else shape_of(tile)
     row_bytes, rows = shape[-1] * element_bytes(tile), math.prod(shape[:-1])
-    swizzle = next((width for width in (128, 64, 32) if row_bytes % width == 0 and rows >= 8), 0)
+    swizzle = next((width for width in SWIZZLES if row_bytes % width == 0 and rows >= 8), 0)
     return f"NVMMASharedLayout({swizzle}, {8 * element_bytes(tile)}, {len(shape)}{', True' if column_major else ''})"

@@ -20,9 +20,14 @@ def compiled(name, arch="sm90", **options):
     return made.kernel.compile(*made.args, arch=arch, **made.constants)
 
 
+def instructions(sass):
+    """The address and the text of each."""
+    return [(int(m[1], 16), m[2]) for m in re.finditer(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+
+
 def main_loops(sass):
     """The text of each innermost loop that issues matmuls."""
-    code = [(int(m[1], 16), m[2]) for m in re.finditer(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+    code = instructions(sass)
     jumps = [(int(m[1], 16), at) for at, text in code if (m := re.search(r"BRA .*0x([0-9a-f]+)", text))]
     loops = {(a, b): "\n".join(text for at, text in code if a <= at <= b) for a, b in jumps if a < b}
     # A barrier wait retries from a stub at the end of the code, and jumps back from there. That is no loop.

@@ -8,7 +8,7 @@ import torch
 from library_support import integers, qkv
 from support import remarks, slow_unless
 from test_codegen import compiled as compiled_example
-from test_codegen import main_loops
+from test_codegen import instructions, main_loops
 
 import attncc
 from attncc.frontend.trace import flattened
@@ -86,7 +86,7 @@ def test_every_kernel_keeps_its_schedule_and_can_be_launched(name, arch, monkeyp
 def usual_step(sass):
     """The instructions and the jumps of a step of the first main loop, if each forward jump is taken."""
     start = main_loops(sass)[0].splitlines()
-    code = [(int(m[1], 16), m[2]) for m in re.finditer(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+    code = instructions(sass)
     first = next(i for i in range(len(code)) if [text for _, text in code[i : i + len(start)]] == start)
     count, jumps, resume, end = 0, 0, 0, code[first + len(start) - 1][0]
     for at, text in code[first : first + len(start)]:
