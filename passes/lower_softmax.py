@@ -58,8 +58,8 @@ class LowerSoftmaxPass(KernelPass):
     With a stale maximum the largest weight is no longer exactly 1, and in a peaked row its rounding to 16 bits would
     show in the output. A lazy step therefore notes how its largest weights round, and that is undone after the loop.
 
-    Weights that are rounded to e4m3 have little room above them. They are fitted to the first tile. If a later one
-    outweighs it, more are likely to, so the warp redoes that tile and is lazy for the rest of the loop.
+    Weights that are rounded to e4m3 have little room above them. They are fitted to the first tile, and again to any
+    that far outweighs it.
     """
 
     name = "attn-lower-softmax"
@@ -235,18 +235,17 @@ class _Lowering:
         )
         return b.sub(b.mul(x, scale), b.expand(offset, 1))
 
-    def _fit(self, b: Builder, scores: SSAValue, maximum: SSAValue, weights: SSAValue, first: SSAValue) -> Values:
-        """Put the largest weight of each row whose sum is above `mass` on a power of 2, which e4m3 holds exactly.
+    def _make_room(self, b: Builder, scores: SSAValue, maximum: SSAValue, weights: SSAValue) -> Values:
+        """Shrink each row whose sum is above `mass`, so that only a tile that far outweighs it is redone.
 
-        The first tile shrinks, so that only one that far outweighs it is redone. Any other goes where a look puts it.
+        Its largest weight lands on a power of 2, which e4m3 holds exactly.
         """
         total = b.reduce("add", b.value(attn.FoldOp, self.folded, weights, kind="add"), 1)
         surplus = b.map("log2", b.mul(total, 1 / self.mass))
         largest = b.mul(b.sub(b.reduce("max", scores, 1), maximum), self.op.unit)
-        fall = b.select(first, b.map("ceil", b.sub(surplus, largest)), -self.lift)
-        shift = b.select(b.map("gt", surplus, 0.0), b.add(largest, fall), 0.0)
-        fitted = _times_rows(b, weights, b.map("exp2", b.mul(shift, -1.0)))
-        return [b.add(maximum, b.map("div", shift, self.op.unit)), fitted]
+        shift = b.select(b.map("gt", surplus, 0.0), b.add(largest, b.map("ceil", b.sub(surplus, largest))), 0.0)
+        smaller = _times_rows(b, weights, b.map("exp2", b.mul(shift, -1.0)))
+        return [b.add(maximum, b.map("div", shift, self.op.unit)), smaller]
 
     def _undo_rounding(self, excess: SSAValue) -> None:
         """Scale the accumulators as if the denominator had summed the rounded weights. It stays exact itself."""
@@ -289,8 +288,7 @@ class _Lowering:
             defining_op(weights).attributes[attn.BOUNDED] = UnitAttr()
         masses = b.value(attn.FoldOp, self.folded, weights, kind="add")
         too_large = b.value(attn.AnyAboveOp, i1, masses, b.constant(self.mass, f32))
-        if weighs:  # after a look each weight fits, whatever their sum
-            too_large = b.map("or", b.map("and", too_large, b.negate(wary)), first)
+        too_large = b.map("or", too_large, first) if weighs else too_large
         failed = named(b.map("and", b.map("or", too_large, huge), redoable), "failed")
 
         def read(b: Builder, weights: SSAValue) -> list[SSAValue]:
@@ -300,17 +298,15 @@ class _Lowering:
             scores = b.map("mul_rn", self.base, self.gain)
             maximum, *rest = self._raise(b, scores, raised, excess)
             weights = b.map("exp2", b.mul(self._shifted(b, maximum), op.unit))
-            maximum, weights = self._fit(b, scores, maximum, weights, first) if weighs else (maximum, weights)
+            maximum, weights = self._make_room(b, scores, maximum, weights) if weighs else (maximum, weights)
             return [maximum, *rest, *read(b, weights)]
 
         def catch_up(b: Builder) -> Values:
-            maximum, still_huge, *rest = b.if_(failed, redo, lambda _: [raised, huge, excess, *hoped])
+            maximum, *rest = b.if_(failed, redo, lambda _: [raised, huge, excess, *hoped])
             rescale = self._rescale(b, op.maximum, maximum)
-            if weighs:
-                backs_off = b.map("or", b.negate(first), still_huge)
-            else:
-                backs_off = self._any_above(b, b.map("abs", maximum), _WIDE)
-            return [maximum, rescale, backs_off, still_huge, *rest, *(_times_rows(b, x, rescale) for x in sums)]
+            level = b.add(maximum, b.map("div", self.lift, op.unit)) if self.tight else maximum
+            wide = self._any_above(b, b.map("abs", level), _WIDE)
+            return [maximum, rescale, wide, *rest, *(_times_rows(b, total, rescale) for total in sums)]
 
         hoped = read(b, weights)
         unchanged = [op.maximum, b.constant(1.0, op.rescale.type), wary, no, excess, *hoped, *sums]

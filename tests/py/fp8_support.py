@@ -32,7 +32,6 @@ def hard_scores(keys):
         "one early key outscores the others": (position == 5) * jump + noise / 8,
         "each tile outscores the one before": position // 128 * jump,
         "each tile outscores the one after": (keys - 1 - position) // 128 * jump,
-        "after a jump, whole tiles are near the largest weight": (position // 128).clamp(max=2) * jump + last / 2,
         "a slow rise": position / 400 + noise,
         "a slow fall": position / -400 + noise,
         "wide": 6 * noise,

@@ -214,20 +214,14 @@ tile.kernel scale_under_mask() {
 // -----
 
 // In e4m3 the largest weight is lifted to 2^8, partial sums must stay under 320, and a redo shrinks rows that sum higher.
-// A wary step ignores the sums, and a warp that catches up after its first step turns wary.
 // CHECK-LABEL: tile.kernel fitted
-// CHECK:      %[[LIMIT:\w+]] = tile.constant 320.0 : f32
-// CHECK:      scf.for {{.*}} %[[FIRST:first_\d]] = %first, %[[WARY:wary_\d]] =
-// CHECK:      %[[HEAVY:.*]] = attn.any_above(%{{.*}}, %[[LIMIT]])
-// CHECK-NEXT: %[[TRUSTING:.*]] = tile.map xor(%[[WARY]],
-// CHECK-NEXT: tile.map and(%[[HEAVY]], %[[TRUSTING]])
+// CHECK:      %[[LIMIT:.*]] = tile.constant 320.0 : f32
+// CHECK:      attn.any_above(%{{.*}}, %[[LIMIT]])
 // CHECK:      scf.if %failed
 // CHECK:        tile.reduce max
 // CHECK:        tile.constant 8.0 : f32
 // CHECK:        tile.reduce add
 // CHECK:        tile.map ceil
-// CHECK:      %[[LATER:.*]] = tile.map xor(%[[FIRST]],
-// CHECK-NEXT: tile.map or(%[[LATER]],
 // CHECK:      tile.dot
 // REMARK: rescaling is optimistic{{$}}
 !s = tensor<4x16xf32>
