@@ -1,6 +1,6 @@
 """How a launch's arguments become a compiled kernel's parameters. The compiler and the runtime share only this."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,10 @@ Source = tuple[Any, ...]
     ("queue",)                   a 32-bit counter in global memory, which is 0 before and after the launch
     ("constant", n)
     ("add" | "sub" | "mul" | "div" | "min" | "max", a, b)
+    ("abs", a)
     ("describe", i, sizes, strides, padding)    a descriptor of the tensor that is argument i
-    ("granules", i)              the number of 16-byte steps from that tensor's start to the end of its storage
+    ("granules", i)              the number of 16-byte steps from that tensor's start to the end of its storage,
+                                 which bundles of format 1 use
 """
 
 INTEGERS = {"bool": range(2)}
@@ -26,10 +28,6 @@ _OPERATORS = {"add": "({} + {})", "sub": "({} - {})", "mul": "({} * {})", "div":
 _OPERATORS |= {"min": "min({}, {})", "max": "max({}, {})"}
 
 HOST_HELPERS = """
-def granules(tensor):
-    return (tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size() + 15) // 16
-
-
 def unpack(descriptor):
     return descriptor.base, tuple(descriptor.shape), tuple(descriptor.strides), descriptor.padding
 """
@@ -52,8 +50,11 @@ def expression(source: Source, is_descriptor: bool = False) -> str:
             return "queue"
         case "constant", int(number):
             return str(number)
+        case "abs", operand:
+            return f"abs({expression(operand)})"
         case "granules", int(index):
-            return f"granules(args[{index}])"
+            x = f"args[{index}]"
+            return f"(({x}.untyped_storage().nbytes() - {x}.storage_offset() * {x}.element_size() + 15) // 16)"
         case "describe", int(index), sizes, strides, "zero" | "nan" as padding:
             sizes, strides = ("".join(f"{expression(item)}, " for item in items) for items in (sizes, strides))
             return f"(args[{index}], ({sizes}), ({strides}), {padding!r})"
@@ -62,11 +63,35 @@ def expression(source: Source, is_descriptor: bool = False) -> str:
     raise ValueError(f"unknown source of a parameter: {source!r}")
 
 
+def integers_in(source: Source) -> Iterator[Source]:
+    """The arguments and sizes of the grid that a source is computed from."""
+    if source[0] in ("arg", "size", "stride", "grid"):
+        yield source
+    elif source[0] != "constant":
+        for operand in source[1:]:
+            yield from integers_in(operand)
+
+
 def evaluator(expressions: Iterable[str], **scope: Any) -> Callable[[Sequence[Any], Sequence[int], Any], Sequence[Any]]:
     """One function of `args`, `grid` and `queue` that evaluates all the expressions, which may use `scope`."""
     values = "".join(f"{text}, " for text in expressions)
     exec(f"{HOST_HELPERS}\ndef evaluate(args, grid, queue):\n    return ({values})", scope)
     return scope["evaluate"]
+
+
+class Limits:
+    """What a kernel's index arithmetic relies on, so as not to wrap around: that none of some sources is negative."""
+
+    def __init__(self, sources: Sequence[Source]):
+        self.sources, self._evaluate = sources, evaluator(map(expression, sources))
+
+    def exceeded_by(self, args: Sequence[Any], grid: Sequence[int]) -> list[Source]:
+        """The integers in the limits that a launch does not meet."""
+        margins = self._evaluate(args, grid, None)
+        if not margins or min(margins) >= 0:
+            return []
+        failed = (source for source, margin in zip(self.sources, margins, strict=True) if margin < 0)
+        return sorted({integer for source in failed for integer in integers_in(source)})
 
 
 @dataclass(frozen=True)
@@ -103,6 +128,8 @@ class Binary:
     cooperative: bool = False
     scratch_bytes: int = 0
     """Global memory that each CTA needs. Stock Triton keeps there the descriptors that a kernel makes."""
+    limits: tuple[Source, ...] = ()
+    """See `Limits`."""
 
     @property
     def persistent(self) -> bool:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
 
-from attncc.abi import Binary
+from attncc.abi import Binary, Limits
 from attncc.emitter.backend import assemble, disassemble
 from attncc.emitter.gluon import emit_gluon
 from attncc.errors import AttnccError, ResourceError, UnsupportedError
-from attncc.frontend import limits
+from attncc.frontend import limits, promises
 from attncc.frontend.importer import import_kernel
 from attncc.frontend.trace import Trace
 from attncc.lowering import Lowered, Options, kernel_of, lower, paused_collector, run_pipeline
@@ -37,6 +37,7 @@ class CompiledKernel:
 
     def __init__(self, trace: Trace, options: Options, names: Sequence[str]):
         self._trace, self._options, self._names = trace, options, names
+        self._limits = Limits(())
 
     @property
     def gluon(self) -> str:
@@ -74,7 +75,7 @@ class CompiledKernel:
     def _prepare(self, assemble: bool) -> None:
         """Do now what a launch needs. The simulator needs no cubin."""
         try:
-            _ = self._built if assemble else self._lowered
+            self._limits = Limits(self._built.binary.limits if assemble else self._lowered.kernel.limit_sources)
         except (AttnccError, OSError, Warning):
             raise
         except Exception as error:
@@ -91,6 +92,7 @@ class CompiledKernel:
     def _lowered(self) -> Lowered:
         limits.check_length(self._trace)
         limits.check_tiles(self._imported)
+        promises.check_ops(self._imported, self._options.target)
         return lower(self._imported, self._options)
 
     @functools.cached_property

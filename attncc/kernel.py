@@ -5,16 +5,18 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, overload
 
 import torch
+from triton import knobs
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime.jit import JITCallable, JITFunction, MockTensor
 
 from attncc.compiled import CompiledKernel
 from attncc.dialects.types import DescriptorType
 from attncc.errors import CompileError, LaunchError, ResourceError, StepDownWarning, UnsupportedError, diagnostic
+from attncc.frontend import promises
 from attncc.frontend.captures import Captures
 from attncc.frontend.trace import binder_for, definition_line, flattened, specialise, trace
 from attncc.lowering import Options
@@ -28,7 +30,7 @@ from attncc.target import BY_CAPABILITY, SM90, TARGETS, Target, target_named
 from attncc.triton_versions import rounds_on_load
 
 _HINTS = {field.name for field in fields(CUDAOptions)} - {"arch"}
-"""Triton's launch options. They matter only if the kernel steps down to stock Triton."""
+"""Triton's launch options. Most matter only if the kernel steps down to stock Triton."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Call:
     @property
     def names(self) -> list[str]:
         return [name for name, value in self.bound.items() for _ in flattened([value])]
+
+    @property
+    def debug(self) -> bool:
+        return bool(self.hints.get("debug") or knobs.runtime.debug)
 
     def grid(self, grid: Any) -> tuple[int, int, int]:
         return checks.normal_grid(grid(self.bound) if callable(grid) else grid)
@@ -110,14 +116,14 @@ class Kernel(JITFunction):
             raise LaunchError("a descriptor that rounds to tf32 is not supported", way_out="round in the kernel")
         return Call(bound, specialisation, self.hints | hints, schedule, leaves)
 
-    def compile(self, *args: Any, arch: str = "sm90", **kwargs: Any) -> CompiledKernel:
+    def compile(self, *args: Any, arch: str = "sm90", grid: Any = None, **kwargs: Any) -> CompiledKernel:
         """Compile for the types of these arguments, without a GPU. A `torch.dtype` may stand for a tensor."""
         call = self.bind([MockTensor.wrap_dtype(arg) for arg in args], kwargs)
-        return self.prepare(call, target_named(arch), checks.tensors_in(call.args), assemble=True)
+        return self.prepare(call, target_named(arch), checks.tensors_in(call.args), True, call.grid(grid or (1,)))
 
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> CompiledKernel:
         if warmup:
-            return self.compile(*args, **kwargs)
+            return self.compile(*args, grid=grid, **kwargs)
         for hook in self.pre_run_hooks:
             hook(*args, **kwargs)
         try:
@@ -127,11 +133,10 @@ class Kernel(JITFunction):
             values, key, warm = (), None, None
         if warm is not None and not warm.captures.changed():
             tensors = {i: values[i] for i in warm.tensors} | {i: values[i].base for i in warm.descriptors}
-            if not checks.overlapping(values, tensors, warm.compiled._written):
-                grid = checks.normal_grid(
-                    grid(dict(zip(self.arg_names, values, strict=True))) if callable(grid) else grid
-                )
-                warm.compiled._launcher(values, grid, warm.device)
+            sizes = checks.normal_grid(grid(dict(zip(self.arg_names, values, strict=True))) if callable(grid) else grid)
+            overlaps = checks.overlapping(values, tensors, warm.compiled._written)
+            if not overlaps and not warm.compiled._limits.exceeded_by(values, sizes):
+                warm.compiled._launcher(values, sizes, warm.device)
                 return warm.compiled
         return self._run_cold(self.bind(args, kwargs), grid, key)
 
@@ -139,29 +144,38 @@ class Kernel(JITFunction):
         tensors = checks.tensors_in(call.args)
         device, grid = checks.common_device(tensors, lambda: call.names), call.grid(grid)
         target, on_gpu = target_for(device), device.type == "cuda"
-        compiled = self.prepare(call, target, tensors, assemble=on_gpu)
+        compiled = self.prepare(call, target, tensors, on_gpu, grid)
         if not on_gpu:
             _simulate(compiled, call, grid)
         else:
             compiled._launcher(call.args, grid, device.index)
             if key is not None and not any(isinstance(value, tuple) for value in call.bound.values()):
                 plain = [index for index, tensor in tensors.items() if tensor is call.args[index]]
-                usual = self._variant(call, (target, call.schedule, ()), assemble=True)
+                usual = self._variant(call, Options(target, call.schedule, (), compiled._options.unbounded), True)
                 self._warm[key] = _Warm(*usual, device.index, plain, [index for index in tensors if index not in plain])
         return compiled
 
-    def prepare(self, call: Call, target: Target, tensors: dict[int, torch.Tensor], assemble: bool) -> CompiledKernel:
-        """The kernel for this call. If it writes memory that another argument shares, one that allows for that."""
-        compiled, _ = self._variant(call, (target, call.schedule, ()), assemble)
+    def prepare(
+        self,
+        call: Call,
+        target: Target,
+        tensors: dict[int, torch.Tensor],
+        assemble: bool,
+        grid: Sequence[int] = (1, 1, 1),
+    ) -> CompiledKernel:
+        """The kernel for this call, which allows for arguments that overlap and for indices that could wrap around."""
+        options = Options(target, call.schedule)
+        compiled, _ = self._variant(call, options, assemble)
         if overlapping := checks.overlapping(call.args, tensors, compiled._written):
-            compiled, _ = self._variant(call, (target, call.schedule, overlapping), assemble)
+            compiled, _ = self._variant(call, options := replace(options, overlapping=overlapping), assemble)
+        while too_large := compiled._limits.exceeded_by(call.args, grid):
+            options = replace(options, unbounded=(*options.unbounded, *too_large))
+            compiled, _ = self._variant(call, options, assemble)
         return compiled
 
-    def _variant(
-        self, call: Call, options: tuple[Target, Schedule, tuple[int, ...]], assemble: bool
-    ) -> tuple[CompiledKernel, Captures]:
+    def _variant(self, call: Call, options: Options, assemble: bool) -> tuple[CompiledKernel, Captures]:
         constants = [type(call.bound[param.name]) for param in self.params if param.is_constexpr]
-        key = (*call.specialisation, *constants, options, assemble)
+        key = (*call.specialisation, *constants, options, assemble, call.debug, promises.unkept_option(call.hints))
         try:
             entry = self._variants.get(key)
         except TypeError:
@@ -170,16 +184,17 @@ class Kernel(JITFunction):
             with self._compiling:
                 if self._variants.get(key) is entry:
                     captures = Captures([self, *(arg for arg in call.args if isinstance(arg, JITCallable))])
-                    self._variants[key] = self._compile(call, Options(*options), assemble), captures
+                    self._variants[key] = self._compile(call, options, assemble), captures
                 entry = self._variants[key]
         compiled, captures = entry
         return compiled.with_hints(call.hints) if isinstance(compiled, StockKernel) else compiled, captures
 
     def _compile(self, call: Call, options: Options, assemble: bool) -> CompiledKernel:
         source = specialise(self, options.target, call.bound, call.specialisation)
-        traced = trace(source, options.target)
+        traced = trace(source, options.target, call.debug)
         compiled = CompiledKernel(traced, options, call.names)
         try:
+            promises.check_options(call.hints)
             compiled._prepare(assemble)
         except UnsupportedError as error:
             error.where = error.where or definition_line(self)
@@ -224,7 +239,8 @@ def jit(
     if fn is None:
         return functools.partial(jit, strict=strict, schedule=schedule, **options)
     if isinstance(fn, JITFunction):
-        inherited = {name: getattr(fn, name) for name in ("do_not_specialize", "do_not_specialize_on_alignment")}
+        names = "do_not_specialize", "do_not_specialize_on_alignment", "debug"
+        inherited = {name: getattr(fn, name) for name in names}
         fn, schedule, options = fn.fn, schedule or getattr(fn, "schedule", None), inherited | options
     if not inspect.isfunction(fn):
         way_out = "put @triton.autotune and @triton.heuristics above @attncc.jit, not below it"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
 
+from attncc.abi import Source
 from attncc.dialects import make_context
 from attncc.dialects.tile import KernelOp
 from attncc.errors import ResourceError
@@ -27,6 +28,8 @@ class Options:
     target: Target
     schedule: Schedule
     overlapping: tuple[int, ...] = ()
+    unbounded: tuple[Source, ...] = ()
+    """The integers of a launch that are too large for the kernel's usual limits."""
     reserve: int = 0
     allow_spills: bool = False
     clusters: bool = True
@@ -67,9 +70,7 @@ def run_pipeline(
 ) -> Lowered:
     """Lower a copy of the module. `observe` sees it, verified, as imported and after each pass."""
     module, context = imported.clone(), make_context()
-    passes = pipeline(
-        options.schedule, options.target, options.overlapping, options.reserve, options.allow_spills, options.clusters
-    )
+    passes = pipeline(**vars(options))
     with collect_remarks() as remarks, paused_collector():
         for step in [None, *passes]:
             if step:

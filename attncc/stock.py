@@ -70,7 +70,7 @@ class StockKernel(CompiledKernel):
 
     @property
     def _identity(self) -> tuple[object, ...]:
-        """The source too, since under `debug` it has assertions that the trace leaves out."""
+        """The source too, since under `debug` it has checks for overflow that the trace leaves out."""
         return *super()._identity, self._source.hash(), self._hints
 
     def _build(self) -> Built:

@@ -54,6 +54,15 @@ def definition_place(function: Any) -> tuple[str, int]:
     return triton.runtime.jit.get_jit_fn_file_line(function)  # pyright: ignore[reportAttributeAccessIssue]
 
 
+def _meet_before_allocating(ptx: str) -> str:
+    """Two CTAs allocate tensor memory together, so both must have started. 3.9 has this barrier itself.
+
+    The allocation comes before the roles part, where all threads pass.
+    """
+    barrier = "barrier.cluster.arrive.aligned;\n\tbarrier.cluster.wait.aligned;\n\t"
+    return re.sub(r"(?=@%p\d+ tcgen05\.alloc\.cta_group::2)", barrier, ptx)
+
+
 def make_ptx(backend: Any, llvm_ir: str, metadata: dict[str, Any], options: Any, capability: int) -> str:
     """Triton's stage of that name, for a kernel with roles.
 
@@ -61,7 +70,8 @@ def make_ptx(backend: Any, llvm_ir: str, metadata: dict[str, Any], options: Any,
     and a flag can turn the pass off for one compilation. Earlier, a flag would hold for the rest of the process.
     """
     if VERSION != (3, 9):
-        return backend.make_ptx(llvm_ir, metadata, options, capability)
+        ptx = backend.make_ptx(llvm_ir, metadata, options, capability)
+        return _meet_before_allocating(ptx) if VERSION == (3, 8) else ptx
     nvidia: Any = sys.modules[backend.__module__]
     chip, flags = nvidia.sm_arch_from_capability(capability), [*nvidia.get_llvm_flags(), "disable-machine-cse"]
     features, version = (

@@ -51,13 +51,13 @@ class Autotuned(KernelInterface):
         self.best = self._chosen[problem]
         return self.fn.run(*args, grid=grid, warmup=False, schedule=self.best, **kwargs)
 
-    def _candidates(self, call: Call, device: torch.device) -> dict[Schedule, CompiledKernel]:
+    def _candidates(self, call: Call, grid: Sequence[int], device: torch.device) -> dict[Schedule, CompiledKernel]:
         """The schedules that fit. If none does, the first one's error is the one to show."""
         found, tensors = {}, checks.tensors_in(call.args)
         for schedule in tqdm(self.schedules, desc=f"tuning {self.fn.__name__}", unit="schedule", leave=False):
             try:
                 compiled = self.fn.prepare(
-                    replace(call, schedule=schedule), target_for(device), tensors, device.type == "cuda"
+                    replace(call, schedule=schedule), target_for(device), tensors, device.type == "cuda", grid
                 )
             except ResourceError:
                 continue
@@ -68,7 +68,7 @@ class Autotuned(KernelInterface):
     def _tune(self, call: Call, grid: tuple[int, int, int], device: torch.device) -> Schedule:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise LaunchError("a kernel cannot be tuned during graph capture", way_out="launch it once before")
-        candidates, tensors = self._candidates(call, device), checks.tensors_in(call.args)
+        candidates, tensors = self._candidates(call, grid, device), checks.tensors_in(call.args)
         if len(candidates) < 2 or 0 in grid:
             return next(iter(candidates), self.schedules[0])
         written = [

@@ -176,6 +176,8 @@ class _Assigner(OnDemand[Layout]):
                 return [_blocked(shape, self.warps, len(shape) - 1, shape[-1])]
             case tile.StoreOp():
                 return [self._usual(op.value)] * len(usual)
+            case attn.AnyAboveOp():
+                return [self._usual(op.source)] * len(usual)
             case tile.CombineOp() if op.kind.data != "reduce":  # Triton scans only in blocked layouts
                 shape, axis = shape_of(op.sources[0]), op.axis.value.data
                 run = min(max(math.prod(shape) // (32 * self.warps), 1), shape[axis])

@@ -7,9 +7,11 @@ from xdsl.ir import SSAValue
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import Join, defined_in, find, joins, replace, terminator
-from attncc.dialects.types import element_of, is_integer, is_tile
+from attncc.dialects.functions import WRAPPING
+from attncc.dialects.types import element_of, is_tile
 from attncc.passes.analysis.linear import is_index
-from attncc.passes.analysis.match import either_order, kind_of, number, operands
+from attncc.passes.analysis.match import kind_of, number, operands
+from attncc.passes.analysis.recurrence import increment_of
 from attncc.passes.analysis.slices import first_effect
 from attncc.passes.base import KernelPass
 from attncc.passes.tidy import tidy
@@ -53,15 +55,6 @@ def _hoist_loads(loop: scf.ForOp) -> bool:
     return bool(invariant)
 
 
-def _increment(argument: SSAValue, yielded: SSAValue, loop: scf.ForOp | scf.WhileOp) -> SSAValue | None:
-    """What each step adds to an integer or a pointer, if that is always the same."""
-    if is_integer(argument) or kind_of(yielded) == "offset":
-        for base, step in either_order(yielded, "add", "offset"):
-            if base is argument and (number(step) is not None or not defined_in(step, loop)):
-                return step
-    return None
-
-
 def _available(b: Builder, value: SSAValue) -> SSAValue:
     return value if (constant := number(value)) is None else b.constant(constant, value.type)
 
@@ -75,7 +68,7 @@ def _while_to_for(loop: scf.WhileOp) -> bool:
     if number(sides[1]) is None and defined_in(sides[1], loop):
         return False
     counter, yielded = test.args.index(sides[0]), tuple(terminator(body).operands)  # pyright: ignore[reportArgumentType]
-    step = _increment(body.args[forwarded.index(sides[0])], yielded[counter], loop)
+    step = increment_of(body.args[forwarded.index(sides[0])], yielded[counter], loop)
     simple = all(isinstance(op, tile.MapOp | tile.ConstantOp | scf.ConditionOp) for op in test.ops)
     if step is None or (number(step) or 0) <= 0 or not simple:
         return False
@@ -90,6 +83,7 @@ def _while_to_for(loop: scf.WhileOp) -> bool:
     for op in list(body.ops):
         inner.insert(op)
     counted = b.create(scf.ForOp, *bounds, *loop.operands, types=test.arg_types, blocks=[inner.block])
+    counted.attributes.update(loop.attributes)
     results = dict[SSAValue, SSAValue](zip(test.args, counted.results, strict=True))
     replace(loop, [results[source] for source in forwarded])
     return True
@@ -97,10 +91,12 @@ def _while_to_for(loop: scf.WhileOp) -> bool:
 
 def _count(loop: scf.ForOp) -> None:
     b, (start, stop, step) = Builder.before(loop), loop.operands[:3]
-    span, size = b.add(b.sub(stop, start), b.sub(step, 1)), int(number(step) or 0)
+    is_long = loop.attributes.pop(tile.LONG_SPAN, None) is not None and number(start) != 0
+    first, end, stride = (b.cast(x, i64) if is_long else x for x in (start, stop, step))
+    span, size = b.add(b.sub(end, first), b.sub(stride, 1)), int(number(step) or 0)
     power_of_two = size > 0 and size.bit_count() == 1
-    steps = b.map("shr", span, size.bit_length() - 1) if power_of_two else b.map("div", span, step)
-    steps = named(b.cast(steps, i32), "steps")
+    steps = b.map("shr", span, size.bit_length() - 1) if power_of_two else b.map("div", span, stride)
+    steps = named(b.cast(b.map("max", steps, 0) if steps.type == i64 else steps, i32), "steps")
 
     old = loop.body.block.args[0]
     count = named(loop.body.block.insert_arg(i32, 0), "step")
@@ -114,13 +110,14 @@ def _count(loop: scf.ForOp) -> None:
 
 def _close_form(loop: scf.ForOp, join: Join, count: SSAValue) -> None:
     (init, yielded), (argument, result) = join.sources, join.targets
-    if (step := _increment(argument, yielded, loop)) is None:
+    if (step := increment_of(argument, yielded, loop)) is None:
         return
     kind = kind_of(yielded) or ""
     element = i64 if kind == "offset" else element_of(step)
 
     def after(b: Builder, steps: SSAValue) -> SSAValue:
-        return b.map(kind, init, b.mul(b.cast(_available(b, step), element), b.cast(steps, element)))
+        factors = b.cast(_available(b, step), element), b.cast(steps, element)
+        return b.map(kind, init, b.map(WRAPPING["mul"] if kind == WRAPPING["add"] else "mul", *factors))
 
     argument.replace_all_uses_with(named(after(Builder.at_start(loop.body.block), count), argument.name_hint))
     b = Builder.after(loop)

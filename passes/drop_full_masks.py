@@ -8,9 +8,10 @@ from xdsl.ir import Operation, SSAValue
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
 from attncc.dialects.control import defined_in, defining_op, find, inputs_of, replace, terminator, users
+from attncc.dialects.functions import WRAPPING
 from attncc.dialects.types import is_float, is_tile
 from attncc.passes.analysis.intervals import Intervals, masks_in
-from attncc.passes.analysis.match import number, operands, unbroadcast
+from attncc.passes.analysis.match import kind_of, number, operands, unbroadcast
 from attncc.passes.analysis.memory import in_loop
 from attncc.passes.analysis.slices import first_effect, recompute
 from attncc.passes.base import KernelPass
@@ -111,12 +112,13 @@ def _apply(b: Builder, selects: Sequence[tile.MapOp]) -> Values:
 
 def _add_lane_first(op: Operation, loop: Operation | None) -> None:
     """Regroup `range + start`, or each of a thread's columns may hold a register for as long as the loop runs."""
-    match operands(op.results[0], "add"):
+    match operands(op.results[0], "add", WRAPPING["add"]):
         case [columns, start] if isinstance(columns.owner, tile.RangeOp) and not is_tile(start):
             if loop and defined_in(start, loop):
                 b = Builder.before(op)
                 lane, constants = (b.map("and", columns, bits) for bits in (_LANE_BITS, ~_LANE_BITS))
-                replace(op, [b.add(b.add(lane, start), constants)])
+                kind = kind_of(op.results[0]) or ""
+                replace(op, [b.map(kind, b.map(kind, lane, start), constants)])
 
 
 def _share_branch(masking: scf.IfOp) -> None:

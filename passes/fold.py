@@ -13,7 +13,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Operand
 from attncc.dialects.control import users
-from attncc.dialects.functions import COMPARISONS, LOG2_E, REDUCTIONS, evaluate
+from attncc.dialects.functions import COMPARISONS, LOG2_E, REDUCTIONS, evaluate, unwrapped
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import element_of, is_float, is_tile, layout_of, numpy_type, shape_of
 from attncc.passes.analysis.linear import compare, is_index, linear
@@ -59,12 +59,13 @@ def _operand_order(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAVa
     def rank(value: SSAValue) -> int:
         return 0 if is_tile(value) else 1 if number(value) is None else 2
 
-    if kind in REDUCTIONS and rank(args[0]) > rank(args[1]):
+    if unwrapped(kind) in REDUCTIONS and rank(args[0]) > rank(args[1]):
         return b.map(kind, args[1], args[0])
 
 
 def neutral(kind: str, value: SSAValue) -> float | None:
     """The right operand with which `kind` gives back its left one."""
+    kind = unwrapped(kind)
     if kind in ("add", "sub", "or", "xor", "shl", "shr", "shru", "offset"):
         return 0
     if kind in ("mul", "mul_rn", "div", "divu") or (kind == "and" and element_of(value) == i1):
@@ -73,7 +74,7 @@ def neutral(kind: str, value: SSAValue) -> float | None:
 
 
 def _identities(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | None:
-    last = number(args[-1])
+    kind, last = unwrapped(kind), number(args[-1])
     if kind in ("cast", "bitcast") and args[0].type == result.type:
         return args[0]
     if len(args) != 2:
@@ -101,7 +102,11 @@ def _selects(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | 
         if (inner := operands(x, "select")) and inner[2] is fill and x.has_one_use():
             return b.select(b.map("and", keep, inner[0]), inner[1], fill)
         if (pair := operands(keep, "gt", "ge", "lt", "le")) and is_float(x) and set(pair) == {x, fill}:
-            return b.map("max" if (pair[0] is x) == (kind_of(keep) in ("gt", "ge")) else "min", x, fill)
+            extreme = "max" if (pair[0] is x) == (kind_of(keep) in ("gt", "ge")) else "min"
+            # The select passes a NaN in `fill` on. But a reduction to the extreme has already left those out.
+            is_reduction = any(isinstance(y.owner, tile.ReduceOp) and y.owner.kind.data == extreme for y in pair)
+            if is_reduction or number(fill) is not None:
+                return b.map(extreme, x, fill)
     if kind not in ("add", "mul") or not is_float(result):
         return None
     for x, other in either_order(result, "add"):

@@ -8,6 +8,7 @@ from attncc.abi import Source
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import find, replace, users
+from attncc.dialects.functions import WRAPPING
 from attncc.dialects.syntax import source_line
 from attncc.dialects.types import DescriptorType, element_bytes, element_of, is_integer, shape_of, tensor
 from attncc.errors import UnsupportedError
@@ -20,20 +21,24 @@ _GRANULE = 16
 
 _MAX_RANK = 5
 
-_FAR, _WRAPPING = 2**30, 2**34
-"""A size that no tensor reaches, and the stride at which that many steps wrap round the address space."""
+_FAR = 2**30
+"""A size that no tensor reaches."""
+
+_DIGIT_BITS = 30
+"""An offset of 64 bits has 4 bits within a granule, and two digits of this many."""
 
 
 @dataclass(frozen=True)
 class HoistDescriptorsPass(KernelPass):
     """Move descriptors that the kernel makes to the host, so that no program has to write a tensor map.
 
-    Before:  %base = tile.map offset(%k, %head_offset)      After:  (a new parameter %k_desc, of rank 3)
-             %d = tile.describe(%base, %n, %w, %w, %one)            %granule = tile.map shr(%head_offset, %three)
-             %x = tile.load_box(%d, %row, %zero)                    %x = tile.load_box(%k_desc, %granule, %row, %zero)
+    Before:  %base = tile.map offset(%k, %head_offset)      After:  (a new parameter %k_desc, of rank 4)
+             %d = tile.describe(%base, %n, %w, %w, %one)            %high, %low = (the digits of %head_offset)
+             %x = tile.load_box(%d, %row, %zero)                    %x = tile.load_box(%k_desc, %high, %low, %row, ...)
 
-    A base that varies by program becomes a leading dimension with a stride of 16 bytes. One size may vary too, as a
-    packed sequence's length does: it becomes a fixed size whose end is moved to the sequence's end. Where more
+    A base that varies by program becomes two leading dimensions, with strides of 16 GiB and 16 bytes. The copy engine
+    computes addresses modulo 2^64, so those reach all of memory, before the argument too. One size may vary as well,
+    as a packed sequence's length does: it becomes a fixed size whose end is moved to the sequence's end. Where more
     varies, the accesses go through masked pointers.
     """
 
@@ -77,32 +82,31 @@ def _hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operat
     if not isinstance(base, BlockArgument) or base.block is not kernel.body.block:
         raise DeclinedError(op, "the base is no offset from one argument, so pointers are used")
     ragged = [axis for axis, size in enumerate(sizes[:-1]) if size is None]
-    added = len(ragged) + bool(ragged or offsets)
+    added = 2 if ragged or offsets else 0
     if None in (sizes[-1], *strides) or len(ragged) > 1 or len(box) + added > _MAX_RANK:
         raise DeclinedError(op, "the host cannot work out the sizes and strides, so pointers are used")
     if not all(never_negative(linear(access.operands[axis - len(box)])) for access in accesses for axis in ragged):
         raise DeclinedError(op, "a size varies by program and a box may start before 0, so pointers are used")
 
     b, argument, leading = Builder.before(op), kernel.source(base)[1], []
-    granules: Source = ("granules", argument)
-    outer: list[tuple[Source, Source | None]] = []
+    outer: list[tuple[Source, Source]] = []
     for axis in ragged:
-        # Row r is addressed as row `_FAR - length + r` from the sequence's end, where the copy engine's own bounds
-        # check stops it. `_FAR` steps along one more dimension take the `_FAR` rows off again, modulo 2^64.
-        length = b.map("min", b.map("max", op.sizes[axis], 0), _FAR)
-        offsets.append(b.mul(b.cast(length, i64), b.cast(op.strides[axis], i64)))
+        # Row r is addressed as row `_FAR - length + r`, so that the copy engine's own bounds check stops at the
+        # sequence's end. The base moves back by as many rows.
+        skipped = b.sub(_FAR, b.map("min", b.map("max", op.sizes[axis], 0), _FAR))
+        offsets.append(b.map(WRAPPING["mul"], b.cast(b.sub(0, skipped), i64), b.cast(op.strides[axis], i64)))
         for access in accesses:
             position = len(access.operands) - len(box) + axis
-            access.operands[position] = Builder.before(access).add(access.operands[position], b.sub(_FAR, length))
-        sizes[axis], granules = ("constant", _FAR), ("add", granules, strides[axis])
-        outer.append((("constant", _FAR + 1), ("sub", ("constant", _WRAPPING), strides[axis])))
-        leading.append(b.constant(_FAR))
+            access.operands[position] = Builder.before(access).add(access.operands[position], skipped)
+        sizes[axis] = "constant", _FAR
     if offsets:
         per_granule, total = _GRANULE // element_bytes(op.result), b.constant(0, i64)
         for offset in offsets:
-            total = b.add(total, b.cast(offset, i64))
-        outer.append((granules, ("constant", per_granule)))
-        leading.append(b.cast(b.map("shr", total, per_granule.bit_length() - 1), i32))
+            total = b.map(WRAPPING["add"], total, b.cast(offset, i64))
+        for stride in (per_granule << _DIGIT_BITS, per_granule):
+            outer.append((("constant", 2**_DIGIT_BITS), ("constant", stride)))
+            digits = b.map(WRAPPING["cast"], b.map("shru", total, stride.bit_length() - 1), to=i32)
+            leading.append(b.map("and", digits, 2**_DIGIT_BITS - 1))
     sizes, strides = zip(*outer, *zip(sizes, strides, strict=True), strict=True)
     source = ("describe", argument, sizes, strides, "nan" if op.pad_nan else "zero")
     type_ = DescriptorType(tensor(element_of(op.result), (1,) * added + box))
@@ -124,7 +128,7 @@ def _through_pointers(op: tile.DescribeOp, access: Operation) -> None:
         if axis < len(box) - 1:
             stride = b.value(tile.AssumeOp, stride.type, stride, divisor=per_granule)
         if axis in kept:
-            index = b.add(b.value(tile.RangeOp, tensor(i32, [box[axis]])), index)
+            index = b.map(WRAPPING["add"], b.value(tile.RangeOp, tensor(i32, [box[axis]])), index)
             for position, other in enumerate(kept):
                 index = index if other == axis else b.expand(index, position)
         pointers = b.map("offset", pointers, b.mul(b.cast(index, i64), b.cast(stride, i64)))

@@ -247,8 +247,9 @@ def _start_exponentials(shadow: Sequence[Operation], pieces: int) -> Operation |
     if value is None:
         return None
     b, shape, chain = Builder.before(defining_op(value)), shape_of(value), []
-    while (args := operands(value, "exp2", "add", "sub", "mul")) and (not chain or value.has_one_use()):
-        if value not in results or [shape_of(arg)[1:] in ((), (1,)) for arg in args] != [False, True][: len(args)]:
+    while (args := operands(value, "exp2", "add", "sub", "mul", "fma")) and (not chain or value.has_one_use()):
+        matrices = [arg for arg in args if shape_of(arg)[1:] not in ((), (1,))]
+        if value not in results or matrices != [args[0]]:
             break
         chain.insert(0, defining_op(value))
         value = args[0]

@@ -8,6 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
 from attncc.dialects.control import find, join_of, replace
+from attncc.dialects.functions import WRAPPING, unwrapped
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import PointerType, is_tile, size_in_bytes
 from attncc.passes.analysis.match import kind_of, number, operands
@@ -18,7 +19,7 @@ from attncc.passes.base import KernelPass
 _TAIL_WAVES = 3
 """Programs per CTA at the end of the queue that are sorted by length. Two even out a causal mask; more cost L2."""
 
-_MONOTONIC = ("add", "sub", "mul", "div", "divu", "shl", "shr", "min", "max", "cast")
+_MONOTONIC = ("add", "sub", "mul", "div", "divu", "shl", "shr", "min", "max", "cast", *WRAPPING.values())
 
 
 @dataclass(frozen=True)
@@ -136,9 +137,10 @@ def _trend(value: SSAValue, seeds: Sequence[SSAValue], depth: int = 16) -> int:
     if value in seeds or not depth or not (args := operands(value, *_MONOTONIC)):
         return int(value in seeds)
     trends = [_trend(arg, seeds, depth - 1) for arg in args]
-    if kind_of(value) == "sub":
+    kind = unwrapped(kind_of(value) or "")
+    if kind == "sub":
         trends[1] *= -1
-    total = sum(trends) * (-1 if kind_of(value) == "mul" and (number(args[1]) or 0) < 0 else 1)
+    total = sum(trends) * (-1 if kind == "mul" and (number(args[1]) or 0) < 0 else 1)
     return (total > 0) - (total < 0)
 
 

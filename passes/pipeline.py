@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from attncc.abi import Source
 from attncc.passes.allocate_registers import AllocateRegistersPass
 from attncc.passes.allocate_tensor_memory import AllocateTensorMemoryPass
 from attncc.passes.assign_layouts import AssignLayoutsPass
 from attncc.passes.assign_roles import AssignRolesPass
 from attncc.passes.base import KernelPass
+from attncc.passes.bound_indices import BoundIndicesPass
 from attncc.passes.chain_matmuls import ChainMatmulsPass
 from attncc.passes.clean_up import CleanUpPass
 from attncc.passes.cluster_programs import ClusterProgramsPass
@@ -42,10 +44,13 @@ def pipeline(
     reserve: int = 0,
     allow_spills: bool = False,
     clusters: bool = True,
+    unbounded: Sequence[Source] = (),
 ) -> list[KernelPass]:
     shared, arch, on_tensor_memory = tuple(overlapping), target.name, target.tensor_columns > 0
+    polynomial = target.polynomial if schedule.polynomial is None else schedule.polynomial
     passes = [
         CleanUpPass(),
+        BoundIndicesPass(tuple(unbounded)),
         HoistDescriptorsPass(),
         schedule.persistent and not on_tensor_memory and PersistProgramsPass(),
         CountLoopsPass(),
@@ -56,7 +61,7 @@ def pipeline(
         schedule.diagonal_first and ReverseKeysPass(),
         PrefetchScalesPass(),
         FoldRowSumsPass(),
-        LowerSoftmaxPass(schedule.softmax, arch),
+        LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
         schedule.mask_ranges and DropFullMasksPass(),
         schedule.ctas > 1 and on_tensor_memory and ClusterProgramsPass(shared, clusters),
         on_tensor_memory and ChainMatmulsPass(shared),
@@ -69,7 +74,7 @@ def pipeline(
         on_tensor_memory and StreamColumnsPass(shared),
         on_tensor_memory and schedule.interleave and OrderMatmulsPass(arch),
         on_tensor_memory and AllocateTensorMemoryPass(arch),
-        EmulateExp2Pass(target.polynomial if schedule.polynomial is None else schedule.polynomial),
+        EmulateExp2Pass(polynomial),
         target.packed_floats and PackFloatsPass(),
         AssignLayoutsPass(arch),
         InsertBarriersPass(schedule.stages, reserve, arch),

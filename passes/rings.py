@@ -101,16 +101,18 @@ class Ring:
     def slot(self, b: Builder, index: SSAValue) -> SSAValue:
         return named(b.value(hw.SlotOp, SlotType(self.tile), self.storage, index), self.name)
 
+    def _is_best_addressed_at(self, op: Operation, index: SSAValue) -> bool:
+        """A matmul has a descriptor for each piece of a slot. Hoisted out of a loop, they would take many registers."""
+        if isinstance(op, pipe.MultiplyOp):
+            return pipe.declaration(op.target).chain is not None and not self.channel.tensor_memory
+        return isinstance(op, hw.MmaOp) and isinstance(index.owner, Operation) and index.owner.parent is not op.parent
+
     def use(self, op: Operation, position: int) -> None:
         """Lower an op's use of a slot, which has become an index."""
         b = Builder.before(op)
         index = op.operands[position]
-        if (
-            isinstance(op, pipe.MultiplyOp)
-            and pipe.declaration(op.target).chain is not None
-            and not self.channel.tensor_memory
-        ):
-            index = b.value(hw.PinOp, i32, index)  # or the descriptors of all five matmuls would leave the loop
+        if self._is_best_addressed_at(op, index):
+            index = b.value(hw.PinOp, i32, index)
         op.operands[position] = self.slot(b, index)
         if isinstance(op, pipe.SendOp):
             b.create(hw.CopyOutOp, *op.operands, kind=op.kind, part=op.part)

@@ -52,7 +52,8 @@ def _split(kernel: tile.KernelOp, part: SSAValue, parts: int, min_rows: int) -> 
             splitter.split_write(op)
         elif not isinstance(op, Control) and op.results and not any(map(is_tile, op.results)):
             # A scalar must be the same in every part, unless it speaks only of the warp's own rows.
-            splitter.demand(op, [0 if isinstance(op, attn.AnyAboveOp) else None] * len(op.operands))
+            by_rows = isinstance(op, attn.AnyAboveOp)
+            splitter.demand(op, [0 if by_rows and is_tile(operand) else None for operand in op.operands])
     splitter.finish()
     splitter.load_once()
 

@@ -97,6 +97,7 @@ class Bundle:
         self._names = [argument.name for argument in manifest.leaves(self._manifest.arguments)]
         try:
             self._launcher = Launcher(self._manifest.binary, cubin, self._names)
+            self._limits = abi.Limits(self._manifest.binary.limits)
         except (ValueError, TypeError, LookupError, SyntaxError, RecursionError) as error:
             raise manifest.damaged(path, f"a parameter is invalid: {error!s:.80}") from None
 
@@ -134,6 +135,12 @@ class Bundle:
             names = ", ".join(f"`{self._names[index]}`" for index in shared)
             message = f"{names} share memory that the kernel writes, and the bundle was not compiled for that"
             raise LaunchError(message, way_out="give each output its own memory")
+        if too_large := self._limits.exceeded_by(values, grid):
+            names = ", ".join("the grid" if x[0] == "grid" else f"`{self._names[x[1]]}`" for x in too_large)
+            message = (
+                f"with these values of {names} an index could wrap around, and the bundle was not compiled for that"
+            )
+            raise LaunchError(message, way_out="compile a bundle from an example with values as large")
         self._launcher(values, grid, self._gpu(device))
 
     def _gpu(self, device: torch.device) -> int:

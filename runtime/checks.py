@@ -73,5 +73,5 @@ def check_descriptor(name: str, base: torch.Tensor, sizes: Sequence[int], stride
                 f"`{name}` has a stride of {stride_bytes} bytes, not a multiple of 16 below 2^40", way_out=way_out
             )
     if max(sizes) >= 2**31:
-        way_out = "make the descriptor on the host, or pass a tensor whose storage is under 32 GiB"
+        way_out = "describe the tensor with more dimensions, each of them smaller"
         raise LaunchError(f"the descriptor of `{name}` needs a size of {max(sizes)}, past 2^31", way_out=way_out)

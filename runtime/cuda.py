@@ -72,16 +72,19 @@ def launch(function: Any, binary: Binary, grid: Sequence[int], stream: int, para
     checked(driver.cuLaunchKernelEx(config, function, parameters, 0))
 
 
-@functools.cache
-def _mistakes_small_tensors() -> bool:
-    """Drivers up to CUDA 13.1 set a bit in the map of a small tensor that CUTLASS and Triton both clear."""
-    return checked(driver.cuDriverGetVersion()) <= 13010
+def ends_soon(base: torch.Tensor) -> bool:
+    """Whether the tensor starts within 128 KiB of the end of its storage.
+
+    Drivers judge that by a tensor map's sizes, which may overstate it. They then set a bit with which Blackwell's copy
+    engine can fault, as NVIDIA's release notes for driver 595.71.05 describe. Clearing it is always safe.
+    """
+    return base.untyped_storage().nbytes() - base.storage_offset() * base.element_size() < _SMALL_TENSOR_BYTES
 
 
 def encode_tensor_map(
-    form: TensorMapFormat, address: int, sizes: Sequence[int], strides: Sequence[int], padding: str
+    form: TensorMapFormat, address: int, sizes: Sequence[int], strides: Sequence[int], padding: str, small: bool
 ) -> bytes:
-    """The driver lists dimensions from the innermost, and leaves out its stride."""
+    """The driver lists dimensions from the innermost, and leaves out its stride. `ends_soon` gives `small`."""
     byte_strides = [stride * form.element_bytes for stride in strides[-2::-1]] or [0]
     encoded = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType(form.element_type),
@@ -97,7 +100,14 @@ def encode_tensor_map(
         driver.CUtensorMapFloatOOBfill(int(padding == "nan")),
     )
     tensor_map = bytearray(ctypes.string_at(checked(encoded).getPtr(), TENSOR_MAP_BYTES))
-    last = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) * form.element_bytes
-    if last + 1 < _SMALL_TENSOR_BYTES and _mistakes_small_tensors():
+    if small:
         tensor_map[_LARGE_TENSOR_BIT // 8] &= ~(1 << _LARGE_TENSOR_BIT % 8)
     return bytes(tensor_map)
+
+
+def capture_on(index: int) -> int | None:
+    """The number of the CUDA graph that a device's current stream is being captured into."""
+    if not torch.cuda.is_current_stream_capturing():
+        return None
+    outcome = driver.cuStreamGetCaptureInfo(torch.cuda.current_stream(index).cuda_stream)
+    return int(checked(outcome[:3]))

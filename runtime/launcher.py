@@ -5,7 +5,7 @@ import math
 import struct
 import threading
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import ml_dtypes
 import numpy as np
@@ -67,16 +67,33 @@ class _DescriptorPacker:
 
     def pack(self, descriptor: tuple[torch.Tensor, tuple[int, ...], tuple[int, ...], str]) -> bytes:
         base, sizes, strides, padding = descriptor
-        key = (base.data_ptr(), sizes, strides, padding)
+        key = (base.data_ptr(), sizes, strides, padding, cuda.ends_soon(base))
         if (packed := self.known.get(key)) is None:
             check_descriptor(self.name, base, sizes, strides)
-            if min(sizes) <= 0:  # a map cannot be empty, so describe one element that nothing else uses
-                self.spare = torch.zeros(16, dtype=base.dtype, device=base.device)
-                return self.pack((self.spare, (1,) * len(sizes), (16,) * (len(sizes) - 1) + (1,), padding))
+            extents = struct.pack(f"<{2 * len(sizes)}q", *sizes, *strides)
+            if min(sizes) <= 0:
+                return _WithStandIn.of(self.form, base, padding, extents)
             if len(self.known) == _KEPT_TENSOR_MAPS:
                 self.known.clear()
-            extents = struct.pack(f"<{2 * len(sizes)}q", *sizes, *strides)
             packed = self.known[key] = cuda.encode_tensor_map(self.form, *key) + extents
+        return packed
+
+
+class _WithStandIn(bytes):
+    """A packed descriptor that is empty. A tensor map cannot be, so this one describes a single element of padding.
+
+    A kernel may store to that, so each launch gets a new one. Like any temporary, it is freed in the order of the
+    stream, or lives in the pool of the graph that is being captured.
+    """
+
+    stand_in: torch.Tensor
+
+    @classmethod
+    def of(cls, form: abi.TensorMapFormat, like: torch.Tensor, padding: str, extents: bytes) -> Self:
+        stand_in, rank = like.new_full((16,), math.nan if padding == "nan" else 0), len(form.box)
+        sizes, strides = (1,) * rank, (16,) * (rank - 1) + (1,)
+        packed = cls(cuda.encode_tensor_map(form, stand_in.data_ptr(), sizes, strides, padding, True) + extents)
+        packed.stand_in = stand_in
         return packed
 
 
@@ -96,6 +113,8 @@ class Launcher:
                 own, (code, convert) = [_CELL], _CELLS[parameter.kind]
             cells.append((code, convert.format(abi.expression(parameter.source, form is not None))))
             sizes += own
+        self.described = sorted({x.source[1] for x in binary.parameters if x.source[0] == "describe"})
+        """The tensors of which the host makes descriptors."""
         self.scratch_offset = sum(sizes)
         sizes += [_CELL] * _SCRATCH_POINTERS
         self.evaluate = abi.evaluator((text for _, text in cells), **scope)
@@ -125,11 +144,13 @@ class Launcher:
     def parameters(self, args: Sequence[Any], grid: Sequence[int], queue: Any, key: Hashable) -> Sequence[Any]:
         if key is None:
             return self.evaluate(args, grid, queue)
-        key = key, None if queue is None else queue.data_ptr()
+        key = key, None if queue is None else queue.data_ptr(), *[cuda.ends_soon(args[i]) for i in self.described]
         if (values := self.known.get(key)) is None:
             if len(self.known) >= _KEPT_LAUNCHES:
                 self.known.clear()
-            values = self.known[key] = self.evaluate(args, grid, queue)
+            values = self.evaluate(args, grid, queue)
+            if not any(isinstance(value, _WithStandIn) for value in values):
+                self.known[key] = values
         return values
 
     def _launch(

@@ -15,7 +15,9 @@ from attncc.errors import BundleError
 from attncc.runtime import records
 from attncc.runtime.files import write_whole
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 is the same without `limits`."""
+
 SUFFIX = ".bundle.json"
 
 
@@ -129,8 +131,8 @@ def read(path: Path) -> tuple[Manifest, bytes]:
             if not isinstance(stored, dict) or stored.get(part) != checksum:
                 raise ValueError(f"{(cubin_path if part == 'cubin' else path).name} does not match its checksum")
         manifest = records.decode(Manifest, fields["kernel"])
-        for parameter in manifest.binary.parameters:
-            _check_indices(parameter.source, len(list(leaves(manifest.arguments))))
+        for source in (*(parameter.source for parameter in manifest.binary.parameters), *manifest.binary.limits):
+            _check_indices(source, len(list(leaves(manifest.arguments))))
         return manifest, cubin
     except OSError as error:
         raise damaged(path, f"{Path(error.filename or path).name}: {error.strerror}") from None

@@ -104,8 +104,18 @@ PACKED = {kind: f"{kind}_x2" for kind in ("add", "sub", "mul", "fma")}
 
 FUNCTIONS |= {packed: FUNCTIONS[kind] for kind, packed in PACKED.items()}
 
+WRAPPING = {kind: f"{kind}_wrap" for kind in ("add", "sub", "mul", "cast")}
+"""The same functions of integers, where the result may wrap around. Passes rely on the plain ones not to."""
+
+FUNCTIONS |= {wrapping: FUNCTIONS[kind] for kind, wrapping in WRAPPING.items()}
+
 REDUCTIONS = ("add", "mul", "min", "max", "min_nan", "max_nan", "minu", "maxu", "and", "or", "xor")
 """The functions that are associative and commutative."""
+
+
+def unwrapped(kind: str) -> str:
+    """What a function computes, whether or not it may wrap."""
+    return kind.removesuffix("_wrap")
 
 
 def widened(x: Array) -> Array:
@@ -115,7 +125,7 @@ def widened(x: Array) -> Array:
 
 def evaluate(name: str, operands: Sequence[Array], result: Attribute) -> Array:
     """Apply a function as the GPU would: integers wrap, and nothing traps. The caller silences NumPy's warnings."""
-    function, dtype = FUNCTIONS[name], numpy_type(result)
+    function, dtype, name = FUNCTIONS[name], numpy_type(result), unwrapped(name)
     if name == "bitcast":
         return operands[0].view(dtype)
     operands = [widened(x) for x in operands]

@@ -25,7 +25,7 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, IsTerminator, MemoryReadEffect, NoTerminator, Pure
 
 from attncc.abi import Source
-from attncc.dialects.functions import COMPARISONS, CONVERSIONS, FUNCTIONS, REDUCTIONS
+from attncc.dialects.functions import COMPARISONS, CONVERSIONS, FUNCTIONS, REDUCTIONS, unwrapped
 from attncc.dialects.syntax import Op, from_attribute, require, to_attribute
 from attncc.dialects.types import (
     DescriptorType,
@@ -41,6 +41,12 @@ from attncc.dialects.types import (
 
 PAIR = "tile.pair"
 """An attribute of a loop whose one or two steps are independent programs: the grid axis that they halve, or -1."""
+
+LONG_SPAN = "tile.long_span"
+"""An attribute of a loop whose end may be further from its start than the type of its index can say."""
+
+SHORT_SUMS = "tile.short_sums"
+"""An attribute of an FP8 matmul that limits how many products the tensor cores may add up by themselves."""
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape | None:
@@ -76,6 +82,7 @@ class KernelOp(Op):
     """A kernel, named by `kind`. Each parameter has a source, and a divisor of its value or address.
 
     With `cluster`, two CTAs run each program, and the grid has half as many along that axis, rounded up.
+    The kernel is right only for launches at which none of its `limits` is negative.
     """
 
     name = "tile.kernel"
@@ -83,6 +90,7 @@ class KernelOp(Op):
     sources = opt_prop_def(ArrayAttr)
     divisors = opt_prop_def(ArrayAttr)
     cluster = opt_prop_def(IntegerAttr)
+    limits = opt_prop_def(ArrayAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator(), IsolatedFromAbove())
 
@@ -93,6 +101,10 @@ class KernelOp(Op):
 
     def source(self, parameter: BlockArgument) -> Source:
         return ("arg", parameter.index) if self.sources is None else from_attribute(self.sources.data[parameter.index])
+
+    @property
+    def limit_sources(self) -> tuple[Source, ...]:
+        return () if self.limits is None else from_attribute(self.limits)
 
     def divisor(self, parameter: BlockArgument) -> int:
         return 1 if self.divisors is None else from_attribute(self.divisors.data[parameter.index])
@@ -253,7 +265,7 @@ class MapOp(ElementwiseOp):
         elif kind == "offset":
             agree = isinstance(result, PointerType) and given[0] == result and is_integer(given[1])
         else:
-            agree = kind in CONVERSIONS or set(given) == {result}
+            agree = unwrapped(kind) in CONVERSIONS or set(given) == {result}
         require(agree, f"{kind} of {', '.join(map(str, given))} does not give {result}")
 
 
@@ -508,6 +520,18 @@ class SyncOp(Op):
 
 
 @irdl_op_definition
+class AssertOp(Op):
+    """Stop the kernel with the message `kind`, unless the condition holds in every element."""
+
+    name = "tile.assert"
+    kind = prop_def(StringAttr)
+    condition = operand_def()
+
+    def verify_(self) -> None:
+        require(element_of(self.condition) == i1, f"{self.condition.type} is no condition")
+
+
+@irdl_op_definition
 class DescribeOp(Op):
     """Make a descriptor from a base pointer, then its sizes, then its strides in elements."""
 
@@ -580,7 +604,7 @@ Tile = Dialect(
         *(KernelOp, ConstantOp, AssumeOp, ProgramIdOp, NumProgramsOp, ClaimOp, RangeOp),
         *(MapOp, LibdeviceOp, AssemblyOp),
         *(BroadcastOp, ExpandOp, ReshapeOp, PermuteOp, PieceOp, JoinOp, ReduceOp, CombineOp, CombinedOp, DotOp),
-        *(LoadOp, StoreOp, AtomicOp, SyncOp, DescribeOp, LoadBoxOp, StoreBoxOp),
+        *(LoadOp, StoreOp, AtomicOp, SyncOp, AssertOp, DescribeOp, LoadBoxOp, StoreBoxOp),
     ],
     [PointerType, DescriptorType],
 )

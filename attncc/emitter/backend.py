@@ -161,6 +161,7 @@ def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
         ) from error
     _check_reloads(kernel, cubin)
     binary = _binary(metadata, target, parameters_of(kernel, metadata["tensordesc_meta"]))
+    binary = replace(binary, limits=kernel.limit_sources)
     axis = kernel.properties.get("cluster")
     return Assembly(ptx, cubin, log, binary if axis is None else replace(binary, cluster_axis=from_attribute(axis)))
 

@@ -86,6 +86,8 @@ def _launcher(kernel: tile.KernelOp, entry: str, options: dict[str, int]) -> str
         '    """Takes the grid and the arguments of the source kernel, in order and with tuples flattened."""',
         "    grid = (*grid, 1, 1)[:3]",
     ]
+    for limit in kernel.limit_sources:
+        lines.append(f'    assert {abi.expression(limit)} >= 0, "an index could wrap around"')
     ctas = "grid"
     if find(kernel, tile.ClaimOp):
         lines.append('    queue = torch.zeros(1, dtype=torch.int32, device="cuda")')

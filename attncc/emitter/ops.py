@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import i1
 from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import attn, cluster, hw, pipe, tile, tmem
-from attncc.dialects.control import defining_op, inputs_of, joins, terminator
+from attncc.dialects.control import defining_op, inputs_of, join_of, joins, terminator
+from attncc.dialects.functions import unwrapped
 from attncc.dialects.layout import ConvertOp, RepackOp
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import FutureType, element_bytes, element_of, is_fp8, is_tile, shape_of
@@ -148,7 +150,7 @@ def _tile(f: Function, op: Operation) -> str | None:
     shape = list(shape_of(op.results[0])) if op.results else []
     match op:
         case tile.MapOp():
-            kind, typed = op.kind.data, op.args[op.kind.data == "select" :]
+            kind, typed = unwrapped(op.kind.data), op.args[op.kind.data == "select" :]
             literals = kind in spelling.TAKE_LITERALS and not all(isinstance(x.owner, tile.ConstantOp) for x in typed)
             return spelling.call(kind, [f.bare(x) if literals else f[x] for x in op.args], op.args, op.result)
         case tile.LibdeviceOp():
@@ -233,12 +235,22 @@ def _as_box(f: Function, slot: SSAValue, descriptor: SSAValue) -> str:
     return f"{f[slot]}.{REINTERPRET}({dtype(slot)}, {list(shape_of(descriptor))}, {f[descriptor]}.layout)"
 
 
+def _hintable(f: Function, value: SSAValue) -> str:
+    """Triton hangs a hint on the op that defines a value. A loop or a branch defines several, so those get a copy."""
+    if join_of(value) is None:
+        return f[value]
+    code, register = ("mov.b16 $0, $1;", "h") if element_of(value) == i1 else ("mov.b64 $0, $1;", "l")
+    bits = "gl.int16" if element_of(value) == i1 else "gl.int64"
+    copy = f'gl.inline_asm_elementwise("{code}", "={register},{register}", [{f[value]}.to({bits})], {bits}, True, 1)'
+    return f"{copy}.to({dtype(value)})"
+
+
 def _gather(f: Function, op: hw.GatherInOp) -> str:
     """Tell Triton what the passes proved, since its own analysis may not see as far."""
     runs = [op.run.value.data if axis == op.axis.value.data else 1 for axis in range(2)]
     alignment = [run * element_bytes(op.slot) for run in runs]
-    pointers = f"gl.max_contiguous(gl.multiple_of({f[op.pointers]}, {alignment}), {runs})"
-    return f"{GATHER}({f[op.slot]}, {pointers}, gl.max_constancy({f[op.mask]}, {runs}))"
+    pointers = f"gl.max_contiguous(gl.multiple_of({_hintable(f, op.pointers)}, {alignment}), {runs})"
+    return f"{GATHER}({f[op.slot]}, {pointers}, gl.max_constancy({_hintable(f, op.mask)}, {runs}))"
 
 
 def _barrier(f: Function, op: hw.BarrierOp) -> str:

@@ -100,6 +100,8 @@ def has_natural_type(op: ConstantOp) -> bool:
 
 
 def _unsigned(text: str, thing: Typed) -> str:
+    if text.startswith("-"):  # a negative literal has no methods
+        text = f"gl.to_tensor({text})"
     return text if text.isdigit() or element_of(thing) == i1 else f"{text}.to(gl.u{triton_name(thing)})"
 
 

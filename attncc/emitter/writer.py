@@ -16,7 +16,7 @@ from attncc.emitter import spelling
 from attncc.emitter.prelude import HELPERS, IMPORTS
 from attncc.errors import SourceLine
 
-_RESERVED = {*keyword.kwlist, *dir(builtins), *HELPERS, *re.findall(r"\w+", IMPORTS), "launch", "granules", "unpack"}
+_RESERVED = {*keyword.kwlist, *dir(builtins), *HELPERS, *re.findall(r"\w+", IMPORTS), "launch", "unpack"}
 
 
 class Names:

@@ -7,25 +7,25 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import DenseArrayBase, DenseIntOrFPElementsAttr, ModuleOp, UnregisteredOp, i1, i32
+from xdsl.dialects.builtin import DenseArrayBase, DenseIntOrFPElementsAttr, ModuleOp, UnitAttr, UnregisteredOp, i1, i32
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from attncc.abi import Source
 from attncc.dialects import make_context, tile
 from attncc.dialects.builder import Builder, Values
 from attncc.dialects.control import terminator
-from attncc.dialects.functions import REDUCTIONS
+from attncc.dialects.functions import REDUCTIONS, WRAPPING, unwrapped
 from attncc.dialects.syntax import from_attribute, source_line
-from attncc.dialects.types import DescriptorType, element_of, is_integer, numpy_type, shape_of, shaped, tensor
+from attncc.dialects.types import DescriptorType, element_of, is_fp8, is_integer, numpy_type, shape_of, shaped, tensor
 from attncc.errors import UnsupportedError
 from attncc.frontend.parse import parse_ttir
 from attncc.frontend.trace import SENTINEL, Trace
 from attncc.triton_versions import BARRIER_OP
 
 _SPELLINGS = {
-    "add": "arith.addi arith.addf",
-    "sub": "arith.subi arith.subf",
-    "mul": "arith.muli arith.mulf",
+    **{name: f"arith.{name}f" for name in ("add", "sub", "mul")},
+    **{WRAPPING[name]: f"arith.{name}i" for name in ("add", "sub", "mul")},
+    WRAPPING["cast"]: "arith.trunci",
     "mulhi": "tt.mulhiui",
     "div": "arith.divsi arith.divf",
     "divu": "arith.divui",
@@ -48,7 +48,7 @@ _SPELLINGS = {
     "select": "arith.select",
     "abs": "math.absi math.absf",
     "sqrt_rn": "tt.precise_sqrt",
-    "cast": "arith.extsi arith.trunci arith.extf arith.truncf arith.sitofp arith.fptosi tt.fp_to_fp",
+    "cast": "arith.extsi arith.extf arith.truncf arith.sitofp arith.fptosi tt.fp_to_fp",
     "castu": "arith.extui arith.uitofp arith.fptoui",
     "bitcast": "arith.bitcast tt.bitcast tt.int_to_ptr tt.ptr_to_int",
     **{name: f"math.{name}" for name in ("fma", "floor", "ceil", "sqrt", "rsqrt", "erf")},
@@ -181,8 +181,9 @@ class _Importer:
         axis, block = _property(op, "axis"), op.regions[0].block
         *body, last = block.ops
         simple = len(body) == 1 and set(body[0].operands) == set(block.args) and body[0].results[0] in last.operands
-        if _name(op) == "tt.reduce" and simple and _ELEMENTWISE.get(_name(body[0])) in REDUCTIONS:
-            return [b.reduce(_ELEMENTWISE[_name(body[0])], args[0], axis)]
+        function = unwrapped(_ELEMENTWISE.get(_name(body[0]), "")) if simple else None
+        if _name(op) == "tt.reduce" and function in REDUCTIONS:
+            return [b.reduce(function, args[0], axis)]
         kind = "reduce" if _name(op) == "tt.reduce" else "reverse_scan" if _property(op, "reverse") else "scan"
         blocks = [self.region(b, op.regions[0], tile.CombinedOp)]
         return b.create(tile.CombineOp, *args, types=op.result_types, blocks=blocks, kind=kind, axis=axis).results
@@ -240,6 +241,19 @@ def _assembly(b: Builder, op: Operation, args: Values) -> SSAValue:
     return b.value(tile.AssemblyOp, op.result_types[0], *args, kind=text, constraints=constraints, pack=pack)
 
 
+def _dot(b: Builder, op: Operation, args: Values) -> Operation:
+    dot = b.create(tile.DotOp, *args, types=op.result_types)
+    if is_fp8(dot.a) and _property(op, "maxNumImpreciseAcc", 0) <= dot.depth:
+        dot.attributes[tile.SHORT_SUMS] = UnitAttr()
+    return dot
+
+
+def _libdevice(b: Builder, op: Operation, args: Values) -> SSAValue:
+    if (symbol := _property(op, "symbol")) == "__nv_fmul_rn":
+        return b.map("mul_rn", *args)
+    return b.value(tile.LibdeviceOp, op.result_types[0], *args, kind=symbol)
+
+
 def _direct(cls: type[Operation], **renamed: str) -> Callable[[Builder, Operation, Values], Operation]:
     """A rule for an op that differs from ours only in its names."""
 
@@ -270,9 +284,10 @@ _RULES: dict[str, Callable[[Builder, Operation, Values], SSAValue | Operation | 
     "tt.join": _join,
     "tt.split": _split,
     "tt.clampf": _clamp,
-    "tt.dot": _direct(tile.DotOp),
-    "tt.extern_elementwise": _direct(tile.LibdeviceOp, kind="symbol"),
+    "tt.dot": _dot,
+    "tt.extern_elementwise": _libdevice,
     "tt.elementwise_inline_asm": _assembly,
+    "tt.assert": _direct(tile.AssertOp, kind="message"),
     "tt.load": _load,
     "tt.store": _direct(tile.StoreOp),
     "tt.atomic_rmw": _atomic,

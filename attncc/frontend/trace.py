@@ -92,9 +92,10 @@ def specialise(function: JITFunction, target: Target, bound: Mapping[str, Any], 
     return ASTSource(function, *packed)
 
 
-def trace(source: ASTSource, target: Target) -> Trace:
+def trace(source: ASTSource, target: Target, debug: bool = False) -> Trace:
+    """Without `debug`, Triton leaves `tl.device_assert` out."""
     backend = backend_for(target)
-    options = backend.parse_options(OPTIONS)
+    options = backend.parse_options(OPTIONS | {"debug": debug})
     try:
         module = backend.make_ttir(build_module(source, target, options), {}, options, target.capability)
     except CompilationError as error:

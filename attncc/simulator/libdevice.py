@@ -24,7 +24,7 @@ _RENAMED: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(("rcp", "frcp"), np.reciprocal),
     **dict.fromkeys(("rsqrt", "frsqrt"), lambda x: 1 / np.sqrt(x)),
     **dict.fromkeys(("finite", "isfinite"), np.isfinite),
-    **{"fadd": np.add, "fsub": np.subtract, "fmul": np.multiply, "fsqrt": np.sqrt},
+    **{"fadd": np.add, "fsub": np.subtract, "fmul": np.multiply, "dmul": np.multiply, "fsqrt": np.sqrt},
     **{name: _from_torch(getattr(torch, name)) for name in ("erf", "erfc", "erfinv", "lgamma")},
     "normcdf": _from_torch(torch.special.ndtr),
     "exp10": lambda x: np.exp(x * math.log(10)),
@@ -55,8 +55,8 @@ def libdevice_function(symbol: str) -> Callable[..., Array]:
 
 
 def assembly_function(text: str) -> Callable[..., Array]:
-    instruction = re.fullmatch(r"\s*(\w+)\.approx(?:\.ftz)?\.f32\s+\$0,\s*\$1(?:,\s*\$2)?;\s*", text)
-    if instruction is None or (function := _named(instruction[1])) is None:
+    instruction = re.fullmatch(r"\s*(\w+)\.(?:approx|rn)(?:\.ftz)?\.f32\s+\$0,\s*\$1(?:,\s*\$2)?;\s*", text)
+    if instruction is None or (function := _named(instruction[1], f"f{instruction[1]}")) is None:
         way_out = "run on a GPU; the simulator knows only single instructions of the form `tanh.approx.f32 $0, $1;`"
         raise SimulationError(f"the simulator cannot run the inline assembly {text!r}", way_out=way_out)
     return function

@@ -89,6 +89,8 @@ def run_tile(role: Role, op: Operation, args: Sequence[Any]) -> Sequence[Any] | 
             return [load_box(role, op.descriptor, args[1:])]
         case tile.StoreBoxOp():
             return store_box(role, op, args[0], args[1], args[2:])
-        case tile.SyncOp():
+        case tile.AssertOp() if not np.all(args[0]):
+            raise SimulationError(f"an assertion failed: {op.kind.data}")
+        case tile.SyncOp() | tile.AssertOp():
             return None
     return compute(op, args)

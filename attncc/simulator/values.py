@@ -27,6 +27,11 @@ def _add_short(total: Array, a: Array, b: Array) -> Array:
     return total
 
 
+def _product(a: Array, b: Array) -> Array:
+    """As on the tensor cores, an element has the same bits wherever it lies in a tile. BLAS gives that in float64."""
+    return (a.astype(np.float64) @ b.astype(np.float64)).astype(a.dtype) if a.dtype == np.float32 else a @ b
+
+
 def multiply(op: tile.MatmulOp, a: Array, b: Array, accumulator: Array) -> Array:
     a, b = (x[..., *window] for x, window in zip((a, b), op.windows(), strict=True))
     a, b = (widened(x).astype(np.result_type(widened(x), widened(accumulator))) for x in (a, b))
@@ -34,12 +39,12 @@ def multiply(op: tile.MatmulOp, a: Array, b: Array, accumulator: Array) -> Array
     a = interleaved(a, 1) if op.interleaved else a
     if isinstance(op, hw.MmaOp) and is_fp8(op.a) and accumulator.any():  # from 0, too little is lost to pay for this
         return _add_short(accumulator, a, b)
-    return (a @ b + widened(accumulator)).astype(accumulator.dtype)
+    return (_product(a, b) + widened(accumulator)).astype(accumulator.dtype)
 
 
 def multiply_into(op: pipe.IssueOp, a: Array, b: Array, target: Array, accumulate: Array) -> Array:
     a, b = widened(a.T if op.transpose_a else a), widened(b.T if op.transpose_b else b)
-    product = a @ b[op.offset.value.data :][: op.depth]
+    product = _product(a, b[op.offset.value.data :][: op.depth])
     return (np.vstack(np.hsplit(product, 2)) if op.folded else product) + (target if accumulate else 0)
 
 

@@ -8,6 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import attn, tile
 from attncc.dialects.control import terminator
+from attncc.dialects.functions import unwrapped
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.slices import has_effect
 from attncc.passes.fold import fold_numbers, neutral
@@ -59,7 +60,7 @@ def _run(op: Operation, args: list[Known]) -> list[Known]:
 
 
 def _run_map(op: tile.MapOp, args: list[Known]) -> Known:
-    kind = op.kind.data
+    kind = unwrapped(op.kind.data)
     numbers = [arg for arg in args if not isinstance(arg, SSAValue)]
     if len(numbers) == len(args) and kind != "bitcast":
         return fold_numbers(kind, numbers, op.args, op.result)

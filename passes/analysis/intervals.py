@@ -1,20 +1,18 @@
 """Interval arithmetic on masks, written out as scalar IR: is a whole tile kept, and may any of it be?"""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from xdsl.dialects.builtin import i1, i32, i64
 from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
-from attncc.dialects.types import element_of, is_tile, shape_of
-from attncc.passes.analysis.match import kind_of, number, operands, unbroadcast
+from attncc.dialects.functions import WRAPPING
+from attncc.dialects.types import element_bytes, element_of, is_tile, shape_of
+from attncc.passes.analysis.match import number
 
 Interval = tuple[SSAValue, SSAValue]
 """The least and the greatest element. For a mask: whether all hold, and whether any may."""
-
-_LARGEST_STRIDE = 1 << 12
-"""A larger factor may be meant to wrap, as in a hash."""
 
 
 class Intervals:
@@ -77,9 +75,34 @@ class Intervals:
             return (ends[0], ends[1]) if constant >= 0 else (ends[1], ends[0])
         return b.map("min", *ends), b.map("max", *ends)
 
+    def _wrapping(self, op: tile.MapOp, x: Interval, y: Interval) -> Interval:
+        """The bounds modulo the type's size, if all that lies between them has wrapped alike. Or else the type's."""
+        b, kind, element = self.b, op.kind.data, element_of(op.result)
+        half = 2 ** (8 * element_bytes(element) - 1)
+
+        def width(bounds: Sequence[SSAValue]) -> SSAValue:
+            return b.map(WRAPPING["sub"], bounds[1], bounds[0])
+
+        if kind == WRAPPING["cast"]:
+            low, high = (b.map(kind, end, to=element) for end in x)
+            under_a_turn = b.map("ltu", width(x), 2 * half)
+        elif kind == WRAPPING["mul"]:
+            rises, ends = b.map("ge", y[0], 0), [b.map(kind, end, y[0]) for end in x]
+            low, high = b.select(rises, *ends), b.select(rises, *reversed(ends))
+            factor = b.map("maxu", b.select(rises, y[0], b.map(WRAPPING["sub"], 0, y[0])), 1)
+            under_a_turn = b.map("leu", width(x), b.map("divu", -1, factor))
+        else:
+            low, high = (b.map(kind, *pair) for pair in zip(x, y if kind == WRAPPING["add"] else y[::-1], strict=True))
+            one_is_a_point = x[0] is x[1] or y[0] is y[1]
+            under_a_turn = b.constant(True, i1) if one_is_a_point else b.map("geu", width((low, high)), width(x))
+        alike = b.map("and", under_a_turn, b.map("le", low, high))
+        return b.select(alike, low, -half), b.select(alike, high, half - 1)
+
     def _arithmetic(self, op: tile.MapOp, x: Interval, y: Interval) -> Interval | None:
         b, kind = self.b, op.kind.data
         by_scalar = y[0] is y[1] or number(op.args[-1]) is not None
+        if kind in WRAPPING.values():
+            return self._wrapping(op, x, y) if by_scalar or kind != WRAPPING["mul"] else None
         match kind:
             case "add" | "min" | "max":
                 return b.map(kind, x[0], y[0]), b.map(kind, x[1], y[1])
@@ -90,9 +113,7 @@ class Intervals:
             case "abs":
                 flipped = b.sub(0, x[1]), b.sub(0, x[0])
                 return b.map("max", b.map("max", x[0], flipped[0]), 0), b.map("max", x[1], flipped[1])
-            case "div" | "shr" if by_scalar:
-                return self._monotonic(kind, x, y[0])
-            case "mul" if by_scalar and _cannot_wrap(op):
+            case "div" | "shr" | "mul" if by_scalar:
                 return self._monotonic(kind, x, y[0])
             case "rem" if by_scalar:
                 # Within one period the remainder rises with x. Across periods it takes any value of x's signs.
@@ -111,16 +132,6 @@ class Intervals:
                 some = b.map("and", b.map("ge", x[1], y[0]), b.map("le", x[0], y[1]))
                 return (every, some) if kind == "eq" else (b.negate(some), b.negate(every))
         return None
-
-
-def _cannot_wrap(product: Operation) -> bool:
-    """A small stride, or the start of a chunk: `x // size * size`."""
-    value, factor = map(unbroadcast, product.operands)
-    if (constant := number(factor)) is not None and abs(constant) <= _LARGEST_STRIDE:
-        return True
-    if kind_of(value) == "add" and number(operands(value, "add")[1]) is not None:
-        value = operands(value, "add")[0]
-    return factor in operands(value, "div")[1:]
 
 
 def masks_in(loop: Operation) -> list[tile.MapOp]:

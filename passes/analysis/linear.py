@@ -1,5 +1,6 @@
-"""Integer scalars as linear forms, and proofs of inequalities between them. Index arithmetic is taken not to wrap."""
+"""Integer scalars as linear forms, and proofs of inequalities between them. What may wrap around is an atom."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -12,10 +13,6 @@ from attncc.dialects import tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import defining_op
 from attncc.passes.analysis.match import kind_of, number, operands
-
-_LARGEST_STRIDE = 1 << 20
-"""A larger factor is more likely a hash, which is meant to wrap."""
-
 
 Ratio = int | Fraction
 
@@ -67,62 +64,71 @@ def linear(value: SSAValue, depth: int = 12) -> Linear:
             return left + right
         case "sub":
             return left - right
-        case "mul" if not right.terms and abs(right.constant) <= _LARGEST_STRIDE:
+        case "mul" if not right.terms:
             return left * right.constant
-        case "cast" if value.type == i64:
+        case "cast" if is_index(value):
             return left
     return _atom(value)
 
 
-def _bounds(atom: SSAValue, lower: bool) -> Iterator[list[Linear]]:
-    """Ways to bound an atom. In each, at least one of the forms is a bound."""
-    op, kind = defining_op(atom), kind_of(atom)
-    if isinstance(op, scf.ForOp) and atom is op.body.block.args[0]:
-        yield [linear(op.lb) if lower else linear(op.ub) - 1]
-    elif isinstance(op, tile.GridOp) and lower:
-        yield [Linear({}, int(isinstance(op, tile.NumProgramsOp)))]
-    elif kind in ("min", "max"):
-        forms = [linear(arg) for arg in op.operands]
-        yield from ([form] for form in forms) if lower == (kind == "max") else [forms]
-    elif kind == "select":
-        yield [linear(arg) for arg in op.operands[1:]]
-    elif kind == "shr" and (bits := number(op.operands[1])) is not None and 0 <= bits < 31:
-        size = 1 << int(bits)
-        yield [(linear(op.operands[0]) - (size - 1 if lower else 0)) * Fraction(1, size)]
-    elif kind == "div" and (size := int(number(op.operands[1]) or 0)) > 0 and never_negative(linear(op.operands[0])):
-        yield [(linear(op.operands[0]) - (size - 1 if lower else 0)) * Fraction(1, size)]
-        yield from [[Linear({})]] if lower else ()
+class _Prover:
+    """Remembers what it learns of each atom, so it serves only while the IR stays as it is."""
 
+    def __init__(self) -> None:
+        self.linear = functools.cache(linear)
+        self.bounds = functools.cache(lambda atom, lower: list(self._ways_to_bound(atom, lower)))
+        self.height = functools.cache(self._height)
 
-def _height(atom: SSAValue, memo: dict[SSAValue, int]) -> int:
-    """Greater than the height of any atom that bounds this one."""
-    if atom not in memo:
-        forms = (form for lower in (True, False) for way in _bounds(atom, lower) for form in way)
-        memo[atom] = 1 + max((_height(below, memo) for form in forms for below in form.terms), default=0)
-    return memo[atom]
+    def _ways_to_bound(self, atom: SSAValue, lower: bool) -> Iterator[list[Linear]]:
+        """In each way, at least one of the forms is a bound."""
+        op, kind, linear = defining_op(atom), kind_of(atom), self.linear
+        if isinstance(op, scf.ForOp) and atom is op.body.block.args[0]:
+            yield [linear(op.lb) if lower else linear(op.ub) - 1]
+        elif isinstance(op, tile.GridOp) and lower:
+            yield [Linear({}, int(isinstance(op, tile.NumProgramsOp)))]
+        elif kind in ("min", "max"):
+            forms = [linear(arg) for arg in op.operands]
+            yield from ([form] for form in forms) if lower == (kind == "max") else [forms]
+        elif kind == "select":
+            yield [linear(arg) for arg in op.operands[1:]]
+        elif kind == "shr" and (bits := number(op.operands[1])) is not None and 0 <= bits < 31:
+            size = 1 << int(bits)
+            yield [(linear(op.operands[0]) - (size - 1 if lower else 0)) * Fraction(1, size)]
+        elif kind == "div" and (size := int(number(op.operands[1]) or 0)) > 0:
+            dividend = linear(op.operands[0])
+            if self.never_negative(dividend):
+                yield [(dividend - (size - 1 if lower else 0)) * Fraction(1, size)]
+                yield from [[Linear({})]] if lower else ()
+
+    def _height(self, atom: SSAValue) -> int:
+        """Greater than the height of any atom that bounds this one."""
+        forms = (form for lower in (True, False) for way in self.bounds(atom, lower) for form in way)
+        return 1 + max((self.height(below) for form in forms for below in form.terms), default=0)
+
+    def never_negative(self, form: Linear) -> bool:
+        budget = iter(range(200))
+
+        def prove(form: Linear) -> bool:
+            if not form.terms:
+                return form.constant > -1  # the form that we began with is a whole number
+            if next(budget, None) is None:
+                return False
+            atom = max(form.terms, key=lambda value: len(form.terms) > 1 and self.height(value))
+            factor = form.terms[atom]
+            rest = Linear({other: f for other, f in form.terms.items() if other is not atom}, form.constant)
+            return any(all(prove(rest + bound * factor) for bound in way) for way in self.bounds(atom, factor > 0))
+
+        return prove(form)
 
 
 def never_negative(form: Linear) -> bool:
     """Try to prove `form >= 0`, by putting its worst case in place of one atom after another."""
-    heights: dict[SSAValue, int] = {}
-    budget = iter(range(200))
-
-    def prove(form: Linear) -> bool:
-        if not form.terms:
-            return form.constant > -1  # the form that we began with is a whole number
-        if next(budget, None) is None:
-            return False
-        atom = max(form.terms, key=lambda value: len(form.terms) > 1 and _height(value, heights))
-        factor = form.terms[atom]
-        rest = form - _atom(atom) * factor
-        return any(all(prove(rest + bound * factor) for bound in way) for way in _bounds(atom, lower=factor > 0))
-
-    return prove(form)
+    return _Prover().never_negative(form)
 
 
 def compare(kind: str, a: SSAValue, b: SSAValue) -> bool | None:
     """The outcome of a signed comparison, if it is the same whenever it runs."""
-    difference = linear(a) - linear(b)
+    difference, never_negative = linear(a) - linear(b), _Prover().never_negative
     if kind in ("eq", "ne"):
         if difference == Linear({}):
             return kind == "eq"

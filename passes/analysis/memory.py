@@ -9,6 +9,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.control import ancestors, defining_op, find, join_of
+from attncc.dialects.functions import unwrapped
 from attncc.dialects.types import (
     DescriptorType,
     PointerType,
@@ -138,10 +139,10 @@ class _Runs:
                 return self.along(op.source, None if axis is None else axis - (axis > op.axis.value.data))
             case tile.MapOp() | tile.LoadOp():
                 runs = [run for operand in op.operands if (run := self.along(operand, axis))]
-                return self._combine(kind_of(value), runs) if len(runs) == len(op.operands) else None
+                return self._combine(unwrapped(kind_of(value) or ""), runs) if len(runs) == len(op.operands) else None
         return None
 
-    def _combine(self, kind: str | None, runs: list[_Run]) -> _Run | None:
+    def _combine(self, kind: str, runs: list[_Run]) -> _Run | None:
         steps = [run.step for run in runs]
         common = math.gcd(*(run.divisor for run in (runs[1:] if kind == "select" else runs)))
         if kind in ("add", "offset") and sum(steps) <= 1:

@@ -8,8 +8,10 @@ from xdsl.ir import SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
-from attncc.dialects.control import Join
-from attncc.passes.analysis.match import either_order, number, per_row
+from attncc.dialects.control import Join, Loop, defined_in
+from attncc.dialects.functions import WRAPPING
+from attncc.dialects.types import is_integer
+from attncc.passes.analysis.match import either_order, kind_of, number, per_row
 
 
 def counts_from_zero(loop: scf.ForOp) -> bool:
@@ -21,6 +23,15 @@ def reindex(loop: scf.ForOp, original: Callable[[Builder, SSAValue], SSAValue]) 
     step = loop.body.block.args[0]
     uses = set(step.uses)
     step.replace_uses_with_if(original(Builder.at_start(loop.body.block), step), uses.__contains__)
+
+
+def increment_of(argument: SSAValue, yielded: SSAValue, loop: Loop) -> SSAValue | None:
+    """What each step adds to an integer or a pointer, if that is always the same."""
+    if is_integer(argument) or kind_of(yielded) == "offset":
+        for base, step in either_order(yielded, "add", WRAPPING["add"], "offset"):
+            if base is argument and (number(step) is not None or not defined_in(step, loop)):
+                return step
+    return None
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,7 @@ def as_sum(join: Join) -> Sum | None:
         op = use.operation
         if op.parent is not join.targets[0].owner or len(op.results) != 1 or op.results[0].type != value.type:
             return None
-        added = [other for own, other in either_order(op.results[0], "add") if own is value]
+        added = [other for own, other in either_order(op.results[0], "add", WRAPPING["add"]) if own is value]
         scaled = [other for own, other in either_order(op.results[0], "mul") if own is value]
         if isinstance(op, tile.DotOp) and op.accumulator is value:
             products.append(op)

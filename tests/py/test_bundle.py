@@ -14,6 +14,7 @@ from support import arch_of, assert_close, nans, randn
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import attncc
+from attncc import abi
 from attncc.cli.main import main
 from attncc.runtime import cuda
 
@@ -64,7 +65,7 @@ def test_format_1_gives_the_parameters_that_its_cubin_expects(monkeypatch):
     x, (w, y) = given["x_desc"], given["pointers"]
     described = {rows: bytes(128) + struct.pack("<4q", rows, 64, 64, 1) for rows in (200, 64)}
     assert values == (described[200], y.data_ptr(), 0.25, 64, 200, described[64], 4, 1, 1, queue.data_ptr())
-    assert maps == [((64, 64), t.data_ptr(), tuple(t.shape), (64, 1), "zero") for t in (x, w)]
+    assert maps == [((64, 64), t.data_ptr(), tuple(t.shape), (64, 1), "zero", True) for t in (x, w)]
 
 
 @pytest.mark.gpu
@@ -161,7 +162,7 @@ def rewrite(folder, change):
         ("product.bundle.json", lambda data: b"[1]", "does not say which format"),
         ("product.bundle.json", lambda data: b"\xff" + data, "damaged"),
         ("product.bundle.json", lambda data: data.replace(b"int32", b"int64"), "json does not match its checksum"),
-        ("product.bundle.json", lambda data: b'{"format": 2}', "has format 2, and this attncc reads up to format 1"),
+        ("product.bundle.json", lambda data: b'{"format": 3}', "has format 3, and this attncc reads up to format 2"),
         ("product.bundle.json", None, r"has no file \*.bundle.json"),
     ],
 )
@@ -201,6 +202,18 @@ def test_a_manifest_is_only_data(fields, copy):
     rewrite(copy, lambda manifest: manifest["kernel"]["binary"]["parameters"][2].update(fields))
     with pytest.raises(attncc.BundleError, match="is damaged"):
         attncc.load(copy)
+
+
+@pytest.mark.parametrize("limit", [["abs", CODE], ["abs", ["arg", 99]], CODE], ids=str)
+def test_its_limits_are_only_data(limit, copy):
+    rewrite(copy, lambda manifest: manifest["kernel"]["binary"].update(limits=[limit]))
+    with pytest.raises(attncc.BundleError, match="is damaged"):
+        attncc.load(copy)
+
+
+def test_format_1_describes_a_base_that_varies_by_the_end_of_its_storage():
+    granules = abi.evaluator([abi.expression(("granules", 0))])
+    assert granules([torch.zeros(100, dtype=torch.bfloat16)[16:20]], (1, 1, 1), None) == (11,)
 
 
 def test_a_folder_with_several_bundles_or_none(copy):

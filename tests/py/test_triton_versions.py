@@ -65,3 +65,5 @@ def test_the_machine_code_has_a_pair_where_triton_can_build_one():
     assert set(re.findall(r"tcgen05\.mma\.cta_group::(\d)", compiled.ptx)) == {"2" if triton_versions.CLUSTERS else "1"}
     assert ("needs Triton 3.8" in str(compiled.report)) != triton_versions.CLUSTERS
     assert "cp.reduce.async.bulk" in compiled.ptx
+    before, _, after = compiled.ptx.partition("tcgen05.alloc.cta_group::2")
+    assert not after or before.count("barrier.cluster.wait") == 1  # the other CTA must be there for it

@@ -1,10 +1,26 @@
 // RUN: attncc-opt %s --split-input-file --verify-diagnostics | filecheck %s
 
-// A case for each message of a verifier, in the order tile, attn, pipe, layout, hw, tmem, cluster.
+// A case for each message of a verifier.
 
 // CHECK: expected an entry for each of 2 parameters
 tile.kernel bad_kernel() <divisors = [1]> {
 ^bb0(%a: i32, %b: i32):
+}
+
+// -----
+
+// CHECK: i32 is no condition
+tile.kernel bad_assertion() {
+^bb0(%a: i32):
+  tile.assert positive(%a)
+}
+
+// -----
+
+// CHECK: tensor<4xf32> is no limit for tensor<4x8xf32>
+tile.kernel bad_limit() {
+^bb0(%s: tensor<4x8xf32>, %limits: tensor<4xf32>):
+  %any = attn.any_above(%s, %limits) : i1
 }
 
 // -----

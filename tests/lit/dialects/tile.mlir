@@ -127,6 +127,7 @@ tile.kernel dot() {
 // CHECK-NEXT: tile.store(%p, %x)
 // CHECK-NEXT: tile.store(%p, %x, %mask)
 // CHECK-NEXT: tile.sync()
+// CHECK-NEXT: tile.assert "all are kept"(%mask)
 // CHECK-NEXT: %old = tile.atomic add(%p, %x, %mask) <ordering = "relaxed", scope = "gpu"> : tensor<8xf32>
 // CHECK-NEXT: }
 tile.kernel pointers() {
@@ -135,6 +136,7 @@ tile.kernel pointers() {
   tile.store(%p, %x)
   tile.store(%p, %x, %mask)
   tile.sync()
+  tile.assert "all are kept"(%mask)
   %old = tile.atomic add(%p, %x, %mask) <ordering = "relaxed", scope = "gpu"> : tensor<8xf32>
 }
 

@@ -20,14 +20,17 @@ tile.kernel from_arguments() {
 
 // -----
 
-// A base that varies by program becomes a leading coordinate, which counts 16 bytes, or 2^3 elements.
+// A base that varies by program becomes two leading coordinates, which count 2^33 and 2^3 elements, modulo 2^64 bytes.
 // CHECK-LABEL: tile.kernel moving_base
-// CHECK-SAME: ["granules", 0]
-// CHECK-NEXT: %d: !tile.descriptor<tensor<1x8x64xf16>>
+// CHECK-SAME: {{.}}["constant", 8589934592], ["constant", 8], ["arg", 2], ["constant", 1]]
+// CHECK-NEXT: %d: !tile.descriptor<tensor<1x1x8x64xf16>>
+// CHECK:      %[[BITS:.*]] = tile.constant 33 : i64
+// CHECK-NEXT: tile.map shru(%[[OFFSET:.*]], %[[BITS]])
+// CHECK:      %[[HIGH:.*]] = tile.map and
 // CHECK:      %[[THREE:.*]] = tile.constant 3 : i64
-// CHECK:      %[[WIDE:.*]] = tile.map shr(%{{.*}}, %[[THREE]])
-// CHECK-NEXT: %[[GRANULE:.*]] = tile.map cast(%[[WIDE]]) : i32
-// CHECK-NEXT: tile.store_box(%d, %x, %[[GRANULE]], %n, %n)
+// CHECK-NEXT: tile.map shru(%[[OFFSET]], %[[THREE]])
+// CHECK:      %[[LOW:.*]] = tile.map and
+// CHECK-NEXT: tile.store_box(%d, %x, %[[HIGH]], %[[LOW]], %n, %n)
 tile.kernel moving_base() {
 ^bb0(%p: !tile.ptr<f16>, %n: i32, %pitch: i64, %x: tensor<8x64xf16>):
   %one = tile.constant 1 : i64
@@ -43,13 +46,12 @@ tile.kernel moving_base() {
 // A size that varies by program becomes a fixed size of 2^30, whose end is moved to the sequence's end.
 // The box must be known not to start before row 0, as a quotient of a program's number is.
 // CHECK-LABEL: tile.kernel moving_end
-// CHECK-SAME: ["describe", 0, {{.}}["constant", 1073741825], ["add", ["granules", 0], ["arg", 2]], ["constant", 1073741824]
-// CHECK-SAME: ["sub", ["constant", 17179869184], ["arg", 2]]
+// CHECK-SAME: ["constant", 1073741824], ["constant", 1073741824], ["constant", 1073741824], ["arg", 1]]
 // CHECK-NEXT: %d: !tile.descriptor<tensor<1x1x8x64xf16>>
 // CHECK:      %[[FAR:.*]] = tile.constant 1073741824 : i32
 // CHECK:      %[[SPARE:.*]] = tile.map sub(%[[FAR]], %{{.*}})
 // CHECK:      %[[ROW:.*]] = tile.map add(%row, %[[SPARE]])
-// CHECK-NEXT: tile.store_box(%d, %x, %[[FAR]], %{{.*}}, %[[ROW]], %n)
+// CHECK-NEXT: tile.store_box(%d, %x, %{{.*}}, %{{.*}}, %[[ROW]], %n)
 tile.kernel moving_end() {
 ^bb0(%p: !tile.ptr<f16>, %n: i32, %pitch: i64, %x: tensor<8x64xf16>):
   %one = tile.constant 1 : i64

@@ -162,6 +162,32 @@ tile.kernel carried_slot() {
 
 // -----
 
+// A slot that is held throughout a loop is addressed anew in each step.
+// CHECK-LABEL: tile.kernel held_slot
+// CHECK:      hw.wait(%q_full, %[[INDEX:\w+]],
+// CHECK-NEXT: scf.for
+// CHECK-NEXT:   %[[PINNED:.*]] = hw.pin(%[[INDEX]])
+// CHECK-NEXT:   hw.slot(%q_ring, %[[PINNED]])
+!q = tensor<64x64xf16>
+!s = tensor<64x64xf32>
+tile.kernel held_slot() {
+^bb0(%qs: !tile.descriptor<!q>, %acc: !s, %lo: i32, %hi: i32, %by: i32):
+  %q_channel = pipe.channel() <held = 1, readers = 1> : !pipe.channel<!q>
+  pipe.role consumer0() <warps = 4> {
+    %q = pipe.get(%q_channel) : !pipe.slot<!q>
+    scf.for %j = %lo to %hi step %by : i32 {
+      %future = hw.mma(%q, %q, %acc) : !hw.future<!s>
+      %s = hw.mma_wait(%future) <pending = 0> : !s
+    }
+    pipe.release(%q_channel, %q)
+  }
+  pipe.role producer() <warps = 1> {
+    pipe.put_box(%q_channel, %qs, %lo, %lo)
+  }
+}
+
+// -----
+
 // A store waits for its buffer, not for its own copy. The role waits for the last copy before it ends.
 // CHECK-LABEL: tile.kernel store
 // CHECK:      %staging = hw.buffer() <slots = 1> : !hw.buffer<tensor<64x128xf16>>

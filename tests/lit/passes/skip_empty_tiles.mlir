@@ -159,11 +159,14 @@ tile.kernel data_mask() {
 
 // -----
 
-// A product that may wrap has no bounds either.
+// A product that may wrap has bounds only over the steps between which it does not.
 // CHECK-LABEL: tile.kernel hashed
-// CHECK-NOT:  scf.while
-// CHECK:      scf.for %j = %zero to %n step
-// REMARK-NEXT: declined: no tile that the loop visits is known to be empty
+// CHECK:      scf.while
+// CHECK:        tile.map mul_wrap
+// CHECK:        tile.map leu
+// CHECK:        tile.constant -2147483648 : i32
+// CHECK:      scf.for %j = %zero to %live_steps step
+// REMARK-NEXT: tiles that the mask empties are skipped
 !tile = tensor<4x8xf32>
 tile.kernel hashed() {
 ^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile):
@@ -175,7 +178,7 @@ tile.kernel hashed() {
   %rows = tile.expand(%range) <axis = 1> : tensor<4x1xi32>
   %total = scf.for %j = %zero to %n step %one iter_args(%acc = %init) -> (!tile) : i32 {
     %x = tile.load_box(%d, %j, %zero) : !tile
-    %hash = tile.map mul(%j, %prime) : i32
+    %hash = tile.map mul_wrap(%j, %prime) : i32
     %keep = tile.map ge(%rows, %hash) : tensor<4x1xi1>
     %masked = tile.map select(%keep, %x, %fill) : !tile
     %next = tile.map add(%acc, %masked) : !tile
