@@ -2,7 +2,7 @@
 
 from xdsl.dialects.builtin import StringAttr, TensorType, UnitAttr, f32, i1
 from xdsl.ir import Dialect
-from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def, traits_def
+from xdsl.irdl import eq, irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def, traits_def
 from xdsl.traits import Pure
 
 from attncc.dialects.syntax import Op, require
@@ -67,16 +67,22 @@ class FoldOp(Op):
 class AnyAboveOp(Op):
     """Whether an element is above the limit, or NaN, in the rows that this warp holds.
 
+    The limit is a scalar, or a tile with one for each element.
+
     Warps may disagree. So both sides of a branch on it must be right for rows that are under the limit, and
     neither may do anything that involves another warp. With `together`, the role's warps meet, and agree.
     """
 
     name = "attn.any_above"
     source = operand_def(TensorType.constr(f32))
-    limit = operand_def(f32)
+    limit = operand_def(TensorType.constr(f32) | eq(f32))
     together = opt_prop_def(UnitAttr)
     result = result_def(i1)
     traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        fits = shape_of(self.limit) in ((), shape_of(self.source))
+        require(fits, f"{self.limit.type} is no limit for {self.source.type}")
 
 
 Attn = Dialect("attn", [SoftmaxOp, FoldOp, AnyAboveOp], [])

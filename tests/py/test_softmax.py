@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import assert_close, box, define, example, nans, randn, remarks, run_unscheduled
+from support import assert_close, assert_statistic, box, define, example, nans, randn, remarks, run_unscheduled
 
 import attncc
 from attncc.cli.problem import from_inputs
@@ -102,7 +102,7 @@ def run_both(changes, device):
     compiled = kernel[(3,)](*ours)
     run_unscheduled(kernel, (3,), theirs, {}, device)
     assert_close(results[0][0], results[1][0], ulps=2)
-    assert_close(results[0][1], results[1][1], ulps=100)
+    assert_statistic(results[0][1], results[1][1])
     return remarks(compiled)
 
 
@@ -154,7 +154,7 @@ def test_hard_inputs(mode, dtype, device):
         made.launch(schedule=attncc.Schedule(softmax=mode))
         out, lse = causal.reference(inputs)
         assert_close(made.outputs[0], out)
-        assert_close(made.outputs[1], lse, ulps=100)
+        assert_statistic(made.outputs[1], lse)
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1e-30])
@@ -165,7 +165,7 @@ def test_a_scale_that_is_not_positive(scale, device):
     causal.kernel[grid](*args[:5], scale, *args[6:], **constants)
     expected = causal.reference(inputs | {"q": inputs["q"].double() * scale * math.sqrt(128)})
     assert_close(out, expected[0])
-    assert_close(lse, expected[1], ulps=100)
+    assert_statistic(lse, expected[1])
 
 
 @pytest.mark.parametrize("magnitude", [1e-20, 1e20])

@@ -50,11 +50,15 @@ tile.kernel optimistic() {
 
 // -----
 
-// In f16 the weights may grow only to 2^14.
+// Each row moves by itself: here at 2^8, since there is no denominator through which a rounding could be undone.
 // CHECK-LABEL: tile.kernel half
-// CHECK:      %[[LIMIT:.*]] = tile.constant 16384.0 : f32
+// CHECK:      tile.constant 256.0 : f32
+// CHECK-NEXT: %mass = tile.broadcast
 // CHECK:      %[[SUMS:.*]] = attn.fold add
-// CHECK:      attn.any_above(%[[SUMS]], %[[LIMIT]])
+// CHECK:      attn.any_above(%[[SUMS]], %mass
+// CHECK:      scf.if %failed
+// CHECK:        tile.constant 8.25{{.*}} : f32
+// CHECK:        %raised{{.*}} = tile.map select({{.*}}, %m) : tensor<4xf32>
 // REMARK-NEXT: rescaling is optimistic{{$}}
 !s = tensor<4x16xf32>
 !rows = tensor<4xf32>
