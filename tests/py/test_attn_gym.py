@@ -93,7 +93,7 @@ def assert_like_flex(results, inputs, score_mod, block_mask):
     out, aux = flex.flex_attention(
         *(x.float() for x in inputs), score_mod, block_mask, return_aux=flex.AuxRequest(lse=True)
     )
-    assert_attention(results, (out, aux.lse))
+    assert_attention(results, (out, aux.lse, flex.flex_attention(*inputs, score_mod, block_mask)))
 
 
 @pytest.mark.slow

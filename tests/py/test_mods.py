@@ -7,14 +7,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton.language as tl
-from library_support import assert_attention, check, compilations, evaluated, noted, poisoned, qkv
-from support import ROOT, randn
+from library_support import assert_attention, check, compilations, evaluated, noted, poisoned, qkv, references
+from support import ROOT, randn, slow_unless
 
 import attncc
 from attncc.cli.main import main
 from attncc.library import plan, tables
+from attncc.library.arguments import WHOLE, Numbers
 from attncc.library.mods.derivatives import derivatives_for
-from attncc.library.reference import reference
+from attncc.library.mods.helpers import helpers_for
+from attncc.library.mods.record import record
+from attncc.library.mods.replay import Widths
+from attncc.library.ranges import Extents, bits_of
 from attncc.library.unscheduled import unscheduled
 
 INTEGER_OPS = {
@@ -64,7 +68,7 @@ def slopes_of(function, device):
     text, _, numbers = noted(lambda score, *_: function(score), torch.device(device))
     x = randn(1, 2, 32, 32, device=device, dtype=torch.float32)
     exact = x.double().requires_grad_()
-    _differentiate[(2,)](x, numbers, derivatives_for(text, [], ()).score_mod)
+    _differentiate[(2,)](x, Numbers.of(*numbers), derivatives_for(text, [], Widths(), ()).score_mod)
     return x, torch.autograd.grad(function(exact).sum(), exact)[0].float()
 
 
@@ -113,11 +117,58 @@ def test_captured_tensors(device):
     torch.testing.assert_close(actual, expected.float())
 
 
-def test_an_index_out_of_range_reads_zero(device):
+def test_a_read_out_of_range_touches_no_memory(device):
+    """Tiles overhang the sequence, and hidden scores are computed too."""
     table = torch.ones(5, device=device)
     actual, _ = evaluated(lambda score, b, h, i, j: table[i - j], device, compare=False)
     distance = torch.arange(32, device=device)[:, None] - torch.arange(32, device=device)
     assert torch.equal(actual[0, 0], ((distance >= -5) & (distance < 5)).float())
+
+
+def test_integers_stay_in_32_bits_while_the_lengths_allow():
+    def source(length, limit):
+        tape = record(None, lambda b, h, i, j: (i.long() - j) ** 2 <= limit, torch.device("cpu"))
+        return helpers_for(tape.text, [], Extents(1, 1, length, length).widths(bits_of(tape.integers))).mask_mod
+
+    assert source(100, 5) is source(2**15, 2**31 - 1)
+    assert "int64" not in source(100, 5).src
+    assert all("int64" in x.src for x in (source(2**16, 5), source(100, 2**31)))
+
+
+@pytest.mark.gpu
+def test_a_squared_distance_in_a_long_sequence():
+    inputs = qkv(2**16, device="cuda", heads=1)
+    squared = attncc.attention(*inputs, mask_mod=lambda b, h, i, j: (i - j) ** 2 <= 100**2)
+    assert torch.equal(squared, attncc.attention(*inputs, mask_mod=lambda b, h, i, j: (i - j).abs() <= 100))
+
+
+def test_float64_and_products_that_must_round_by_themselves(device):
+    """With a fused multiply-add, the difference of two equal products would not be 0."""
+    seconds, weights = 1.7e9 + 5 * torch.arange(128, device=device).double(), randn(128, device=device).float() / 3
+
+    def mask_mod(b, h, i, j):
+        return (seconds[i] - seconds[j] <= 60) & (seconds[j] > 1.7e9 + 7) & (weights[i] * 0.1 - weights[j] * 0.1 >= 0)
+
+    check(*qkv(128, device=device), mask_mod=mask_mod)
+
+
+PASSING_NAN = {
+    "clamp": lambda s: s.clamp(-50, 50).relu().minimum(s.new_ones(())),
+    "where": lambda s: torch.where(s > 2, 2, s),
+    "times zero": lambda s: s * 0,
+}
+
+
+@pytest.mark.parametrize("name", slow_unless(["clamp"], PASSING_NAN))
+def test_nan_passes_through_a_score_mod(name, device):
+    q, k, v = qkv(100, device=device)
+    k[:, :, 7, 3] = math.nan
+    assert attncc.attention(q, k, v, score_mod=lambda s, *_: PASSING_NAN[name](s)).isnan().all()
+
+
+def test_tanh_is_accurate_near_zero(device):
+    actual, expected = evaluated(lambda score, *_: 1e6 * (score / 1e6).tanh(), device)
+    torch.testing.assert_close(actual, expected.float())
 
 
 def test_index_arithmetic_needs_no_search_and_skips_tiles(device, monkeypatch):
@@ -125,7 +176,7 @@ def test_index_arithmetic_needs_no_search_and_skips_tiles(device, monkeypatch):
     monkeypatch.delattr(plan, "search_for")
     q, k, v = qkv(128, 700, device)
     options = dict(mask_mod=lambda b, h, i, j: (j < 5) | ((j - i - 450).abs() < 30))
-    expected = reference(q, k, v, **options)
+    expected = references(q, k, v, **options)
     v[:, :, 128:384] = v[:, :, 640:] = math.nan
     assert_attention(attncc.attention(q, k, v, return_lse=True, **options), expected)
 
@@ -141,7 +192,7 @@ def owners(length, *sizes, device):
 def test_a_mask_that_reads_tensors_skips_tiles(device):
     q, k, v = qkv(600, device=device, batch=2)
     mask_mod = documents(owners(600, 128, 300, device=device))
-    expected = reference(q, k, v, mask_mod=mask_mod)
+    expected = references(q, k, v, mask_mod=mask_mod)
     v[:, :, :128] = math.nan
     with poisoned():
         actual = attncc.attention(q, k, v, mask_mod=mask_mod, return_lse=True)
@@ -152,15 +203,15 @@ def test_live_tiles_are_found_once_and_reused(device, monkeypatch):
     mask_mod = documents(owners(600, 128, 600, device=device))
     with poisoned():
         tiles = attncc.live_tiles(mask_mod, 2, 2, 600, 600, device)
-    cut_counts, _, whole_counts, _ = tiles.lists
-    assert cut_counts.tolist() == [[[1] * 5], [[1] * 5]]
-    assert whole_counts.tolist() == [[[0] * 5], [[0, 1, 2, 3, 4]]]
+    counts, entries, *_ = tiles.lists
+    assert counts.tolist() == [[[1] * 5], [[1, 2, 3, 4, 5]]]
+    assert (entries >= WHOLE.value).sum(-1).tolist() == [[[0] * 5], [[0, 1, 2, 3, 4]]]
 
     monkeypatch.delattr(plan, "search_for")
     for heads in (1, 3):  # the mask does not depend on the head
         q, k, v = qkv(600, device=device, batch=2, heads=heads)
         actual = attncc.attention(q, k, v, mask_mod=tiles, return_lse=True)
-        assert_attention(actual, reference(q, k, v, mask_mod=mask_mod))
+        assert_attention(actual, references(q, k, v, mask_mod=mask_mod))
     with pytest.raises(attncc.LaunchError, match=r"the mask is for .* \(2, None, 600, 600\), not \(2, 3, 599, 600\)"):
         attncc.attention(q[:, :, 1:], k, v, mask_mod=tiles)
 
@@ -208,7 +259,7 @@ def test_few_queries_with_live_tiles_and_a_score_of_minus_infinity(device):
     score_mod, mask_mod = lambda s, b, h, i, j: torch.where(h == i, -math.inf, s), lambda b, h, i, j: kept[j + h]
     tiles = attncc.live_tiles(mask_mod, 1, 4, 3, 500, device)
     actual = attncc.attention(q, k, v, score_mod=score_mod, mask_mod=tiles, return_lse=True, splits=2)
-    assert_attention(actual, reference(q, k, v, score_mod=score_mod, mask_mod=mask_mod))
+    assert_attention(actual, references(q, k, v, score_mod=score_mod, mask_mod=mask_mod))
 
 
 TABLE = torch.zeros(1000)
@@ -216,6 +267,10 @@ TABLE = torch.zeros(1000)
 MISTAKES = {
     "a mod cannot use `cumsum`": lambda s, b, h, i, j: s.cumsum(0),
     "a mod cannot use `rand_like`": lambda s, b, h, i, j: s + torch.rand_like(s),
+    "`rand`, which draws random numbers": lambda s, b, h, i, j: s + torch.rand(()),
+    "`normal_`, which draws": lambda s, b, h, i, j: s + torch.empty(8).normal_()[j],
+    "`dropout`, which draws": lambda s, b, h, i, j: s + F.dropout(TABLE)[j],
+    "with a result of torch.float8_e5m2": lambda s, b, h, i, j: s.to(torch.float8_e5m2).float(),
     "a mod cannot use `add` in place": lambda s, b, h, i, j: s.add_(1),
     "Python needs the value of this tensor": lambda s, b, h, i, j: s if i > j else -s,
     "on 1000 elements for each score": lambda s, b, h, i, j: (s * TABLE).sum(),
@@ -238,7 +293,7 @@ def test_a_mistake_is_reported_at_the_users_line(message):
 @pytest.mark.parametrize(
     ("mask_mod", "message"),
     [
-        (lambda b, h, i, j: i - j, "must return one boolean, not torch.int32"),
+        (lambda b, h, i, j: i - j, "must return one boolean, not torch.int64"),
         (torch.ones(8, 8), "must be a function, not a Tensor"),
         (lambda i, j: i > j, r"must take \(b, h, q_idx, kv_idx\)"),
     ],

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from triton.runtime.jit import JITFunction
 
 from attncc.errors import GradientError
-from attncc.library.mods.expression import Call, Element, Node, apply, constant, in_order, where
+from attncc.library.mods.expression import Call, Element, Node, apply, constant, in_order, leaf, where
 from attncc.library.mods.helpers import define_helper, new_score_of
-from attncc.library.mods.replay import Replay, TensorType
+from attncc.library.mods.replay import Replay, TensorType, Widths
 from attncc.library.mods.tape import INDICES, SCORE, UNTRACKED
 
 _ZERO, _ONE = constant(0, "float32"), constant(1, "float32")
@@ -26,7 +26,6 @@ _PARTIALS: dict[str, Sequence[str]] = {
     "convert": ["1"],
     "add": ["1", "1"],
     "sub": ["1", "-1.0"],
-    "rsub": ["-1.0", "1"],
     "neg": ["-1.0"],
     "mul": ["{y}", "{x}"],
     "div": ["1 / {y}", "-{r} / {y}"],
@@ -122,15 +121,15 @@ class Derivatives:
     """Also takes the learned tensors' gradients, and returns what `backward.scatter` adds to them."""
 
 
-def derivatives_for(text: str, tensors: Sequence[TensorType], learned: Sequence[int]) -> Derivatives:
+def derivatives_for(text: str, tensors: Sequence[TensorType], widths: Widths, learned: Sequence[int]) -> Derivatives:
     """`learned` are the numbers of the captured tensors that need a gradient."""
-    result = new_score_of(Replay(tensors).run(text))
+    result = new_score_of(Replay(tensors, widths).run(text))
     if result is None:
         return Derivatives()
     graph = in_order(result, lambda node: node.origin.args if isinstance(node.origin, Call) else ())
     for node in graph:
         is_hidden = isinstance(node.origin, Call) and node.origin.name == UNTRACKED
-        if is_hidden and (SCORE in node.inputs or (learned and node.loaded_by)):
+        if is_hidden and (SCORE in node.inputs or (learned and node.reads)):
             message = "`score_mod` computes under `no_grad` or in a custom `autograd.Function`, which hides its slope"
             raise GradientError(message, way_out="write it with plain torch ops, and use `detach` to stop a gradient")
     slope = _derivative(graph, {node for node in graph if node.template == SCORE and not node.origin}) or _ZERO
@@ -138,10 +137,10 @@ def derivatives_for(text: str, tensors: Sequence[TensorType], learned: Sequence[
     for node in graph:
         read = node.origin
         if isinstance(read, Element) and read.tensor in learned and (derivative := _derivative(graph, {node})):
-            gradient = Node(f"gradients[{learned.index(read.tensor)}]", (), "int64")
-            terms.append(apply("({0}, {1}, {2})", gradient, read.offset, derivative))
+            gradient = leaf(f"gradients[{learned.index(read.tensor)}]", "int64")
+            terms.append(apply("({0}, {1}, {2}.to(tl.float32))", gradient, read.offset, derivative))
     listed = apply(f"({''.join(f'{{{index}}}, ' for index in range(len(terms)))})", *terms) if terms else None
     return Derivatives(
-        define_helper("sloped_score_mod", (SCORE, *INDICES), apply("({0}, {1})", result, slope)),
+        define_helper("sloped_score_mod", (SCORE, *INDICES), apply("({0}, {1}.to(tl.float32))", result, slope)),
         define_helper("gradient_terms", ("gradients", SCORE, *INDICES), listed),
     )

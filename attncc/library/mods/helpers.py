@@ -14,8 +14,9 @@ from triton.language.extra import libdevice
 from triton.runtime.jit import JITFunction
 
 from attncc.errors import ModError, SourceLine
+from attncc.library.mods import reads
 from attncc.library.mods.expression import Node, statements
-from attncc.library.mods.replay import Replay, TensorType, nodes_of
+from attncc.library.mods.replay import Replay, TensorType, Widths, nodes_of
 from attncc.library.mods.tape import INDICES, KEEP, NEW_SCORE, SCORE, lines_of
 
 _POSITIONS = {"q_idx", "kv_idx"}
@@ -31,6 +32,9 @@ class Helpers:
     """Whether it reads them by position, so that the compiler cannot tell which tiles are empty."""
     reads_tiles: bool = False
     """Whether a mod reads an element of its own for each score, which takes many registers."""
+    plain_reads: frozenset[reads.PlainRead] = frozenset()
+    probes: tuple[JITFunction | None, JITFunction | None] | None = None
+    """If a mod computes an index: a `score_mod` and a `mask_mod` that keep just the scores that read out of range."""
 
 
 @functools.cache
@@ -46,7 +50,7 @@ def _define(source: str, name: str) -> JITFunction:
 def define_helper(name: str, parameters: Sequence[str], result: Node | None) -> JITFunction | None:
     if result is None:
         return None
-    body = ["tensors, layouts, numbers = captured", "integers, floats = numbers", *statements(result)]
+    body = ["tensors, layouts, numbers = captured", *statements(result)]
     return _define(f"def {name}({', '.join(parameters)}, captured):\n" + "".join(f"    {x}\n" for x in body), name)
 
 
@@ -68,32 +72,44 @@ def new_score_of(replay: Replay) -> Node | None:
 
 
 def translate(
-    text: str, tensors: Sequence[TensorType], places: Sequence[SourceLine | None] = ()
+    text: str, tensors: Sequence[TensorType], widths: Widths | None = None, places: Sequence[SourceLine | None] = ()
 ) -> tuple[Helpers, dict[tuple[int, int], int]]:
     """The helpers, and the sizes of captured tensors that are compiled into them."""
-    replay = Replay(tensors).run(text, places)
+    replay = Replay(tensors, widths).run(text, places)
     defined = dict(zip((line.partition(" ")[0] for line in lines_of(text)), places, strict=False))
     score, keep = (_result(replay, symbol, defined.get(symbol)) for symbol in (NEW_SCORE, KEEP))
+    elements = frozenset().union(*(node.reads for node in (score, keep) if node))
+    probes = None
+    if any(map(reads.is_computed, elements)):
+        probing_score, probing_mask = reads.probing_score(elements), keep and reads.probing_mask(keep)
+        probes = define_helper("probe", (SCORE, *INDICES), probing_score), define_helper("mask", INDICES, probing_mask)
     helpers = Helpers(
         define_helper("score_mod", (SCORE, *INDICES), score),
         define_helper("mask_mod", INDICES, keep),
         keep.inputs if keep else frozenset(),
-        keep is not None and any(inputs & _POSITIONS for inputs in keep.loaded_by),
-        any(inputs >= _POSITIONS or SCORE in inputs for node in (score, keep) if node for inputs in node.loaded_by),
+        keep is not None and any(element.inputs & _POSITIONS for element in keep.reads),
+        any(element.inputs >= _POSITIONS or SCORE in element.inputs for element in elements),
+        frozenset(read for element in elements for read in reads.plain_reads(element)),
+        probes,
     )
     return helpers, replay.unrolled
 
 
 @functools.lru_cache(maxsize=1024)
-def _translations(text: str, *types: tuple[torch.dtype, int]) -> list[tuple[Helpers, dict[tuple[int, int], int]]]:
+def _translations(
+    text: str, widths: Widths | None, *types: tuple[torch.dtype, int]
+) -> list[tuple[Helpers, dict[tuple[int, int], int]]]:
     return []
 
 
-def helpers_for(text: str, tensors: Sequence[TensorType]) -> Helpers:
-    """Translate a tape, unless that has been done for tensors of these dtypes and ranks."""
-    known = _translations(text, *((dtype, len(shape)) for dtype, shape in tensors))
+def helpers_for(text: str, tensors: Sequence[TensorType], widths: Widths | None = None) -> Helpers:
+    """Translate a tape, unless that has been done for tensors of these dtypes and ranks.
+
+    Other widths give the same helpers, and so compile nothing, until some integer outgrows 32 bits.
+    """
+    known = _translations(text, widths, *((dtype, len(shape)) for dtype, shape in tensors))
     for helpers, unrolled in known:
         if all(tensors[tensor][1][axis] == size for (tensor, axis), size in unrolled.items()):
             return helpers
-    known.append(translate(text, tensors))
+    known.append(translate(text, tensors, widths))
     return known[-1][0]

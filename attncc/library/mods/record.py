@@ -13,7 +13,18 @@ from attncc.errors import ModError
 from attncc.library.mods.escapes import escaped
 from attncc.library.mods.helpers import helpers_for, translate
 from attncc.library.mods.replay import Replay, TensorType
-from attncc.library.mods.tape import INDICES, SCORE, MaskMod, ScoreMod, Tape, definition_of, path_of, users_line
+from attncc.library.mods.tape import (
+    INDICES,
+    SCORE,
+    MaskMod,
+    ScoreMod,
+    Tape,
+    definition_of,
+    is_random,
+    path_of,
+    refuse_randomness,
+    users_line,
+)
 
 
 def record(score_mod: ScoreMod | None, mask_mod: MaskMod | None, device: torch.device, locate: bool = False) -> Tape:
@@ -30,7 +41,7 @@ def explain_error(error: ModError, score_mod: ScoreMod | None, mask_mod: MaskMod
     if error.where is None and not torch.compiler.is_compiling():
         try:
             tape = record(score_mod, mask_mod, device, locate=True)
-            translate(tape.text, _types(tape), tape.places)
+            translate(tape.text, _types(tape), places=tape.places)
         except ModError as located:
             return located
     return error
@@ -65,7 +76,7 @@ def _type_in(text: str, symbol: str, tensors: Sequence[TensorType], *places: Any
 
 def _type_of(tape: Tape, symbol: str) -> TensorType:
     if symbol == SCORE or symbol in INDICES:
-        return torch.float32 if symbol == SCORE else torch.int32, ()
+        return torch.float32 if symbol == SCORE else torch.int64, ()
     return _type_in(tape.text, symbol, _types(tape), *tape.places)
 
 
@@ -105,6 +116,7 @@ class _Traced:
 
 
 _known_path = functools.cache(path_of)
+_known_to_be_random = functools.lru_cache(maxsize=1024)(is_random)
 
 
 def _leaves(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -142,7 +154,35 @@ for _name, _plain in _IN_PLACE.items():
 _IN_PLACE |= {f"{name}_": name for name in ("add", "sub", "mul", "div", "remainder", "floor_divide", "pow")}
 
 
+class _Watching(TorchFunctionMode):
+    """Sees the calls that a mod makes without a stand-in."""
+
+    def __init__(self, tape: "_EagerTape"):
+        self.tape = tape
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if _known_to_be_random(func):
+            refuse_randomness(func, kwargs or {})
+        result = func(*args, **kwargs or {})
+        if not types and type(result) is torch.Tensor and not any(map(torch.is_tensor, _leaves(args, kwargs or {}))):
+            self.tape.literals.append(result)
+        return result
+
+
 class _EagerTape(Tape):
+    def __init__(self, device: torch.device, locate: bool):
+        super().__init__(device, locate)
+        self.literals: list[torch.Tensor] = []
+        """The tensors that the mods have made from Python numbers."""
+
+    def record(self, score_mod: ScoreMod | None, mask_mod: MaskMod | None) -> Tape:
+        """A scalar that is as good as a Python number moves to the device, since a CUDA graph may freeze it."""
+        super().record(score_mod, mask_mod)
+        for index, x in enumerate(self.tensors) if self.literals and self.device.type == "cuda" else ():
+            if x.is_cpu and not x.ndim and any(x is literal for literal in self.literals):
+                self.tensors[index] = torch.full((), x.item(), dtype=x.dtype, device=self.device)
+        return self
+
     def stand_in(self, symbol: str) -> _Traced:
         traced = _Traced()  # an `__init__` would double the time
         traced.tape, traced.symbol = self, symbol
@@ -153,7 +193,8 @@ class _EagerTape(Tape):
 
     def run(self, mod: Callable[..., Any], args: Sequence[Any]) -> Any:
         try:
-            return mod(*args)
+            with _Watching(self):
+                return mod(*args)
         except TypeError:
             signature = inspect.signature(mod)
             try:
@@ -210,6 +251,8 @@ class _Diverting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_random(func):
+            refuse_randomness(func, kwargs)
         if any([self.tape.symbol_of(x) is not None for x in _leaves(args, kwargs)]):  # noqa: C419
             path, name = path_of(func)
             if name in _IN_PLACE and self.tape.symbol_of(args[0]) is not None:

@@ -9,7 +9,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from attncc.errors import ModError, SourceLine
 from attncc.library.mods import expression, rules
-from attncc.library.mods.expression import Node, cast, constant, kind_of
+from attncc.library.mods.dtypes import bounds_of, converted, kind_of, literal
+from attncc.library.mods.expression import Bounds, Node, constant, kind_for, leaf
 from attncc.library.mods.tape import INDICES, SCORE, UNTRACKED, lines_of
 
 TensorType = tuple[torch.dtype, Sequence[int]]
@@ -32,9 +33,14 @@ _MOVES = {
 _FILLS = {"new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
 _UNTAGGED = {"leaky_relu", "log_sigmoid_forward"}
 """Elementwise ops that not every version of PyTorch tags as such."""
-_NARROW = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.int16: "int16", torch.int8: "int8"}
-_NARROW[torch.uint8] = "uint8"
 _SPELLINGS = dict(torch=torch, getitem=operator.getitem, slice=slice, Ellipsis=..., inf=math.inf, nan=math.nan)
+
+
+class Widths(NamedTuple):
+    """How many bits, beside the sign, the values from outside a mod take. What they leave out may take 64."""
+
+    indices: tuple[int, ...] = (31,) * len(INDICES)
+    integers: tuple[int, ...] = ()
 
 
 class Symbolic(torch.Tensor):
@@ -66,11 +72,27 @@ class Symbolic(torch.Tensor):
         return _index(self, index)
 
 
+class Number(Symbolic):
+    """A Python number that is passed at run time. Like one that is not, it has little say in a result's dtype."""
+
+    exact: Node
+    """For a float, all of its 64 bits."""
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Number) or not isinstance(value, torch.Tensor)
+
+
 def nodes_of(value: Any, dtype: torch.dtype) -> np.ndarray:
-    """The elements of a tensor or a number, in the type that stands for `dtype`."""
-    plain = value.tolist() if type(value) is torch.Tensor else value
-    elements = value.make_nodes() if isinstance(value, Symbolic) else np.asarray(plain, object)
-    return _each(lambda x: cast(x, kind_of(dtype)), elements)
+    """The elements of a tensor or a number, converted to `dtype`."""
+    if isinstance(value, Number):
+        node = value.exact if dtype == torch.float64 else value.make_nodes().item()
+        return np.asarray(converted(node, dtype), object)
+    if isinstance(value, Symbolic):
+        nodes = value.make_nodes()
+        return nodes if value.dtype == dtype else _each(lambda x: converted(x, dtype), nodes)
+    plain = value.tolist() if isinstance(value, torch.Tensor) else value
+    return _each(lambda x: converted(literal(x), dtype), np.asarray(plain, object))
 
 
 def _each(function: Callable[..., Node], *arrays: Any) -> np.ndarray:
@@ -99,10 +121,13 @@ def _check_size(shape: Sequence[int]) -> None:
 def _sample(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run the op on ones, for PyTorch's checks and for the type of the result."""
 
-    def ones(x: Symbolic) -> torch.Tensor:
+    def ones(x: Symbolic) -> Any:
         _check_size(x.shape)
-        return torch.ones(x.shape, dtype=x.dtype)
+        sample = torch.ones(x.shape, dtype=x.dtype)
+        return sample.item() if isinstance(x, Number) else sample
 
+    if any(isinstance(arg, Number) for arg in args):  # another overload takes a Python number
+        func = getattr(func, "overloadpacket", func)
     args, kwargs = tree_map_only(Symbolic, ones, (args, kwargs))
     return func(*args, **kwargs)
 
@@ -126,7 +151,7 @@ def _index(source: Symbolic, index: Any) -> torch.Tensor:
         if traced:
             raise NotImplementedError("on a computed vector: index the captured tensor itself")
         return _moved(lambda x: x[tuple(items)], [source], {})
-    if any(x.ndim or kind_of(x.dtype) not in ("int32", "int64") for x in traced):
+    if any(x.ndim or x.dtype.is_floating_point or x.dtype == torch.bool for x in traced):
         raise NotImplementedError("with an index that is not a single integer")
     spare = source.ndim - sum(x is not None and x is not ... for x in items)
     if spare < 0:
@@ -134,7 +159,7 @@ def _index(source: Symbolic, index: Any) -> torch.Tensor:
     at = next((position for position, x in enumerate(items) if x is ...), len(items))
     items[at : at + 1] = [slice(None)] * spare
     picks = [
-        None if isinstance(x, slice) else nodes_of(x, getattr(x, "dtype", torch.int32)).item()
+        None if isinstance(x, slice) else nodes_of(x, getattr(x, "dtype", torch.int64)).item()
         for x in items
         if x is not None
     ]
@@ -142,12 +167,8 @@ def _index(source: Symbolic, index: Any) -> torch.Tensor:
     return picked if all(x == slice(None) for x in rest) else _moved(lambda x: x[rest], [picked], {})
 
 
-def _converted(source: torch.Tensor, dtype: torch.dtype) -> Symbolic:
-    nodes = nodes_of(source, dtype)
-    if dtype in _NARROW and dtype != source.dtype:
-        template = f"{{0}}.to(tl.{_NARROW[dtype]}).to(tl.{kind_of(dtype)})"
-        nodes = _each(_noting("convert", functools.partial(expression.apply, template)), nodes)
-    return Symbolic.of(dtype, nodes)
+def _result(dtype: torch.dtype, exact: np.ndarray) -> Symbolic:
+    return Symbolic.of(dtype, _each(lambda x: converted(x, dtype), exact))
 
 
 def _reduced(name: str, result: torch.Tensor, source: torch.Tensor, dim: Any = None, *_: Any, **__: Any) -> Symbolic:
@@ -156,7 +177,7 @@ def _reduced(name: str, result: torch.Tensor, source: torch.Tensor, dim: Any = N
     pairwise = rules.REDUCTIONS[name]
     rows = np.moveaxis(nodes, axes, range(-len(axes), 0)).reshape(result.numel(), -1)
     totals = [functools.reduce(_noting(pairwise, rules.RULES[pairwise]), row) for row in rows]
-    return Symbolic.of(result.dtype, np.asarray(totals, object).reshape(result.shape))
+    return _result(result.dtype, np.asarray(totals, object).reshape(result.shape))
 
 
 def _elementwise(name: str, result: torch.Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Symbolic:
@@ -169,8 +190,10 @@ def _elementwise(name: str, result: torch.Tensor, args: Sequence[Any], kwargs: d
         dtypes[condition] = torch.bool
     else:
         rule = functools.partial(rules.RULES[name], **kwargs)
+        if name in rules.TAKE_WIDE_NUMBERS and result.dtype.is_floating_point and _is_number(args[1]):
+            dtypes[1] = torch.promote_types(result.dtype, torch.float32)
     arrays = (nodes_of(x, dtype) for x, dtype in zip(args, dtypes, strict=True))
-    return Symbolic.of(result.dtype, _each(_noting("trunc" if kwargs.get("rounding_mode") else name, rule), *arrays))
+    return _result(result.dtype, _each(_noting("trunc" if kwargs.get("rounding_mode") else name, rule), *arrays))
 
 
 def _in_simpler_ops(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
@@ -185,9 +208,12 @@ def _in_simpler_ops(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> t
         x, (low, high) = args[0], (*args[1:], None, None)[:2]
         x = x if low is None else torch.clamp_min(x, low)
         return x if high is None else torch.clamp_max(x, high)
-    if name in ("add", "sub", "rsub") and (len(args) == 3 or "alpha" in kwargs):
-        x, y, alpha = args[0], args[1], args[2] if len(args) == 3 else kwargs["alpha"]
-        return y - x * alpha if name == "rsub" else x + y * alpha if name == "add" else x - y * alpha
+    if name == "rsub" or (name in ("add", "sub") and (len(args) == 3 or "alpha" in kwargs)):
+        dtype = _sample(torch.result_type, args[:2], {})
+        x, y = (Symbolic.of(dtype, nodes_of(arg, dtype)) for arg in (args[1::-1] if name == "rsub" else args[:2]))
+        alpha = args[2] if len(args) == 3 else kwargs.get("alpha", 1)
+        y = y if alpha == 1 else y * alpha
+        return x + y if name == "add" else x - y
     return None
 
 
@@ -204,7 +230,8 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name in _MOVES and not any(isinstance(arg, torch.dtype) for arg in args):
         return _moved(func, args, kwargs)
     if name == "_to_copy":
-        return _converted(args[0], kwargs.get("dtype") or args[0].dtype)
+        dtype = kwargs.get("dtype") or args[0].dtype
+        return Symbolic.of(dtype, nodes_of(args[0], dtype))
     if (simpler := _in_simpler_ops(name, args, kwargs)) is not None:
         return simpler
     if name in rules.REDUCTIONS and isinstance(result := _sample(func, args, kwargs), torch.Tensor):
@@ -220,7 +247,8 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 class Replay:
-    def __init__(self, tensors: Sequence[TensorType]):
+    def __init__(self, tensors: Sequence[TensorType], widths: Widths | None = None):
+        self.widths = widths or Widths()
         self.unrolled: dict[tuple[int, int], int] = {}
         """The sizes that the result depends on, by tensor and dimension."""
         self.types = tensors
@@ -236,12 +264,24 @@ class Replay:
         return self
 
     def _outside(self, name: str) -> Symbolic:
-        dtype = torch.float32 if name[0] in "sf" else torch.int32
-        if name in (SCORE, *INDICES):
-            return Symbolic.of(dtype, expression.argument(name, kind_of(dtype)))
+        if name == SCORE:
+            return Symbolic.of(torch.float32, expression.argument(name, "float32"))
+        if name in INDICES:
+            bounds = Bounds(0, 2 ** self.widths.indices[INDICES.index(name)] - 1)
+            return Symbolic.of(torch.int64, expression.argument(name, "int32", bounds))
+        index = int(name[1:])
         if name[0] == "t":
-            return self._captured(int(name[1:]), [None] * len(self.types[int(name[1:])][1]))
-        return Symbolic.of(dtype, Node(f"{'floats' if name[0] == 'f' else 'integers'}[{name[1:]}]", (), kind_of(dtype)))
+            return self._captured(index, [None] * len(self.types[index][1]))
+        if name[0] == "f":
+            number = Number.of(torch.float64, leaf(f"numbers.floats[{index}]", "float32"))
+            low, high = (f"numbers.words[{2 * index + half}].to(tl.uint32).to(tl.uint64)" for half in range(2))
+            number.exact = leaf(f"({high} << 32 | {low}).to(tl.float64, bitcast=True)", "float64")
+            return number
+        bits = min(self.widths.integers[index], 63) if index < len(self.widths.integers) else 63
+        kind = kind_for(bounds := Bounds.signed(bits))
+        number = Number.of(torch.int64, leaf(f"numbers.integers[{index}].to(tl.{kind})", kind, bounds))
+        number.exact = number.make_nodes().item()
+        return number
 
     def _captured(self, tensor: int, indices: Sequence[Node | None]) -> Symbolic:
         dtype, sizes = self.types[tensor]
@@ -255,7 +295,8 @@ class Replay:
             _check_size(shape := tuple(free.values()))
             self.unrolled.update({(tensor, axis): size for axis, size in free.items()})
             places = (filled([constant(i, "int32") for i in place]) for place in np.ndindex(shape))
-            return np.asarray([expression.load(tensor, layout, x, kind_of(dtype)) for x in places]).reshape(shape)
+            elements = [expression.load(tensor, layout, x, kind_of(dtype), bounds_of(dtype)) for x in places]
+            return np.asarray(elements).reshape(shape)
 
         value = Symbolic.lazy(dtype, tuple(free.values()), loads)
         value.pick = lambda picks: self._captured(tensor, filled(picks))

@@ -25,6 +25,9 @@ UNTRACKED = "untracked"
 _NOT_THE_USERS = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
 _NAMESPACES = {"torch.Tensor": torch.Tensor, "torch": torch, "torch.nn.functional": torch.nn.functional}
 
+_RANDOM_LAYERS = ("dropout1d", "dropout2d", "dropout3d", "gumbel_softmax")
+"""Those of `torch.nn.functional` that have no ATen op of their name."""
+
 _SHIFTING = ("add", "sub", "rsub", "lt", "le", "gt", "ge", "eq", "ne", "clamp", "clamp_min", "clamp_max")
 _TAKE_ANY_NUMBER = {*_SHIFTING, *(f"__{name}__" for name in (*_SHIFTING, "radd", "truediv", "rtruediv"))}
 _TAKE_ANY_FLOAT = {*_TAKE_ANY_NUMBER, "div", "mul", "__mul__", "__rmul__"}
@@ -64,6 +67,24 @@ def path_of(function: Any) -> tuple[str, str]:
     raise ModError(f"`{name}` is not a PyTorch function", users_line(), "write the mod with torch ops")
 
 
+@torch.compiler.assume_constant_result
+def is_random(function: Any) -> bool:
+    """Whether one of PyTorch's functions may draw random numbers."""
+    name = getattr(function, "__name__", "").partition(".")[0]
+    if name in _RANDOM_LAYERS:
+        return True
+    op = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
+    overloads = op.overloads() if isinstance(op, torch._ops.OpOverloadPacket) else ()
+    return any(torch.Tag.nondeterministic_seeded in getattr(op, overload).tags for overload in overloads)
+
+
+def refuse_randomness(function: Any, kwargs: dict[str, Any]) -> None:
+    """A number that is drawn without a stand-in would be drawn once, and pass for a captured tensor."""
+    if kwargs.get("training", True) and kwargs.get("p") != 0:
+        way_out = "draw a tensor of random numbers beforehand, and index it in the mod"
+        raise ModError(f"a mod cannot use `{function.__name__}`, which draws random numbers", users_line(), way_out)
+
+
 def lines_of(text: str) -> list[str]:
     return text.replace("; ", "\n").splitlines()
 
@@ -99,10 +120,11 @@ class Tape:
         return "; ".join(self.lines)
 
     def record(self, score_mod: ScoreMod | None, mask_mod: MaskMod | None) -> "Tape":
-        if score_mod is not None:
-            self._record(NEW_SCORE, score_mod, (SCORE, *INDICES))
+        """The mask comes first, so that its lines and values are the same whatever the `score_mod` is."""
         if mask_mod is not None:
             self._record(KEEP, mask_mod, INDICES)
+        if score_mod is not None:
+            self._record(NEW_SCORE, score_mod, (SCORE, *INDICES))
         return self
 
     def _record(self, name: str, mod: Callable[..., Any], parameters: Sequence[str]) -> None:
