@@ -8,7 +8,7 @@ import torch
 
 from attncc.errors import LaunchError
 from attncc.library.api import attend, check_ranks, packed_inputs
-from attncc.library.request import Inputs, refuse
+from attncc.library.request import LONGEST, Inputs, refuse
 
 _LAYOUT = "[batch, length, heads, dim]"
 
@@ -39,7 +39,8 @@ def _attend(
         slopes, spare = alibi_slopes.expand(batch, -1), spare_keys()
 
         def alibi(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-            return score - slopes[b, h] * abs(q_idx + (spare[b] if torch.is_tensor(spare) else spare) - kv_idx)
+            shift = spare[b].clamp(-LONGEST, LONGEST - 1) if torch.is_tensor(spare) else spare  # to stay in 32 bits
+            return score - slopes[b, h] * abs(q_idx + shift - kv_idx)
 
         score_mod = alibi
     band = before, 0 if causal else after

@@ -33,7 +33,9 @@ def _from_block_mask(mask: BlockMask, shape: tuple[int, ...]) -> LiveTiles | Mas
     if lists[2] is None:
         lists[2:] = torch.zeros_like(mask.kv_num_blocks), mask.kv_indices
     sizes = (None if batch == 1 else batch, None if heads == 1 else heads, *mask.seq_lengths)
-    tiles = LiveTiles(mask.mask_mod, sizes, [x.to(torch.int32).contiguous() for x in lists], (rows, keys))
+    tiles = LiveTiles(
+        mask.mask_mod, sizes, [x.to(torch.int32).contiguous() for x in lists], (rows, keys), searched=False
+    )
     tiles.check(shape)
     if rows % BLOCK == 0 and keys % BLOCK == 0:
         return tiles

@@ -1,7 +1,7 @@
 """The element level: attention whose masks and biases are ordinary functions."""
 
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -10,7 +10,7 @@ from attncc.errors import LaunchError, ModError
 from attncc.library import ops
 from attncc.library.fp8 import ops as fp8
 from attncc.library.mods.record import explain_error, mask_facts, record
-from attncc.library.mods.tape import MaskMod, ScoreMod, Tape
+from attncc.library.mods.tape import MaskMod, ScoreMod
 from attncc.library.request import BLOCK, Inputs, Options, Request
 
 
@@ -23,8 +23,8 @@ class LiveTiles:
     """The batch, the heads and the two lengths that it holds for. None stands for any number."""
     lists: list[torch.Tensor]
     block: tuple[int, int] = (BLOCK, BLOCK)
-    _tape: Tape | None = field(default=None, repr=False)
-    """The mask as it was searched, which need not be run again."""
+    searched: bool = True
+    """False if the lists are given, and say more than the mask does."""
 
     def check(self, sizes: tuple[int, ...]) -> None:
         for own, size in zip(self.sizes, sizes, strict=True):
@@ -35,7 +35,7 @@ class LiveTiles:
 def live_tiles(
     mask_mod: MaskMod, batch: int, heads: int, q_len: int, kv_len: int, device: torch.device | str
 ) -> LiveTiles:
-    """Search a mask once. The result holds until the tensors that the mask reads change."""
+    """Search a mask once. A call that finds the mask or its tensors changed searches again."""
     for name, size in dict(batch=batch, heads=heads, q_len=q_len, kv_len=kv_len).items():
         _whole(name, size, 0)
     device = torch.empty(0, device=device).device
@@ -47,8 +47,7 @@ def live_tiles(
     batch_size, head_count = batch if by_batch else None, heads if by_head else None
     sizes = [batch if by_batch else 1, heads if by_head else 1, q_len, kv_len]
     lists = ops.live_tiles(tape.tensors, tape.integers, tape.floats, tape.text, sizes, device)
-    kept = None if torch.compiler.is_compiling() else tape
-    return LiveTiles(mask_mod, (batch_size, head_count, q_len, kv_len), lists, _tape=kept)
+    return LiveTiles(mask_mod, (batch_size, head_count, q_len, kv_len), lists)
 
 
 def attention(
@@ -171,7 +170,7 @@ def make_request(
     for name, x in (("scale", scale), ("softcap", softcap)):
         if x is not None and not isinstance(x, (int, float, torch.SymFloat)):
             raise LaunchError(f"`{name}` must be a Python number, not a {type(x).__name__}")
-    lists, block, tape = [], (BLOCK, BLOCK), None
+    lists, block, searched = [], (BLOCK, BLOCK), False
     if torch.is_autocast_enabled(kind := "cuda" if inputs.q.is_cuda else "cpu"):
         q, k, v = [x if x.element_size() == 1 else x.to(torch.get_autocast_dtype(kind)) for x in inputs[:3]]
         inputs = Inputs(q, k, v, *inputs[3:])
@@ -180,10 +179,9 @@ def make_request(
             raise LaunchError("live tiles are for batches that are not packed", way_out="pass the `mask_mod` itself")
         pages = 1 if inputs.page_table is None else inputs.page_table.shape[-1]
         mask_mod.check((*inputs.q.shape[:3], inputs.k.shape[2] * pages))
-        tape = mask_mod._tape if score_mod is None and not torch.compiler.is_compiling() else None
-        lists, block, mask_mod = mask_mod.lists, mask_mod.block, mask_mod.mask_mod
-    tape = record(score_mod, mask_mod, inputs.q.device) if tape is None else tape
-    options = Options(tape.text, scale, softcap, *band, splits, *block)
+        lists, block, searched, mask_mod = mask_mod.lists, mask_mod.block, mask_mod.searched, mask_mod.mask_mod
+    tape = record(score_mod, mask_mod, inputs.q.device)
+    options = Options(tape.text, scale, softcap, *band, splits, *block, searched)
     return Request(inputs, options, lists, tape.tensors, tape.integers, tape.floats)
 
 
@@ -202,7 +200,11 @@ def attend(
         raise LaunchError(f"`deterministic` must be True or False, not {deterministic!r}")
     try:
         request = make_request(inputs, band, scale, softcap, score_mod, mask_mod, splits)
-        return ops.attention(request, bool(deterministic)) if fp8_scales is None else fp8.attention(request, fp8_scales)
+        if fp8_scales is None:
+            out, lse, _ = ops.attention(request, bool(deterministic))
+        else:
+            out, lse, _ = fp8.attention(request, fp8_scales)
+        return out, lse
     except ModError as error:
         mask = mask_mod.mask_mod if isinstance(mask_mod, LiveTiles) else mask_mod
         raise explain_error(error, score_mod, mask, inputs.q.device) from None

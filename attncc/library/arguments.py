@@ -1,6 +1,7 @@
 """What the library's kernels are given. A field that is None compiles its feature out."""
 
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +21,26 @@ else:
 SCALED_ROWS = tl.constexpr(128)
 """In FP8, how many rows of a head share a scale."""
 
+WHOLE = tl.constexpr(2**30)
+"""See `TileLists`."""
+
+LONGEST = tl.constexpr(2**29)
+"""Positions, lengths and windows are added in 32 bits."""
+
+
+class Numbers(NamedTuple):
+    """The Python numbers in the mods that are passed at run time."""
+
+    integers: tuple[Value, ...] = ()
+    floats: tuple[Value, ...] = ()
+    words: tuple[Value, ...] = ()
+    """The low and the high 32 bits of each float, since Triton rounds the floats themselves to float32."""
+
+    @classmethod
+    def of(cls, integers: Sequence[int], floats: Sequence[float]) -> "Numbers":
+        words = struct.unpack(f"<{2 * len(floats)}i", struct.pack(f"<{len(floats)}d", *floats)) if floats else ()
+        return cls(tuple(integers), tuple(floats), words)
+
 
 class Trio(NamedTuple):
     """Something for each input."""
@@ -32,8 +53,9 @@ class Trio(NamedTuple):
 class TileLists(NamedTuple):
     """For each block of queries, the blocks of keys that a mask cuts and those that it leaves whole.
 
-    This is the layout of FlexAttention's `BlockMask`, except that the list of cut blocks may be shorter than its
-    count. Its last entry then starts a run of consecutive blocks.
+    This is the layout of FlexAttention's `BlockMask`, with two additions. The list of cut blocks may be shorter than
+    its count, and its last entry then starts a run of consecutive blocks. And it may hold whole blocks too, marked
+    with `WHOLE`. A search lists all blocks there, so that the order in which a row meets its keys is fixed.
     """
 
     cut_counts: Value
@@ -48,6 +70,8 @@ class Tensors(NamedTuple):
     v: Value = None
     out: Value = None
     lse: Value = None
+    residue: Value = None
+    """What rounding to float32 has taken off each LSE. A huge LSE may have lost all of its logarithm."""
     sinks: Value = None
     kv_lengths: Value = None
     page_table: Value = None
@@ -97,6 +121,8 @@ class Scalars(NamedTuple):
     lse: Strides | Any = None
     scales: Trio | Any = None
     """Their `Strides`, in which a row is a block."""
+    grid: Value = None
+    """For a kernel that is launched on one axis: the three that it stands for."""
 
 
 class Work(NamedTuple):

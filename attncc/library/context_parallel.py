@@ -18,7 +18,7 @@ from attncc.library.backward.autograd import gradients
 from attncc.library.backward.run import Results
 from attncc.library.forward import forward
 from attncc.library.mods.tape import MaskMod, ScoreMod
-from attncc.library.request import Inputs, Request, require
+from attncc.library.request import Inputs, Outputs, Request, require
 
 Tensors = Sequence[torch.Tensor]
 
@@ -63,11 +63,15 @@ def _arrived(tensors: Tensors, works: list[Any]) -> Tensors:
     return tensors
 
 
-def _merged(first: Tensors, second: Tensors) -> Tensors:
-    """The output and the LSE over two sets of keys, in float32."""
-    lse = torch.logaddexp(first[1], second[1])
-    finite = lse.masked_fill(lse == -math.inf, 0)
-    return first[0] * (first[1] - finite).exp()[..., None] + second[0] * (second[1] - finite).exp()[..., None], lse
+def _merged(first: Outputs, second: Outputs) -> Outputs:
+    """The results over two sets of keys, in float32."""
+    top = torch.maximum(first.lse, second.lse)
+    empty = top == -math.inf
+    weights = [((x.lse - top.masked_fill(empty, 0)) + x.residue).exp() for x in (first, second)]
+    total = (weights[0] + weights[1]).masked_fill(empty, 1)
+    out = first.out * (weights[0] / total)[..., None] + second.out * (weights[1] / total)[..., None]
+    lse = top + total.log()
+    return Outputs(out, lse, ((top - lse) + total.log()).masked_fill(empty, 0))
 
 
 class _RingAttention(torch.autograd.Function):
@@ -82,8 +86,8 @@ class _RingAttention(torch.autograd.Function):
                 part = forward(request._replace(inputs=inputs, captured=captured))
                 total = part if total is None else _merged(total, part)
         assert total is not None
-        out, lse = total[0].to(q.dtype), total[1]
-        ctx.save_for_backward(out, lse, *tensors)
+        out, lse = total.out.to(q.dtype), total.lse
+        ctx.save_for_backward(out, lse, total.residue, *tensors)
         ctx.ring, ctx.steps, ctx.deterministic = ring, steps, deterministic
         return out, lse
 
@@ -91,9 +95,9 @@ class _RingAttention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         """With the whole row's output and LSE, each shard's share of the gradients needs only that shard."""
-        out, lse, *tensors = ctx.saved_tensors
+        out, lse, residue, *tensors = ctx.saved_tensors
         (q, k, v, sinks, *captured), ring, needed = tensors, ctx.ring, ctx.needs_input_grad[3:]
-        learned, results = [i for i, needs in enumerate(needed[4:]) if needs], Results(out, lse, *upstream)
+        learned, results = [i for i, needs in enumerate(needed[4:]) if needs], Results(out, lse, residue, *upstream)
         places = [0, 1, 2, *(place for place in range(3, len(tensors)) if needed[place])]
         sums = {place: torch.zeros_like(tensors[place], dtype=torch.float32) for place in places}
         transfer: tuple[Tensors, list[Any]] = (sums[1], sums[2]), []

@@ -25,6 +25,17 @@ class _Mask:
     ndim: int = 4
 
 
+def _for_whole_batch(attention_mask: torch.Tensor, batch_size: int) -> torch.Tensor:
+    """As booleans. One row serves every batch entry."""
+    if attention_mask.ndim != 2 or attention_mask.shape[0] not in (1, batch_size):
+        shape = list(attention_mask.shape)
+        raise LaunchError(f"`attention_mask` must have one row, or one for each of {batch_size}, not the shape {shape}")
+    if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # a copy whose changes are counted, so that the layers can share a search
+            return attention_mask.to(torch.bool, copy=True).expand(batch_size, -1)
+    return attention_mask.bool().expand(batch_size, -1)
+
+
 def _make_mask(
     batch_size: int,
     q_length: int,
@@ -40,12 +51,13 @@ def _make_mask(
         return attention_mask
     # A static cache advances its offset in place, before the layer attends.
     q_offset, kv_offset = [x.clone() if isinstance(x, torch.Tensor) else x for x in (q_offset, kv_offset)]
-    padding = None if attention_mask is None else attention_mask.bool()
+    padding = None if attention_mask is None else _for_whole_batch(attention_mask, batch_size)
 
     def mask_mod(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         position = kv_idx + kv_offset
         keep = mask_function(b, h, q_idx + q_offset, position)
-        return keep if padding is None else keep & padding[b, position]  # past its end, a tensor reads False
+        # A static cache has more slots than the mask has columns.
+        return keep if padding is None else keep & (position < padding.shape[1]) & padding[b, position]
 
     mask = mask_mod
     if q_length > DECODE_ROWS:

@@ -46,7 +46,7 @@ def _attend(
         first = 0
         row, whole_count, end = tiles.listed_range(t, n, work, first_head, T.list_rows, T.list_keys)
     if split is not None:
-        share = tl.cdiv(end - first, T.keys * n.splits) * T.keys
+        share = tl.minimum(tl.cdiv(end - first, T.keys * n.splits) * T.keys, end)
         first = tl.maximum(first + split * share, 0)
         end = tl.minimum(first + share, end)
 
@@ -94,8 +94,15 @@ def _attend(
 
 
 @helper
+def logarithm(m: Value, l: Value) -> Value:
+    """The LSE of a row whose weights, relative to `m`, add up to `l`. Then what rounding has taken off it."""
+    lse = m + tl.log(l)
+    return lse, tl.where(lse == NEVER, 0.0, (m - lse) + tl.log(l))
+
+
+@helper
 def _normalise(state: Value, sink: Value) -> Value:
-    """The output and the LSE. A sink is one more score, whose value is 0."""
+    """The output, the LSE and its residue. A sink is one more score, whose value is 0."""
     m, l, acc = state
     if sink is None:
         factor = 1.0 / tl.where(l == 0.0, 1.0, l)
@@ -105,7 +112,8 @@ def _normalise(state: Value, sink: Value) -> Value:
         alpha = tl.exp(m - safe)
         m, l = top, l * alpha + tl.exp(sink - safe)
         factor = alpha / tl.where(top == NEVER, 1.0, l)
-    return acc * factor[:, None], m + tl.log(l)
+    lse, residue = logarithm(m, l)
+    return acc * factor[:, None], lse, residue
 
 
 @jit(strict=True, do_not_specialize=UNSPECIALISED)
@@ -124,13 +132,14 @@ def prefill(
     queries = tiles.describe(tiles.address(t.q, n.q, work.b, h, work.q_start), n.q, work.q_len, T.rows, T.head_dim)
     query = queries.load([work.first_row, 0])
     state = _attend(query, h, rows[:, None], h, None, work, t, n, captured, score_mod, mask_mod, T)
-    out, lse = _normalise(state, None if t.sinks is None else tl.load(t.sinks + h).to(tl.float32))
+    out, lse, residue = _normalise(state, None if t.sinks is None else tl.load(t.sinks + h).to(tl.float32))
 
     start = tiles.address(t.out, n.out, work.b, h, work.q_start)
     outputs = tiles.describe(start, n.out, work.q_len, T.rows, T.value_dim)
     outputs.store([work.first_row, 0], out.to(outputs.dtype))
     offset = work.b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + work.q_start
     tl.store(t.lse + offset + rows, lse, rows < work.q_len)
+    tl.store(t.residue + offset + rows, residue, rows < work.q_len)
 
 
 @jit(strict=True, do_not_specialize=UNSPECIALISED)
@@ -155,9 +164,11 @@ def decode(
     query = tiles.gather(tiles.address(t.q, n.q, work.b, h, q_idx), present, T.head_dim)
     state = _attend(query, h[:, None], q_idx[:, None], first_head, split, work, t, n, captured, score_mod, mask_mod, T)
     sink = None if t.sinks is None else tl.where(split == 0, tl.load(t.sinks + h).to(tl.float32), NEVER)
-    out, lse = _normalise(state, sink)
+    out, lse, residue = _normalise(state, sink)
 
     b, columns = split * n.batch + work.b, tl.arange(0, tiles.padded(T.value_dim))[None, :]
     starts = tiles.address(t.out, n.out, b, h, q_idx)
     tl.store(starts[:, None] + columns, out, present[:, None] & (columns < T.value_dim))
-    tl.store(t.lse + b.to(tl.int64) * n.lse.batch + h * n.lse.head + q_idx, lse, present)
+    offsets = b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + q_idx
+    tl.store(t.lse + offsets, lse, present)
+    tl.store(t.residue + offsets, residue, present)

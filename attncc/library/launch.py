@@ -1,13 +1,14 @@
 """A launch whose last arguments are fixed. Once warm, it skips the sorting of arguments into classes."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
+from attncc.compiled import CompiledKernel
 from attncc.kernel import Kernel
 from attncc.runtime.checks import normal_grid
-from attncc.runtime.launcher import Launcher
 from attncc.schedule import Schedule
 
 _NUMBERS = (int, float, bool)
@@ -32,20 +33,27 @@ class Launch:
         self.kernel, self.grid, self.fixed = kernel, normal_grid(grid), fixed
         self.schedule = schedule
         self._leaves = _flatten(fixed, [])
-        self._launchers: dict[Hashable, Launcher] = {}
+        self._warm: CompiledKernel | None = None
+
+    @classmethod
+    def folded(cls, kernel: Kernel, grid: Sequence[int], *fixed: Any) -> "Launch":
+        """On one axis. The kernel finds its place by `tiles.program`, from the grid in its scalars."""
+        given = [x._replace(grid=tuple(grid)) if "grid" in getattr(x, "_fields", ()) else x for x in fixed]
+        return cls(kernel, (math.prod(grid),), *given)
 
     def arguments(self, first: Sequence[Any]) -> list[Any]:
         return _flatten(first, []) + self._leaves
 
     def __call__(self, device: torch.device, *args: Any, integers: Sequence[int] = ()) -> None:
-        """The tensors must have the same specs at every call. `integers` are those among the arguments."""
+        """The tensors must have the same specs at every call, and the `integers` among the arguments their widths."""
         if 0 in self.grid:
             return
-        widths = tuple([-(2**31) <= number < 2**31 for number in integers]) if integers else ()
-        if (launcher := self._launchers.get(widths)) is not None:
+        if (warm := self._warm) is not None:
             leaves = _flatten(args, [])
-            launcher(leaves + self._leaves, self.grid, device.index, (self, *_identities(leaves)))
-            return
+            every = leaves + self._leaves
+            if not integers or not warm._limits.exceeded_by(every, self.grid):
+                warm._launcher(every, self.grid, device.index, (self, *_identities(leaves)))
+                return
         compiled = self.kernel[self.grid](*args, *self.fixed, schedule=self.schedule)
         if device.type == "cuda":
-            self._launchers[widths] = compiled._launcher
+            self._warm = compiled

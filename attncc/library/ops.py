@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from attncc.library import forward, tables
+from attncc.library import forward, searches, tables
 from attncc.library.backward import autograd
-from attncc.library.request import BLOCK, Inputs, Options, Request
+from attncc.library.request import BLOCK, Inputs, Options, Outputs, Request
 from attncc.library.specs import cdiv, output_strides
 from attncc.library.watchers import has_tangent, is_traced, is_watched, needs_gradient
 
@@ -34,17 +34,19 @@ def _attention(
     splits: int | None,
     list_rows: int,
     list_keys: int,
+    searched: bool = False,
     deterministic: bool = False,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     inputs = Inputs(q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets)
-    options = Options(tape, scale, softcap, before, after, splits, list_rows, list_keys)
-    return forward.forward(Request(inputs, options, lists, captured, integers, floats))
+    options = Options(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched)
+    out, lse, residue = forward.forward(Request(inputs, options, lists, captured, integers, floats))
+    return out, lse, residue
 
 
-def new_outputs(q: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def new_outputs(q: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
     shape = (*q.shape[:3], v.shape[3])
     out = q.new_empty_strided(shape, output_strides(q.stride(), shape), dtype=dtype)
-    return out, q.new_empty(shape[:3], dtype=torch.float32)
+    return out, *(q.new_empty(shape[:3], dtype=torch.float32) for _ in Outputs._fields[1:])
 
 
 _attention.register_fake(lambda q, k, v, *_: new_outputs(q, v, q.dtype))
@@ -57,7 +59,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> No
     autograd.save(ctx, request, deterministic, output)
 
 
-def _differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None, _: None) -> tuple[Any, ...]:
     dinputs, dcaptured = autograd.differentiate(ctx, do, dlse)
     # PyTorch takes an empty list of numbers for one of tensors, and leaves out an argument that has its default.
     numbers = (None if x else [] for x in (ctx.request.integers, ctx.request.floats))
@@ -67,17 +69,18 @@ def _differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None)
 
 _attention.register_autograd(_differentiate, setup_context=_save)
 
-_live_tiles = torch.library.custom_op("attncc::live_tiles", tables.find_live_tiles, mutates_args=())
+_live_tiles = torch.library.custom_op("attncc::live_tiles", searches.search, mutates_args=())
 
 
 @_live_tiles.register_fake
 def _(captured: Any, integers: Any, floats: Any, tape: str, sizes: Sequence[int], device: Any) -> list[torch.Tensor]:
     batch, heads, q_len, kv_len = sizes
     width: Any = torch.sym_max(torch.sym_min(cdiv(kv_len, BLOCK), tables.LIST_WIDTH), 1)
-    return list(tables.ListShape((batch, heads, cdiv(q_len, BLOCK)), width, width).empty(device))
+    return list(tables.ListShape((batch, heads, cdiv(q_len, BLOCK)), width, 0).empty(device))
 
 
-def attention(request: Request, deterministic: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+def attention(request: Request, deterministic: bool = False) -> Sequence[torch.Tensor]:
+    """The fields of `Outputs`."""
     inputs, options, lists, captured, integers, floats = request
     tensors = (*inputs, *captured)
     if has_tangent(tensors):
@@ -90,4 +93,4 @@ def attention(request: Request, deterministic: bool = False) -> tuple[torch.Tens
 
 
 def live_tiles(captured: Sequence[torch.Tensor], *others: Any) -> list[torch.Tensor]:
-    return (_live_tiles if is_watched(captured) else tables.find_live_tiles)(captured, *others)
+    return (_live_tiles if is_watched(captured) else searches.search)(captured, *others)

@@ -1,15 +1,17 @@
 """Choose a kernel, its tiles and its grid. A plan depends on no tensor's contents, so it serves many calls."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from attncc.kernel import Kernel
 from attncc.library import companions, kernels
 from attncc.library.arguments import Scalars, Tiling
 from attncc.library.launch import Launch
 from attncc.library.mods.helpers import Helpers, helpers_for
+from attncc.library.ranges import Guard, check_plain_reads, extents_of, guard_for
 from attncc.library.request import BLOCK, LONGEST, Inputs, Options, check, check_devices, split_specs
 from attncc.library.specs import (
     Shape,
@@ -22,6 +24,7 @@ from attncc.library.specs import (
     types_of,
 )
 from attncc.library.tables import ListShape, Order, Search, order_for, search_for
+from attncc.library.unscheduled import unscheduled
 
 DECODE_ROWS = 64
 _FEWEST_STEPS = 4
@@ -38,6 +41,9 @@ class Plan:
     search: Search | None = None
     splits: int = 1
     merge: Launch | None = None
+    guard: Guard | None = None
+    probes: bool = False
+    """Whether a mod computes an index, which only a probe can find to be out of range."""
 
 
 def _choose_splits(programs: int, steps: int, sms: int) -> int:
@@ -72,8 +78,11 @@ def scalars_for(inputs: Inputs, options: Options) -> Scalars:
 
 
 @functools.lru_cache(maxsize=256)
-def plan_for(options: Options, sms: int, lists: int, *specs: Any) -> Plan | list[str]:
-    """The plan, or else the names of the inputs that must first be copied."""
+def plan_for(options: Options, sms: int, bits: Shape, probing: bool, lists: int, *specs: Any) -> Plan | list[str]:
+    """The plan, or else the names of the inputs that must first be copied. `bits` are those of the mods' integers.
+
+    With `probing`, the mods make way for their probes, and the kernel is run as it is written.
+    """
     inputs, listed, captured = split_specs(lists, specs)
     named = {f"`{name}`": spec for name, spec in inputs._asdict().items() if spec}
     check_devices(named | ({"the live tiles": listed[0]} if listed else {}), captured)
@@ -81,13 +90,26 @@ def plan_for(options: Options, sms: int, lists: int, *specs: Any) -> Plan | list
     if awkward := [name for name, spec in inputs._asdict().items() if spec and not is_addressable(name, spec)]:
         return awkward
 
-    helpers = helpers_for(options.tape, types_of(captured))
     n = scalars_for(inputs, options)
+    extents = extents_of(inputs, n)
+    helpers = helpers_for(options.tape, types_of(captured), extents.widths(bits))
+    longest = check_plain_reads(helpers, captured, extents)
+    if probing and helpers.probes:
+        helpers = Helpers(*helpers.probes)
     if listed:
         n = n._replace(lists=ListShape.of(listed).layout)
     decodes = not inputs.q_offsets and (n.q_len <= DECODE_ROWS or (options.splits or 1) > 1)
     planner = functools.partial(_decode, sms=sms) if decodes else _prefill
-    return planner(inputs, options, helpers, layouts_of(captured), n)
+    plan = planner(inputs, options, helpers, layouts_of(captured), n)
+    if probing:
+        plan = replace(plan, attend=Launch(_as_written(plan.attend.kernel), plan.attend.grid, *plan.attend.fixed))
+    return replace(plan, guard=guard_for(inputs, n, longest), probes=helpers.probes is not None)
+
+
+@functools.cache
+def _as_written(kernel: Kernel) -> Kernel:
+    """For the simulator, which runs that without waiting for the passes."""
+    return unscheduled(warps=4, do_not_specialize=kernels.UNSPECIALISED)(kernel.fn)
 
 
 def _output(inputs: Inputs) -> tuple[Shape, Shape]:
@@ -118,7 +140,9 @@ def _decode(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape, 
     (out, strides), merge = _output(inputs), None
     written, final = (splits * batch, *out[1:]), strides_for(out, strides)
     if splits > 1:
-        merge = Launch(companions.merge_splits, (n.q_len, heads, batch), final, splits, out[3])
+        merge = Launch.folded(
+            companions.merge_splits, (n.q_len, heads, batch), Scalars(None, None, splits=splits, out=final), out[3]
+        )
     n = n._replace(batch=batch, stacked=stacked, splits=splits, lse=contiguous_strides((*written[:3], 1)))
     n = n._replace(out=contiguous_strides(written) if merge else final)
     grid = tiles * splits, heads // stacked, batch

@@ -23,7 +23,7 @@ class _Gathering(TorchFunctionMode):
 
 def everywhere(mod: Any, scores: torch.Tensor, first_batch: int, takes_score: bool) -> torch.Tensor:
     """The value of a mod at each score."""
-    indices = [torch.arange(size, dtype=torch.int32, device=scores.device) for size in scores.shape]
+    indices = [torch.arange(size, device=scores.device) for size in scores.shape]
     indices[0] += first_batch
 
     def at(score: torch.Tensor, *place: torch.Tensor) -> torch.Tensor:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from attncc.errors import LaunchError
+from attncc.library import arguments
 from attncc.library.companions import MOST_SPLITS
 from attncc.library.specs import Spec, as_specs
 
 BLOCK = 128
 """The side of the blocks in which live tiles are found, and the rows of a `prefill` tile."""
 
-LONGEST = 2**29
-"""Positions, lengths and windows are added in 32 bits."""
+LONGEST: int = arguments.LONGEST.value
 
 
 class Inputs(NamedTuple):
@@ -39,6 +39,8 @@ class Options(NamedTuple):
     splits: int | None = None
     list_rows: int = BLOCK
     list_keys: int = BLOCK
+    searched: bool = False
+    """Whether the lists come from a search of the mask, and so must follow the tensors that it reads."""
 
 
 class Request(NamedTuple):
@@ -49,6 +51,13 @@ class Request(NamedTuple):
     captured: Sequence[torch.Tensor]
     integers: Sequence[int]
     floats: Sequence[float]
+
+
+class Outputs(NamedTuple):
+    out: torch.Tensor
+    lse: torch.Tensor
+    residue: torch.Tensor
+    """What rounding to float32 has taken off each LSE."""
 
 
 def split_specs(lists: int, fields: Sequence[Any]) -> tuple[Inputs, list[Spec], list[Spec]]:
@@ -64,7 +73,12 @@ def beside(captured: Sequence[torch.Tensor], device: torch.device) -> tuple[torc
 
 def _moved(x: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy would make the host wait."""
-    return torch.full((), x.item(), dtype=x.dtype, device=device) if x.is_cpu else x
+    if not x.is_cpu:
+        return x
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        message = "a CUDA graph cannot read a CPU tensor, so its replays would keep the value that it has now"
+        raise LaunchError(message, way_out="move the tensor to the GPU, or use a Python number if it is constant")
+    return torch.full((), x.item(), dtype=x.dtype, device=device)
 
 
 def require(condition: object, message: str, way_out: str | None = None) -> None:
@@ -116,25 +130,6 @@ def _check_small_tensors(inputs: Inputs) -> None:
             require(list(spec.shape) == shape, f"`{name}` must have the shape {shape}, not {list(spec.shape)}")
             suits = spec.dtype.is_floating_point if name == "sinks" else spec.dtype in (torch.int32, torch.int64)
             require(suits, f"`{name}` must hold {'floats' if name == 'sinks' else 'int32 or int64'}, not {spec.dtype}")
-
-
-def check_contents(inputs: Inputs) -> None:
-    """For CPU tensors. On a GPU this would stall the host, so there the kernels clamp such values instead."""
-    table, lengths, keys = inputs.page_table, inputs.kv_lengths, inputs.k.shape[2]
-    totals = {"q_offsets": inputs.q.shape[2], "kv_offsets": keys if table is None else 2**31}
-    for name, total in totals.items() if inputs.q_offsets is not None else ():
-        offsets = getattr(inputs, name)
-        rising = offsets[0] >= 0 and offsets.diff().ge(0).all() and offsets[-1].item() <= total
-        require(rising, f"`{name}` must not fall, and must lie between 0 and {total}: {offsets.tolist()}")
-        lengths = offsets.diff()
-    capacity = keys if table is None else keys * table.shape[1]
-    if lengths is not None:
-        fit = lengths.ge(0).all() and lengths.le(capacity).all()
-        require(fit, f"each sequence must have from 0 to {capacity} keys, not {lengths.tolist()}")
-    if table is not None:
-        used = table if lengths is None else table[torch.arange(table.shape[1]) * keys < lengths[:, None]]
-        pages = inputs.k.shape[0]
-        require(used.ge(0).all() and used.lt(pages).all(), f"`page_table` names a page outside the {pages} that k has")
 
 
 def refuse(**given: bool) -> None:

@@ -50,6 +50,13 @@ def output_strides(q_strides: Sequence[int], shape: Sequence[int]) -> Shape:
     return (heads * rows * dim, *((dim, heads * dim) if q_strides[1] < q_strides[2] else (rows * dim, dim)), 1)
 
 
+def addressable_copy(name: str, x: torch.Tensor) -> torch.Tensor:
+    """It keeps the order of heads and rows, which the outputs follow."""
+    if name in ("q", "k", "v") and x.stride(1) < x.stride(2):
+        return x.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2)
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def strides_for(shape: Sequence[int], strides: Sequence[int]) -> Strides:
     """A dimension of size 1 may have any stride. For a packed batch, that of the batch must be 0."""
     usual = (0, 0, 8 * cdiv(shape[-1], 8))

@@ -1,16 +1,17 @@
 """The tables that the GPU fills ahead of attention: lists of live tiles, and the order of a packed batch's work."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from attncc.library import companions
-from attncc.library.arguments import ListLayout, Scalars, Tensors, TileLists, Work
+from attncc.library import companions, sequences
+from attncc.library.arguments import ListLayout, Numbers, Scalars, Tensors, TileLists, Work
 from attncc.library.launch import Launch
 from attncc.library.mods.helpers import Helpers, helpers_for
+from attncc.library.ranges import Extents, bits_of, check_plain_reads
 from attncc.library.request import BLOCK, Inputs, beside, check_devices
 from attncc.library.specs import Shape, Spec, as_specs, cdiv, contiguous_strides, layouts_of, spec_of, types_of
 
@@ -33,9 +34,9 @@ class ListShape:
     def layout(self) -> ListLayout:
         return ListLayout(*contiguous_strides((*self.counts, 1))[:2], self.cut_width, self.whole_width)
 
-    def empty(self, device: Any) -> TileLists:
+    def empty(self, device: Any, allocate: Callable[..., torch.Tensor] = torch.empty) -> TileLists:
         shapes = self.counts, (*self.counts, self.cut_width), self.counts, (*self.counts, self.whole_width)
-        return TileLists(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
+        return TileLists(*(allocate(shape, dtype=torch.int32, device=device) for shape in shapes))
 
 
 @dataclass(frozen=True)
@@ -45,19 +46,19 @@ class Search:
     launch: Launch
     lists: ListShape
 
-    def __call__(self, device: torch.device, t: Any, numbers: Any) -> TileLists:
-        """`t` holds the tensors of either pass."""
-        lists = self.lists.empty(device)
+    def __call__(self, device: torch.device, t: Any, numbers: Numbers, lists: TileLists | None = None) -> TileLists:
+        """`t` holds the tensors of either pass. It fills the `lists` that are given, or else new ones."""
+        lists = lists or self.lists.empty(device)
         needed = Tensors(kv_lengths=t.kv_lengths, work=t.work, lists=lists, captured=t.captured)
-        self.launch(device, needed, numbers, integers=numbers[0])
+        self.launch(device, needed, numbers, integers=numbers.integers)
         return lists
 
 
 def _search(helpers: Helpers, layouts: Shape, grid: Shape, n: Any) -> Search:
     width = max(min(cdiv(n.kv_len, BLOCK), LIST_WIDTH), 1)
-    lists = ListShape(grid[::-1], width, width)
+    lists = ListShape(grid[::-1], width, 0)
     scalars = Scalars(n.q_len, n.kv_len, n.before, n.after, lists.layout)
-    return Search(Launch(companions.find_live_tiles, grid, layouts, scalars, helpers.mask_mod, BLOCK), lists)
+    return Search(Launch.folded(companions.find_live_tiles, grid, layouts, scalars, helpers.mask_mod, BLOCK), lists)
 
 
 def search_for(inputs: Inputs, helpers: Helpers, layouts: Shape, grid: Shape, n: Any) -> Search:
@@ -68,25 +69,22 @@ def search_for(inputs: Inputs, helpers: Helpers, layouts: Shape, grid: Shape, n:
 
 
 @functools.lru_cache(maxsize=64)
-def _search_alone(tape: str, sizes: Shape, device: torch.device, *specs: Any) -> Search:
+def _search_alone(tape: str, sizes: Shape, bits: Shape, device: torch.device, *specs: Any) -> Search:
     (batch, heads, q_len, kv_len), captured = sizes, as_specs(specs)
     check_devices({"the live tiles": Spec((), (), torch.int32, device, 0)}, captured)
-    grid = cdiv(q_len, BLOCK), heads, batch
-    return _search(helpers_for(tape, types_of(captured)), layouts_of(captured), grid, Scalars(q_len, kv_len))
+    grid, extents = (cdiv(q_len, BLOCK), heads, batch), Extents(batch, heads, q_len, kv_len)
+    helpers = helpers_for(tape, types_of(captured), extents.widths(bits))
+    check_plain_reads(helpers, captured, extents)
+    return _search(helpers, layouts_of(captured), grid, Scalars(q_len, kv_len))
 
 
-def find_live_tiles(
-    captured: Sequence[torch.Tensor],
-    integers: Sequence[int],
-    floats: Sequence[float],
-    tape: str,
-    sizes: Sequence[int],
-    device: torch.device,
+def search_alone(
+    tape: str, captured: Sequence[torch.Tensor], numbers: Numbers, sizes: Sequence[int], device: torch.device
 ) -> list[torch.Tensor]:
-    """`sizes` are the batch, the heads, and the lengths of the queries and the keys."""
+    """The lists of a mask by itself. `sizes` are the batch, the heads, and the lengths of the queries and the keys."""
     captured = beside(captured, device)
-    search = _search_alone(tape, tuple(sizes), device, *map(spec_of, captured))
-    return list(search(device, Tensors(captured=captured), (tuple(integers), tuple(floats))))
+    search = _search_alone(tape, tuple(sizes), bits_of(numbers.integers), device, *map(spec_of, captured))
+    return list(search(device, Tensors(captured=captured), numbers, search.lists.empty(device, torch.zeros)))
 
 
 @dataclass(frozen=True)
@@ -95,10 +93,12 @@ class Order:
 
     launch: Launch
     slots: int
+    sequences: int
 
     def __call__(self, held: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
         """Takes the offsets of the tokens that programs hold, and of those that they loop over."""
-        work = torch.zeros(self.slots, len(Work._fields), dtype=torch.int32, device=held.device)
+        rows = self.slots + cdiv(self.sequences, len(Work._fields))
+        work = torch.zeros(rows, len(Work._fields), dtype=torch.int32, device=held.device)
         self.launch(held.device, work, held, others)
         return work
 
@@ -107,7 +107,7 @@ def order_for(inputs: Inputs, held: int, others: int) -> Order | None:
     """`held` and `others` count tokens. With a page table, `others` counts those that one sequence can have."""
     if not inputs.q_offsets:
         return None
-    sequences = inputs.q_offsets.shape[0] - 1
-    slots = held // BLOCK + min(sequences + 2, held)
-    sizes = sequences, slots, held, 2**31 - 1 if inputs.page_table else others, others
-    return Order(Launch(companions.order_work, (sequences + 2,), sizes, BLOCK), slots)
+    count = inputs.q_offsets.shape[0] - 1
+    slots = held // BLOCK + count + 2 if held else 0
+    sizes = count, slots, held, 2**31 - 1 if inputs.page_table else others, others
+    return Order(Launch(sequences.order_work, (count + 2,), sizes, BLOCK), slots, count)

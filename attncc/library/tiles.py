@@ -3,7 +3,18 @@
 import triton
 import triton.language as tl
 
-from attncc.library.arguments import SCALED_ROWS, Constant, Scalars, Strides, Tensors, Value, Work, helper
+from attncc.library.arguments import (
+    LONGEST,
+    SCALED_ROWS,
+    WHOLE,
+    Constant,
+    Scalars,
+    Strides,
+    Tensors,
+    Value,
+    Work,
+    helper,
+)
 
 WORK_FIELDS = tl.constexpr(len(Work._fields))
 
@@ -15,16 +26,36 @@ def padded(head_dim: int) -> int:
 
 
 @helper
+def program(grid: Value, AXIS: Constant) -> Value:
+    """The program's number along an axis. CUDA's second and third axes are short, so a `grid` may lie on the first."""
+    if grid is None:
+        index = tl.program_id(AXIS)
+    elif AXIS == 0:
+        index = tl.program_id(0) % grid[0]
+    elif AXIS == 1:
+        index = tl.program_id(0) // grid[0] % grid[1]
+    else:
+        index = tl.program_id(0) // grid[0] // grid[1]
+    return index
+
+
+@helper
+def _load_position(pointer: Value) -> Value:
+    """Clamped, which shows the compiler that arithmetic on it cannot wrap around."""
+    return tl.minimum(tl.maximum(tl.load(pointer), 0), LONGEST)
+
+
+@helper
 def locate(t: Tensors, n: Scalars, first_row: Value) -> Work:
     """A packed batch has a table of work. Otherwise the grid's last axis is the batch."""
     if t.work is not None:
-        entry = t.work + tl.program_id(0) * WORK_FIELDS
-        b, first_row = tl.load(entry), tl.maximum(tl.load(entry + 1), 0)
-        q_start, q_len = tl.load(entry + 2), tl.load(entry + 3)
-        kv_start, kv_len = tl.load(entry + 4), tl.load(entry + 5)
+        entry = t.work + program(n.grid, 0) * WORK_FIELDS
+        b, first_row = tl.load(entry), _load_position(entry + 1)
+        q_start, q_len = tl.load(entry + 2), _load_position(entry + 3)
+        kv_start, kv_len = tl.load(entry + 4), _load_position(entry + 5)
     else:
-        b, q_start, q_len, kv_start, kv_len = tl.program_id(2), 0, n.q_len, 0, n.kv_len
-        if t.kv_lengths is not None:
+        b, q_start, q_len, kv_start, kv_len = program(n.grid, 2), 0, n.q_len, 0, n.kv_len
+        if t.kv_lengths is not None:  # another kernel reports a wrong length
             kv_len = tl.maximum(tl.minimum(tl.load(t.kv_lengths + b), kv_len), 0).to(tl.int32)
     return Work(b, first_row, q_start, q_len, kv_start, kv_len)
 
@@ -52,8 +83,8 @@ def band_of_tile(n: Scalars, work: Work, ROWS: Constant, KEYS: Constant) -> Valu
 
 @helper
 def list_row(t: Tensors, n: Scalars, work: Work, h: Value, ROWS: Constant) -> Value:
-    block = work.first_row // ROWS if t.work is None else tl.program_id(0)
-    return work.b.to(tl.int64) * n.lists.batch_stride + h * n.lists.head_stride + block
+    block = work.first_row // ROWS if t.work is None else program(n.grid, 0)
+    return work.b.to(tl.int64) * n.lists.batch_stride + h.to(tl.int64) * n.lists.head_stride + block
 
 
 @helper
@@ -65,13 +96,13 @@ def listed_range(t: Tensors, n: Scalars, work: Work, h: Value, HELD: Constant, L
 
 
 @helper
-def _listed_block(t: Tensors, n: Scalars, row: Value, index: Value, whole_count: Value) -> Value:
-    """The block at an index of the two lists, the whole blocks coming first."""
+def _listed_entry(t: Tensors, n: Scalars, row: Value, index: Value, whole_count: Value) -> Value:
+    """The entry at an index of the two lists, the whole blocks coming first."""
     whole, rest = index < whole_count, index - whole_count
     slot = tl.minimum(rest, n.lists.cut_width - 1)
     whole_block = tl.load(t.lists.whole + row * n.lists.whole_width + index, whole, 0)
     cut_block = tl.load(t.lists.cut + row * n.lists.cut_width + slot, ~whole, 0) + (rest - slot)
-    return tl.where(whole, whole_block, cut_block)
+    return tl.where(whole, whole_block | WHOLE, cut_block)
 
 
 @helper
@@ -79,9 +110,9 @@ def listed_start(
     t: Tensors, n: Scalars, row: Value, whole_count: Value, count: Value, LISTED: Constant, STEP: Constant
 ) -> Value:
     """The multiple of `STEP` that comes after `count` listed positions, and whether its block is whole."""
-    block = _listed_block(t, n, row, count // LISTED, whole_count)
-    tile = block * (LISTED // STEP) + count % LISTED // STEP
-    return tl.maximum(tile, 0) * STEP, count // LISTED < whole_count
+    entry = _listed_entry(t, n, row, count // LISTED, whole_count)
+    tile = (entry & (WHOLE - 1)) * (LISTED // STEP) + count % LISTED // STEP
+    return tl.minimum(tl.maximum(tile, 0), LONGEST // STEP) * STEP, (entry & WHOLE) != 0
 
 
 @helper
@@ -109,7 +140,7 @@ def gather(starts: Value, present: Value, DIM: Constant) -> Value:
 
 @helper
 def page_of(t: Tensors, n: Scalars, work: Work, key: Value, PAGE: Constant) -> Value:
-    """Clamped, so that a wrong table cannot lead outside the pool."""
+    """Clamped, so that a wrong table cannot lead outside the pool. Another kernel reports it."""
     page = tl.load(t.page_table + work.b.to(tl.int64) * n.table_stride + key // PAGE, key < work.kv_len, 0)
     return tl.maximum(tl.minimum(page, n.pages - 1), 0)
 

@@ -14,12 +14,12 @@ from attncc.stock import StockKernel
 class _Unscheduled(Kernel):
     def __init__(self, fn: Callable[..., Any], warps: int, do_not_specialize: Sequence[str]):
         super().__init__(fn, True, Schedule(), do_not_specialize=do_not_specialize)
-        self.hints = {"num_warps": warps}
+        self.hints = {"num_warps": warps, "debug": True, "sanitize_overflow": False}  # to keep their assertions
 
     def _compile(self, call: Call, options: Options, assemble: bool) -> StockKernel:
         source = specialise(self, options.target, call.bound, call.specialisation)
         reason = UnsupportedError("the kernel has no matmul to schedule")
-        return StockKernel(trace(source, options.target), options, call.names, source, self.hints, reason)
+        return StockKernel(trace(source, options.target, call.debug), options, call.names, source, self.hints, reason)
 
 
 def unscheduled(warps: int, do_not_specialize: Sequence[str]) -> Callable[[Callable[..., Any]], Kernel]:

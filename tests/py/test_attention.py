@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from library_support import assert_attention, check, compilations, poisoned, qkv
+from library_support import assert_attention, check, compilations, poisoned, qkv, references
 from support import assert_close, nans, randn
 
 import attncc
@@ -200,5 +200,5 @@ def test_mistakes(message):
 def test_a_long_sequence():
     q, k, v = qkv(2**15 + 5, device="cuda", dim=128)
     out, lse = attncc.attention(q, k, v, causal=True, return_lse=True)
-    assert_attention((out[:, :, -200:], lse[:, :, -200:]), reference(q[:, :, -200:], k, v, causal=True))
+    assert_attention((out[:, :, -200:], lse[:, :, -200:]), references(q[:, :, -200:], k, v, causal=True))
     assert_close(out[:, :, :200], reference(q[:, :, :200], k[:, :, :200], v[:, :, :200], causal=True)[0])

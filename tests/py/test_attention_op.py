@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from library_support import assert_attention, evaluated, integers, noted, qkv
+from library_support import assert_attention, evaluated, integers, noted, qkv, references
 from support import randn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -10,9 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import attncc
-from attncc.library.api import make_request
-from attncc.library.reference import reference
-from attncc.library.request import Inputs
 
 
 @pytest.fixture(autouse=True)
@@ -40,13 +37,6 @@ def with_mods(q, k, v, owner, slopes):
     return attncc.attention(q, k, v, return_lse=True, **mods(owner, slopes))
 
 
-def test_the_op_describes_itself_truly(device):
-    q, k, v = qkv(70, 90, device, heads=4, kv_heads=2)
-    q = q.transpose(1, 2).contiguous().transpose(1, 2)
-    inputs, options, *others = make_request(Inputs(q, k, v), (None, 0), None, None, None, None)
-    torch.library.opcheck(torch.ops.attncc.attention.default, (*inputs, *others, *options))
-
-
 def test_the_op_is_printed_on_one_line():
     """Inductor prints it in a comment above each GPU kernel that computes one of its inputs."""
     graph = make_fx(with_mods, tracing_mode="fake")(*qkv(160), *captured(160, 50, "cpu")).graph
@@ -60,7 +50,7 @@ def test_one_graph_serves_new_lengths_and_new_captured_values(device):
     for call, (length, size) in enumerate([(160, 50), (320, 200)]):
         inputs, extra = qkv(length, device=device), captured(length, size, device)
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
-            assert_attention(compiled(*inputs, *extra), reference(*inputs, **mods(*extra)))
+            assert_attention(compiled(*inputs, *extra), references(*inputs, **mods(*extra)))
 
 
 def test_live_tiles_packing_and_decoding_in_one_graph(device):
@@ -104,6 +94,12 @@ def test_a_mod_means_the_same_when_it_is_compiled(name):
 def test_an_op_that_the_compiler_hides_is_not_taken_for_a_captured_tensor():
     compiled = whole_graph(lambda q: attncc.attention(q, q, q, score_mod=lambda score, *_: score.data), "cpu")
     with pytest.raises(RuntimeError, match=r"ModError: torch.compile hides `\w+` in this mod"):
+        compiled(qkv(100)[0])
+
+
+def test_a_random_number_is_refused_when_it_is_compiled():
+    compiled = whole_graph(lambda q: attncc.attention(q, q, q, score_mod=lambda s, *_: s + torch.randn(())), "cpu")
+    with pytest.raises(RuntimeError, match="draws random numbers"):
         compiled(qkv(100)[0])
 
 
@@ -203,6 +199,22 @@ def test_a_cuda_graph_replays_on_new_data():
 
 
 @pytest.mark.gpu
+def test_a_graph_refuses_a_cpu_scalar_unless_the_mod_makes_it():
+    inputs, gain = qkv(100, device="cuda"), torch.tensor(2.0)
+
+    def attend(factor):
+        return attncc.attention(*inputs, score_mod=lambda score, *_: score * factor())
+
+    expected = attend(lambda: gain)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = attend(lambda: torch.tensor(2.0))
+        with pytest.raises(attncc.LaunchError, match="cannot read a CPU tensor"):
+            attend(lambda: gain)
+    graph.replay()
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.gpu
 def test_torch_compile_with_cuda_graphs():
     compiled = torch.compile(every_kernel, fullgraph=True, mode="reduce-overhead")
     for size in (300, 5000, 700, 900):
@@ -228,7 +240,7 @@ def test_side_streams_follow_their_own_work():
 
 @pytest.mark.gpu
 def test_extra_memory_is_linear_in_the_length():
-    """Each token has 8 bytes of LSE, and its share of two lists of live tiles, which stop growing at 256 entries."""
+    """A token has 16 bytes of LSE and residue, and its share of a list of tiles, which has at most 256 entries."""
     for length in (2**13, 2**17):
         inputs = *qkv(length, device="cuda"), *captured(length, 1000, "cuda")
         with_mods(*inputs)

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from library_support import assert_attention, integers, qkv
+from library_support import assert_attention, integers, qkv, references
 from support import assert_close, nans, randn
 from torch.nn.attention import bias
 from torch.nn.attention import flex_attention as flex
@@ -40,7 +40,7 @@ def test_flex_attention(block, device):
 
 
 def reference_of(q, k, v, mask_mod):
-    return reference(q, k, v, score_mod=relative, mask_mod=mask_mod)
+    return references(q, k, v, score_mod=relative, mask_mod=mask_mod)
 
 
 def test_a_block_that_is_not_listed_is_hidden(device):
@@ -48,7 +48,7 @@ def test_a_block_that_is_not_listed_is_hidden(device):
     counts, indices = integers(1, device=device).view(1, 1, 1), integers(2, 0, 1, device=device).view(1, 1, 1, 3)
     mask = flex.BlockMask.from_kv_blocks(counts, indices, mask_mod=lambda b, h, i, j: i + 300 * (b + 1) > j)
     actual = compat.flex_attention(q, k, v, block_mask=mask, return_lse=True)
-    assert_attention(actual, reference(q, k, v, mask_mod=lambda b, h, i, j: (i + 300 > j) & (j >= 256)))
+    assert_attention(actual, references(q, k, v, mask_mod=lambda b, h, i, j: (i + 300 > j) & (j >= 256)))
 
 
 def _finite_padding(device):
@@ -94,14 +94,14 @@ def test_flash_attn_func(device):
     inputs, slopes = qkv(200, 150, device, batch=2), randn(2, 2, device=device).float().abs() / 16
     options = dict(window_size=(30, 7), alibi_slopes=slopes, softmax_scale=0.2, return_attn_probs=True)
     out, lse, _ = compat.flash_attn_func(*flash_layout(*inputs), **options)
-    expected, expected_lse = reference(
+    expected, expected_lse, eager = references(
         *inputs,
         scale=0.2,
         score_mod=lambda s, b, h, i, j: s - slopes[b, h] * (i - 50 - j).abs(),
         mask_mod=lambda b, h, i, j: (j >= i - 50 - 30) & (j <= i - 50 + 7),
     )
     assert out.is_contiguous()
-    assert_attention((out.transpose(1, 2), lse), (expected, expected_lse.nan_to_num(neginf=math.inf)))
+    assert_attention((out.transpose(1, 2), lse), (expected, expected_lse.nan_to_num(neginf=math.inf), eager))
 
 
 @pytest.mark.slow

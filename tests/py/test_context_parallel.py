@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from library_support import qkv
-from support import assert_close, randn
+from support import assert_close, assert_statistic, randn
 
 import attncc
 
@@ -61,7 +61,7 @@ def test_two_ranks_match_one_process(cases, tmp_path):
         whole = results(attncc.attention, name, slice(None), slice(None))
         parts = zip(*(torch.load(tmp_path / f"{index}-{rank}.pt") for rank in range(2)), strict=True)
         out, lse, *gradients = (torch.cat(x, 2) if x[0].ndim > 1 else sum(x) for x in parts)
-        assert_close(lse, whole[1], ulps=100)
+        assert_statistic(lse, whole[1])
         for actual, expected in zip((out, *gradients), (whole[0], *whole[2:]), strict=True):
             assert_close(actual, expected, torch.bfloat16, ulps=2)  # both sides have been rounded
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from fp8_support import assert_within_rounding, hard_scores, spread_scores, with_scores
-from library_support import integers, poisoned, qkv
+from library_support import integers, poisoned, qkv, relative_error
 from support import E4M3, assert_close, randn
 
 import attncc
@@ -19,10 +19,6 @@ from attncc.library.request import Inputs
 def attend(q, k, v, **options):
     with poisoned():
         return attncc.attention(q, k, v, precision="fp8", return_lse=True, **options)
-
-
-def relative_error(actual, expected):
-    return ((actual.double() - expected).norm() / expected.norm()).item()
 
 
 def assert_near(actual, expected):

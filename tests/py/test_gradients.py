@@ -8,12 +8,12 @@ from unittest import mock
 
 import pytest
 import torch
-from library_support import integers, poisoned, qkv
+from library_support import integers, poisoned, qkv, relative_error
 from support import randn
 from torch.nn.attention.flex_attention import create_block_mask
 
 import attncc
-from attncc.cli.compare import max_error
+from attncc.cli.compare import max_error, worst_row
 from attncc.library.backward import run
 from attncc.library.reference import reference
 
@@ -52,6 +52,9 @@ def assert_as_good_as_eager(ours, plain, leaves, with_lse=False):
         floor = torch.finfo(leaves[0].dtype).eps / 4 * (all_three[2].abs().max().item() if leaf.numel() else 0) + 1e-5
         ours_off, eager_off = (max_error(x, all_three[2]) for x in all_three[:2])
         assert ours_off <= 2 * eager_off + floor, f"gradient {index}"
+        if index < 3:  # those of q, k and v have rows
+            worst = worst_row(all_three[0], all_three[2], torch.finfo(leaf.dtype).eps, 2**20, all_three[1])
+            assert worst.error <= worst.limit + 1e-5, f"gradient {index}: {worst}"
     return actual
 
 
@@ -245,6 +248,36 @@ def test_deterministic_gradients_are_identical(switch, quick):
             assert all(map(torch.equal, first, gradients(attend, leaves)))
     assert plan.call_args.args[1].deterministic
     check([x[:, :, :300] for x in leaves], deterministic=True)
+
+
+def test_a_learned_tensor_under_pytorchs_switch_raises_or_warns():
+    learned = [randn(*shape, dtype=torch.float32, seed=5) for shape in ((17, 2), (2,))]
+
+    def attend(q, k, v, *rest):
+        return attncc.attention(q, k, v, return_lse=True, **t5_and_slopes(*rest))
+
+    with poisoned():
+        with pytest.warns(UserWarning, match="not deterministic"):
+            gradients(attend, [*qkv(70), *learned])
+        torch.use_deterministic_algorithms(True)
+        with pytest.raises(RuntimeError, match=r"(?s)not deterministic.*warn_only=True"):
+            gradients(attend, [*qkv(70), *learned])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "heads"), [(66_000, 1), (1, 66_000)])
+def test_more_batch_entries_or_heads_than_an_axis_of_a_grid_has(batch, heads):
+    """Through the search of a mask, the backward pass, the merging of splits and FP8's pre-pass."""
+    leaves, kept = qkv(65, 8, "cuda", batch=batch, heads=heads, dim=16), randn(batch, heads, 8, device="cuda") > -1
+    masked = dict(mask_mod=lambda b, h, i, j: kept[b, h, j])
+    ours = gradients(functools.partial(attncc.attention, return_lse=True, **masked), leaves)
+    for actual, exact in zip(
+        ours, gradients(functools.partial(reference, **masked), leaves, torch.float64), strict=True
+    ):
+        assert max(relative_error(actual, exact), relative_error(actual[-9:, -9:], exact[-9:, -9:])) < 0.01
+    for extra, limit in ((dict(splits=2), 0.01), (dict(precision="fp8"), 0.08)):
+        actual, exact = attncc.attention(*leaves, **extra), reference(*leaves)[0]
+        assert max(relative_error(actual, exact), relative_error(actual[-9:, -9:], exact[-9:, -9:])) < limit
 
 
 def test_huge_scores_give_finite_gradients(quick):

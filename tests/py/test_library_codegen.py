@@ -38,7 +38,7 @@ CALLS = {
 QUICK = [("documents", "sm90"), ("decoding", "sm90"), ("causal", "sm100")]
 
 
-def launches(name, arch, monkeypatch):
+def launches(call, arch, monkeypatch):
     """The call's kernels, each with its arguments and grid. They are compiled, and not run."""
     found = []
 
@@ -48,7 +48,7 @@ def launches(name, arch, monkeypatch):
         found.append((launch.kernel.compile(*args, *launch.fixed, arch=arch), leaves, launch.grid))
 
     monkeypatch.setattr(Launch, "__call__", compile_only)
-    CALLS[name]()
+    call()
     return found
 
 
@@ -67,7 +67,7 @@ def assert_parameters_match_the_ptx(kernel, leaves, grid):
 @pytest.mark.parametrize(("name", "arch"), slow_unless(QUICK, itertools.product(CALLS, ("sm90", "sm100"))))
 def test_every_kernel_keeps_its_schedule_and_can_be_launched(name, arch, monkeypatch):
     monkeypatch.setattr(cuda, "encode_tensor_map", lambda *_: bytes(128))
-    found = launches(name, arch, monkeypatch)
+    found = launches(CALLS[name], arch, monkeypatch)
     for launch in found:
         assert_parameters_match_the_ptx(*launch)
     (kernel,) = (kernel for kernel, _, _ in found if kernel.report.specialised)
@@ -81,6 +81,14 @@ def test_every_kernel_keeps_its_schedule_and_can_be_launched(name, arch, monkeyp
         assert not kernel.report.serialised
         assert (loops := main_loops(kernel.sass))
         assert not re.search(r"\b(STL|LDL)", "\n".join(loops))
+
+
+def test_a_backward_step_does_not_spill(monkeypatch):
+    x = Q.clone().requires_grad_()
+    found = launches(lambda: attncc.attention(x, x, x, window=100).sum().backward(), "sm90", monkeypatch)
+    _, by_keys = (kernel for kernel, _, _ in found if kernel.report.specialised)
+    assert (loops := main_loops(by_keys.sass))
+    assert not re.search(r"\b(STL|LDL)", "\n".join(loops))
 
 
 def usual_step(sass):
@@ -99,7 +107,7 @@ def usual_step(sass):
 
 def test_a_causal_step_costs_no_more_jumps_than_the_examples(monkeypatch):
     """Queries and keys may differ in number, so the diagonal may cut a second tile, and the mask shares a branch."""
-    ((kernel, _, _),) = launches("causal", "sm90", monkeypatch)
+    ((kernel, _, _),) = launches(CALLS["causal"], "sm90", monkeypatch)
     (count, jumps), (example_count, example_jumps) = (
         usual_step(kernel.sass),
         usual_step(compiled_example("causal").sass),

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import assert_close, box, define, nans, randn
+from support import assert_close, assert_statistic, box, define, nans, randn
 
 import attncc
 from attncc.dialects import hw
@@ -61,7 +61,7 @@ def attend(mask, scalars, device, fill="float('-inf')", offset=0.0):
         keep = eval(mask, dict(i=position[:, None], j=position, a=a, b=b, length=LENGTH))
         scores = (q.double() @ k.double().mT * 0.125 + offset).masked_fill(~keep, eval(fill))
         assert_close(out, scores.softmax(-1).nan_to_num(0) @ v.double())
-        assert_close(lse, scores.logsumexp(-1), ulps=100)
+        assert_statistic(lse, scores.logsumexp(-1))
         if device == "cpu":
             trace = {}
             simulate(compiled._lowered.kernel, args, (LENGTH // 128, 1, 1), Settings(sms=1), trace)

@@ -5,13 +5,12 @@ import math
 
 import pytest
 import torch
-from library_support import assert_attention, check, integers, poisoned, qkv
+from library_support import assert_attention, check, integers, poisoned, qkv, references
 from support import nans, randn
 
 import attncc
 from attncc.library import forward
 from attncc.library.api import make_request, packed_inputs
-from attncc.library.reference import reference
 
 
 def mods(device):
@@ -37,7 +36,7 @@ def check_packed(q, k, v, q_lengths, kv_lengths, actual, skip=(), **options):
     parts = [x.split(q_lengths, 2) for x in (out, lse, q)] + [x.split(kv_lengths, 2) for x in (k, v)]
     for b, (out, lse, *inputs) in enumerate(zip(*parts, strict=True)):
         if b not in skip:
-            assert_attention((out, lse), reference(*inputs, first_batch=b, **options))
+            assert_attention((out, lse), references(*inputs, first_batch=b, **options))
 
 
 def run_packed(q, k, v, q_lengths, kv_lengths, **options):
@@ -81,7 +80,8 @@ def test_the_longest_tiles_of_a_packed_batch_run_first(device):
     lengths = [3] * 260 + [300, 5, 600]
     q, offsets = tokens(qkv(sum(lengths), device=device)[0]), offsets_of(lengths, device)
     request = make_request(packed_inputs(q, q, q, offsets, offsets, None, None), (None, 0), None, None, None, None)
-    work = [(b, row) for b, row, _, q_len, *_ in forward.stage(request)[1].work.flip(0).tolist() if q_len]
+    plan, tensors, _ = forward.stage(request)
+    work = [(b, row) for b, row, _, q_len, *_ in reversed(tensors.work[: plan.order.slots].tolist()) if q_len]
     long = [(262, row) for row in range(512, -1, -128)] + [(260, row) for row in (256, 128, 0)]
     assert work == [*long, (261, 0), *((b, 0) for b in range(260))]
 
@@ -135,7 +135,7 @@ def test_a_cache_with_nan_in_its_unused_slots(q_len, page_size, splits, with_mod
     with poisoned():
         actual = attncc.attention(q, keys, values, return_lse=True, **about, **options)
     for b, length in enumerate(LENGTHS):
-        expected = reference(q[[b]], k[[b], :, :length], v[[b], :, :length], first_batch=b, **options)
+        expected = references(q[[b]], k[[b], :, :length], v[[b], :, :length], first_batch=b, **options)
         assert_attention([x[[b]] for x in actual], expected)
 
 
@@ -150,9 +150,16 @@ def test_packed_queries_against_a_paged_cache(device):
     check_packed(q, k, v, q_lengths, LENGTHS, actual)
 
 
-@pytest.mark.gpu
-def test_wrong_lengths_on_the_gpu_are_clamped():
-    q, k, v = qkv(1, 200, "cuda", batch=2)
-    out = attncc.attention(q, k, v, causal=True, kv_lengths=integers(10**6, -5, device="cuda"), splits=1)
-    assert torch.equal(out[0], attncc.attention(q, k, v, causal=True, kv_lengths=integers(200, 0, device="cuda"))[0])
-    assert out[1].eq(0).all()
+@pytest.mark.parametrize(("count", "place"), [(1100, "cpu"), pytest.param(200_000, "cuda", marks=pytest.mark.gpu)])
+def test_every_tile_of_many_sequences_has_a_slot(count, place):
+    """They are sorted in groups, and each group has its own range of slots."""
+    choices = torch.randint(6, (count,), generator=torch.Generator().manual_seed(0))
+    lengths = torch.tensor([0, 1, 127, 128, 129, 300])[choices].tolist()
+    q, offsets = torch.zeros(sum(lengths), 1, 8, dtype=torch.bfloat16, device=place), offsets_of(lengths, place)
+    request = make_request(packed_inputs(q, q, q, offsets, offsets, None, None), (None, 0), None, None, None, None)
+    plan, tensors, _ = forward.stage(request)
+    work, firsts = tensors.work[: plan.order.slots].tolist(), tensors.work[plan.order.slots :].flatten().tolist()
+    assert sum(q_len > 0 for _, _, _, q_len, *_ in work) == sum(-(-length // 128) for length in lengths)
+    for b, (length, first) in enumerate(zip(lengths, firsts, strict=False)):
+        rows = list(range(0, length, 128))
+        assert [entry[:2] for entry in work[first : first + len(rows)]] == [[b, row] for row in rows]

@@ -156,3 +156,12 @@ def test_what_is_not_supported_raises(name):
     x = torch.zeros(1, 2, 4, 16, dtype=torch.float16)
     with pytest.raises(attncc.LaunchError, match=f"does not support `{name}`"):
         transformers.AttentionInterface()["attncc"](torch.nn.Module(), x, x, x, None, **{name: 0.5})
+
+
+def test_one_row_of_padding_serves_a_whole_batch(device):
+    models, inputs = tiny(CONFIGS["llama"](), device), prompt(40, 7, device)
+    inputs["attention_mask"] = inputs["attention_mask"][1:]
+    repeated = inputs | dict(attention_mask=inputs["attention_mask"].repeat(2, 1))
+    assert torch.equal(models[0](**inputs)[0], models[0](**repeated)[0])
+    with pytest.raises(attncc.LaunchError, match="one row, or one for each of 2"):
+        models[0](**inputs | dict(attention_mask=inputs["attention_mask"].expand(3, -1)))

@@ -13,6 +13,10 @@ class Tensors(NamedTuple):
     do: Value = None
     lse: Value = None
     """In base 2, and +inf for a row that has no key. Each sequence is padded to whole blocks."""
+    coarse: Value = None
+    """For each block, whether it has an LSE so large that a multiply-add with it would spoil the weights."""
+    shift: Value = None
+    """In such a block, each row's LSE as the forward pass gave it. `lse` then has only the residue."""
     delta: Value = None
     """For each row, `out . do` less the gradient of its LSE. It is padded likewise."""
     dq: Value = None
@@ -47,6 +51,7 @@ class Scalars(NamedTuple):
     dq: Strides | Any = None
     dk: Strides | Any = None
     dv: Strides | Any = None
+    grid: Value = None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from attncc.errors import GradientError
 from attncc.library.backward.plan import Needs
 from attncc.library.backward.run import Results, backward, new_gradient
 from attncc.library.forward import forward
-from attncc.library.request import Inputs, Options, Request
+from attncc.library.request import Inputs, Options, Outputs, Request
 from attncc.library.watchers import is_watched
 
 
@@ -25,7 +25,10 @@ def gradients(
     if request.inputs.page_table is not None:
         refuse("attention has no backward pass for a paged cache", "train on contiguous or packed keys and values")
     if (switched_on := torch.are_deterministic_algorithms_enabled()) and learned:
-        warnings.warn("attncc adds up the gradients of a mod's tensors in no fixed order", stacklevel=1)
+        reason = "attention adds up the gradients of a mod's tensors in no fixed order, and so is not deterministic"
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            refuse(reason, "detach those tensors, or call torch.use_deterministic_algorithms(True, warn_only=True)")
+        warnings.warn(f"attncc's {reason}", stacklevel=1)
     return backward(request, results, Needs(deterministic or switched_on, needs_sinks, tuple(learned)))
 
 
@@ -35,6 +38,7 @@ def _gradients(
     dlse: torch.Tensor | None,
     out: torch.Tensor,
     lse: torch.Tensor,
+    residue: torch.Tensor,
     inputs: Sequence[torch.Tensor | None],
     lists: Sequence[torch.Tensor],
     captured: Sequence[torch.Tensor],
@@ -49,16 +53,17 @@ def _gradients(
     after: int | None,
     list_rows: int,
     list_keys: int,
+    searched: bool,
     deterministic: bool,
 ) -> list[torch.Tensor]:
-    options = Options(tape, scale, softcap, before, after, None, list_rows, list_keys)
+    options = Options(tape, scale, softcap, before, after, None, list_rows, list_keys, searched)
     request = Request(Inputs(*inputs), options, lists, captured, integers, floats)
-    return gradients(request, Results(out, lse, do, dlse), deterministic, needs_sinks, learned)
+    return gradients(request, Results(out, lse, residue, do, dlse), deterministic, needs_sinks, learned)
 
 
 @_gradients.register_fake
 def _(*args: Any) -> list[torch.Tensor]:
-    (q, k, v, sinks, *_), _, captured, needs_sinks, learned = args[4:9]
+    (q, k, v, sinks, *_), _, captured, needs_sinks, learned = args[5:10]
     others = [sinks] * needs_sinks + [captured[index] for index in learned]
     return [*map(new_gradient, (q, k, v)), *(x.new_empty(x.shape) for x in others)]
 
@@ -69,6 +74,7 @@ _gradients.register_autograd(lambda *_: refuse("attention has no second derivati
 def save(ctx: Any, request: Request, deterministic: bool, output: Sequence[torch.Tensor]) -> None:
     inputs, _, lists, captured, *_ = request
     ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(Outputs(*output).residue)
     ctx.save_for_backward(*output, *inputs, *lists, *captured)
     ctx.request, ctx.lists = request._replace(inputs=None, lists=(), captured=()), len(lists)
     ctx.deterministic, ctx.needs_sinks = deterministic, inputs.sinks is not None and inputs.sinks.requires_grad
@@ -77,13 +83,13 @@ def save(ctx: Any, request: Request, deterministic: bool, output: Sequence[torch
 
 def differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None) -> tuple[Inputs, list[Any]]:
     """The gradients of the inputs and of the captured tensors, with None for those that need none."""
-    (out, lse, *saved), count = ctx.saved_tensors, len(Inputs._fields)
+    (out, lse, residue, *saved), count = ctx.saved_tensors, len(Inputs._fields)
     inputs, lists, captured = saved[:count], saved[count : count + ctx.lists], saved[count + ctx.lists :]
-    results = Results(out, lse, torch.zeros_like(out) if do is None else do, dlse)
+    results = Results(out, lse, residue, torch.zeros_like(out) if do is None else do, dlse)
     request = ctx.request._replace(inputs=Inputs(*inputs), lists=lists, captured=captured)
     if is_watched((*results, *saved)):
         options = (x for name, x in request.options._asdict().items() if name != "splits")
-        tensors = results.do, dlse, out, lse, inputs, lists, captured
+        tensors = results.do, dlse, out, lse, residue, inputs, lists, captured
         others = ctx.needs_sinks, ctx.learned, request.integers, request.floats, *options, ctx.deterministic
         dq, dk, dv, *rest = _gradients(*tensors, *others)
     else:
@@ -99,9 +105,9 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, deterministic: bool, *_: Any) -> Any:
         save(ctx, request, deterministic, output := forward(request))
-        return output
+        return tuple(output)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        dinputs, dcaptured = differentiate(ctx, *upstream)
+        dinputs, dcaptured = differentiate(ctx, *upstream[:2])
         return None, None, *dinputs[:4], *dcaptured

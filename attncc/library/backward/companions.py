@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from attncc.library import tiles
-from attncc.library.arguments import Constant, ListLayout, Strides, TileLists, Value, helper
+from attncc.library.arguments import WHOLE, Constant, ListLayout, Strides, TileLists, Value, helper
 from attncc.library.backward import tiles as at
 from attncc.library.backward.arguments import Scalars, Tensors
 from attncc.library.backward.kernels import LOG2_E
@@ -11,8 +11,9 @@ from attncc.library.backward.tiles import BLOCK
 from attncc.library.kernels import NEVER
 from attncc.library.unscheduled import unscheduled
 
-_COARSE = tl.constexpr(2.0**22)
-"""From here on, the rounding of an LSE is enough to make a weight far more than 1."""
+_COARSE = tl.constexpr(2.0**12)
+_COARSE_IN_FLOAT16 = tl.constexpr(2.0**9)
+"""From here on, a multiply-add with an LSE would change a weight by more than its rounding to 16 bits does."""
 
 
 @helper
@@ -34,6 +35,7 @@ def prepare(
     t: Tensors,
     out: Value,
     lse: Value,
+    residue: Value,
     dlse: Value,
     sinks: Value,
     dsinks: Value,
@@ -41,9 +43,9 @@ def prepare(
     out_strides: Strides,
     T: Constant,
 ) -> None:
-    """Fill `t.lse` and `t.delta`, zero dQ if it will be added to, and write each program's share of `dsinks`."""
-    work, h = tiles.locate(t, n, tl.program_id(0) * BLOCK), tl.program_id(1)
-    rows, head = work.first_row + tl.arange(0, BLOCK), tl.program_id(2).to(tl.int64) * n.heads + h
+    """Fill the rows' statistics, zero dQ if it will be added to, and write each program's share of `dsinks`."""
+    work, h = tiles.locate(t, n, tiles.program(n.grid, 0) * BLOCK), tiles.program(n.grid, 1)
+    rows, head = work.first_row + tl.arange(0, BLOCK), tiles.program(n.grid, 2).to(tl.int64) * n.heads + h
     o = _load_rows(out, out_strides, work, h, rows, T.value_dim)
     do = _load_rows(t.do, n.do, work, h, rows, T.value_dim)
     given = head * n.q_len + work.q_start + rows
@@ -51,25 +53,29 @@ def prepare(
     if dlse is not None:
         delta -= tl.load(dlse + given, rows < work.q_len, 0.0)
     # What comes back for a row with no key may well be NaN, since its LSE was -inf.
-    delta, binary = tl.where(natural == NEVER, 0.0, delta), natural * LOG2_E
-    raised = tl.where(tl.abs(binary) < _COARSE, binary, binary + tl.abs(binary) / _COARSE)
+    has_keys, rest = natural != NEVER, tl.load(residue + given, rows < work.q_len, 0.0)
+    delta, finite = tl.where(has_keys, delta, 0.0), tl.where(has_keys, natural, 0.0)
+    coarse = tl.max(tl.abs(finite)) >= (_COARSE_IN_FLOAT16 if o.dtype == tl.float16 else _COARSE)
 
     first, column = at.statistics_of(t, n, work, h)
+    places = first + column + rows
     has_place = True if t.work is None else work.kv_len > 0  # tokens outside every sequence have none
-    tl.store(t.lse + first + column + rows, tl.where(binary == NEVER, -NEVER, raised), has_place)
-    tl.store(t.delta + first + column + rows, delta, has_place)
+    tl.store(t.lse + places, tl.where(has_keys, tl.where(coarse, rest, natural) * LOG2_E, -NEVER), has_place)
+    tl.store(t.delta + places, delta, has_place)
+    tl.store(t.coarse + (first + column + work.first_row) // BLOCK, coarse, has_place)
+    tl.store(t.shift + places, finite, coarse & has_place)
     if t.dq is not None:
         pointers, present = _rows_of(t.dq, n.dq, work, h, rows, T.head_dim)
         tl.store(pointers, 0.0, present)
     if dsinks is not None:
-        weights = tl.where(natural == NEVER, 0.0, tl.exp(tl.load(sinks + h).to(tl.float32) - natural))
-        tl.store(dsinks + head * tl.num_programs(0) + tl.program_id(0), -tl.sum(weights * delta))
+        weights = tl.where(has_keys, tl.exp((tl.load(sinks + h).to(tl.float32) - natural) - rest), 0.0)
+        tl.store(dsinks + tl.program_id(0), -tl.sum(weights * delta))
 
 
 @unscheduled(warps=8, do_not_specialize=["n", "strides"])
 def convert(t: Tensors, dq: Value, n: Scalars, strides: Strides, T: Constant) -> None:
     """Scale and round the sums in `t.dq`. A packed batch counts as one sequence."""
-    work, h = tiles.locate(t, n, tl.program_id(0) * BLOCK), tl.program_id(1)
+    work, h = tiles.locate(t, n, tiles.program(n.grid, 0) * BLOCK), tiles.program(n.grid, 1)
     rows = work.first_row + tl.arange(0, BLOCK)
     sums = _load_rows(t.dq, n.dq, work, h, rows, T.head_dim)
     pointers, present = _rows_of(dq, strides, work, h, rows, T.head_dim)
@@ -78,13 +84,14 @@ def convert(t: Tensors, dq: Value, n: Scalars, strides: Strides, T: Constant) ->
 
 @helper
 def _lists(counts: Value, entries: Value, rows: Value, present: Value, width: Value, block: Value) -> Value:
-    """Which of the rows list a block, by an entry or in the run that follows the last."""
-    count, found = tl.load(counts + rows, present, 0), present & False
+    """Which of the rows list a block, by an entry or in the run that follows the last, and which mark it as whole."""
+    count, found, marked = tl.load(counts + rows, present, 0), present & False, present & False
     for index in range(tl.minimum(tl.max(count), width)):
         entry = tl.load(entries + rows * width + index, index < count, 0)
-        run = tl.where(index == width - 1, count - index, 1)
-        found |= (index < count) & (block >= entry) & (block < entry + run)
-    return found
+        first, run = entry & (WHOLE - 1), tl.where(index == width - 1, count - index, 1)
+        found |= (index < count) & (block >= first) & (block < first + run)
+        marked |= entry == (block | WHOLE)
+    return found, marked
 
 
 @helper
@@ -100,19 +107,19 @@ def transpose_lists(
 
     The grid is (blocks of keys, heads, batch), without the dimensions that the lists leave out.
     """
-    work, h, width = at.locate_keys(t, n, tl.program_id(0) * KEYS), tl.program_id(1), n.lists.cut_width
-    row, own = tiles.list_row(t, n, work, h, KEYS), work.first_row // KEYS
+    work, h = at.locate_keys(t, n, tiles.program(n.grid, 0) * KEYS), tiles.program(n.grid, 1)
+    row, own, width = tiles.list_row(t, n, work, h, KEYS), work.first_row // KEYS, n.lists.cut_width
+    first_row = work.b.to(tl.int64) * layout.batch_stride + h.to(tl.int64) * layout.head_stride
+    if query_work is not None:  # then only the sequence's own blocks count
+        first_row += tl.load(query_work + blocks * tiles.WORK_FIELDS + work.b, work.q_len > 0, 0)
+        blocks = tl.cdiv(work.q_len, BLOCK)
     whole_count, cut_count, run_start, run_end = 0, 0, -1, -1
     for first in range(0, blocks, BLOCK):
-        slots = first + tl.arange(0, BLOCK)
-        block, present = slots, slots < blocks
-        if query_work is not None:
-            entry = query_work + slots * tiles.WORK_FIELDS
-            block = tl.load(entry + 1, present, 0) // BLOCK
-            present &= (tl.load(entry, present, 0) == work.b) & (tl.load(entry + 5, present, 0) > 0)
-        rows = work.b.to(tl.int64) * layout.batch_stride + h * layout.head_stride + slots
-        is_whole = _lists(given.whole_counts, given.whole, rows, present, layout.whole_width, own)
-        live = is_whole | _lists(given.cut_counts, given.cut, rows, present, layout.cut_width, own)
+        block = first + tl.arange(0, BLOCK)
+        rows, present = first_row + block, block < blocks
+        in_whole, _ = _lists(given.whole_counts, given.whole, rows, present, layout.whole_width, own)
+        in_cut, marked = _lists(given.cut_counts, given.cut, rows, present, layout.cut_width, own)
+        is_whole, live = in_whole | marked, in_whole | in_cut
 
         # Whole blocks that do not fit count as cut. Once the cut ones do not fit, all the rest become one run.
         whole_rank = _ranks(is_whole, whole_count)

@@ -32,9 +32,17 @@ def _kept(keep: Value, work: Work, whole: Value, place: Value, score_mod: Value,
 
 
 @helper
-def _weights(s: Value, lse: Value, n: Scalars, place: Value, score_mod: Value) -> Value:
+def _less_shift(score: Value, shift: Value) -> Value:
+    """The score is rounded first, as in the forward pass, so that the largest of a row can cancel exactly."""
+    exact = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=f,f,f", [score, shift], tl.float32, True, 1)
+    return tl.minimum(exact, 0.0)
+
+
+@helper
+def _weights(s: Value, lse: Value, coarse: Value, shifts: Value, n: Scalars, place: Value, score_mod: Value) -> Value:
     """From the products `q . k`: P, the slope of the cap and the mod, and the score that the mod is given.
 
+    `shifts` point at those of the queries, and are read only if the block is `coarse`.
     Masks come afterwards, since neither P nor the slope need be finite where a score is hidden.
     """
     unit, slope = n.scale, 1.0
@@ -42,12 +50,12 @@ def _weights(s: Value, lse: Value, n: Scalars, place: Value, score_mod: Value) -
         s, unit = tanh(s * (n.scale / n.softcap)), n.softcap
         slope = 1.0 - s * s
     score = s * unit
-    if score_mod is None:
-        exponent = s * (unit * LOG2_E) - lse
-    else:
+    if score_mod is not None:
         modded, factor = score_mod(score, *place)
-        exponent, slope = tl.broadcast_to(modded, s.shape) * LOG2_E - lse, slope * factor
-    return tl.exp2(exponent), slope, score
+        s, unit, slope = tl.broadcast_to(modded, s.shape), 1.0, slope * factor
+    if coarse:
+        s = _less_shift(s * unit, tl.load(shifts))
+    return tl.exp2(s * (tl.where(coarse, 1.0, unit) * LOG2_E) - lse), slope, score
 
 
 @helper
@@ -85,11 +93,12 @@ def _over_queries(
         q_idx = start + tl.arange(0, T.rows)[None, :]
         q, lse = queries.load([start, 0]), at.describe_statistic(t.lse + head, n, T.rows).load([column + start])
         do, delta = upstream.load([start, 0]), at.describe_statistic(t.delta + head, n, T.rows).load([column + start])
+        coarse = at.is_coarse(t, work, head, column, start)
         s, dp = tl.dot(k, q.T), tl.dot(v, do.T)
         keep = at.sees(n, work, q_idx, kv_idx)
         keep = _kept(keep, work, whole, (work.b, h, q_idx, kv_idx, captured), score_mod, mask_mod)
         place = work.b, h, q_idx, tl.minimum(kv_idx, start + FAR), captured
-        p, slope, _ = _weights(s, lse[None, :], n, place, score_mod)
+        p, slope, _ = _weights(s, lse[None, :], coarse, t.shift + head + column + q_idx, n, place, score_mod)
         ds = p * slope * (dp - delta[None, :])
         p, ds = tl.where(keep, p, 0.0), tl.where(keep, ds, 0.0)
         p, ds = p.to(q.dtype), ds.to(q.dtype)
@@ -150,6 +159,7 @@ def by_queries(
     do = at.of_queries(t.do, n.do, work, h, T.rows, T.value_dim).load(corner)
     head, column = at.statistics_of(t, n, work, h)
     lse, delta = tl.load(t.lse + head + column + rows)[:, None], tl.load(t.delta + head + column + rows)[:, None]
+    coarse, shifts = at.is_coarse(t, work, head, column, work.first_row), t.shift + head + column + rows[:, None]
     keys = at.of_keys(t.k, n.k, work, kv_head, work.kv_len, T.keys, T.head_dim)
     values = at.of_keys(t.v, n.v, work, kv_head, work.kv_len, T.keys, T.value_dim)
 
@@ -173,7 +183,7 @@ def by_queries(
         keep = tiles.in_band(n, work, rows[:, None], kv_idx)
         keep = _kept(keep, work, whole, (work.b, h, rows[:, None], kv_idx, captured), score_mod, mask_mod)
         place = work.b, h, tl.minimum(rows[:, None], start + FAR), kv_idx, captured
-        p, slope, score = _weights(s, lse, n, place, score_mod)
+        p, slope, score = _weights(s, lse, coarse, shifts, n, place, score_mod)
         ds = p * (dp - delta)
         dq = tl.dot(tl.where(keep, ds * slope, 0.0).to(k.dtype), k, dq)
         if terms is not None:

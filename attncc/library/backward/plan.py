@@ -14,8 +14,10 @@ from attncc.library.launch import Launch
 from attncc.library.mods.derivatives import derivatives_for
 from attncc.library.mods.helpers import helpers_for
 from attncc.library.plan import scalars_for
+from attncc.library.ranges import extents_of
 from attncc.library.request import BLOCK, Inputs, Options, split_specs
 from attncc.library.specs import (
+    Shape,
     Spec,
     as_specs,
     cdiv,
@@ -55,6 +57,7 @@ class Transposition:
 @dataclass(frozen=True)
 class Plan:
     prepare: Launch
+    query_grid: Shape
     padded_len: int
     by_keys: dict[tuple[str, ...], Launch]
     """For each launch, the gradients that it gives."""
@@ -91,7 +94,7 @@ def _transposition(n: Scalars, given: ListShape, key_blocks: int, options: Optio
     width = max(min(query_blocks, LIST_WIDTH) if shortened else query_blocks, 1)
     lists = ListShape((batch, heads, key_blocks), width, width)
     fixed = Scalars(n.q_len, n.kv_len, lists=lists.layout), given.layout, query_blocks, options.list_keys
-    return Transposition(Launch(companions.transpose_lists, lists.counts[::-1], *fixed), lists)
+    return Transposition(Launch.folded(companions.transpose_lists, lists.counts[::-1], *fixed), lists)
 
 
 def _tilings(inputs: Inputs, options: Options, target: Target) -> tuple[Tiling, Tiling]:
@@ -110,11 +113,15 @@ def schedule_of_keys() -> Schedule:
 
 
 @functools.lru_cache(maxsize=256)
-def plan_for(options: Options, needs: Needs, target: Target, schedule: Schedule, lists: int, *specs: Any) -> Plan:
+def plan_for(
+    options: Options, needs: Needs, target: Target, schedule: Schedule, bits: Shape, lists: int, *specs: Any
+) -> Plan:
     """`specs` are those of the output, its gradient and the LSE's, and then as in the forward pass."""
     (out, do, _), (inputs, listed, captured) = as_specs(specs[:3]), split_specs(lists, specs[3:])
     types, layouts = types_of(captured), layouts_of(captured)
-    helpers, derivatives = helpers_for(options.tape, types), derivatives_for(options.tape, types, needs.captured)
+    widths = extents_of(inputs, scalars_for(inputs, options)).widths(bits)
+    helpers = helpers_for(options.tape, types, widths)
+    derivatives = derivatives_for(options.tape, types, widths, needs.captured)
     n, (batch, heads, *_), kv_heads = _backward_scalars(inputs, do, options), inputs.q.shape, inputs.k.shape[1]
 
     query_order, key_order = order_for(inputs, n.q_len, n.kv_len), order_for(inputs, n.kv_len, n.q_len)
@@ -139,7 +146,7 @@ def plan_for(options: Options, needs: Needs, target: Target, schedule: Schedule,
     by_queries = Launch(kernels.by_queries, query_grid, layouts, n, *mods, derivatives.terms, of_queries)
 
     plain = summed._replace(before=None, after=None, lists=None, softcap=None, group=None)
-    prepare = Launch(companions.prepare, query_grid, plain, strides_for(out.shape, out.strides), of_queries)
-    convert = Launch(companions.convert, (cdiv(n.q_len, BLOCK), heads, batch), plain, n.dq, of_queries)
+    prepare = Launch.folded(companions.prepare, query_grid, plain, strides_for(out.shape, out.strides), of_queries)
+    convert = Launch.folded(companions.convert, (cdiv(n.q_len, BLOCK), heads, batch), plain, n.dq, of_queries)
     last = (None, convert) if fused else (by_queries, None)
-    return Plan(prepare, n.padded_len, by_keys, *last, query_order, key_order, search, transpose)
+    return Plan(prepare, query_grid, n.padded_len, by_keys, *last, query_order, key_order, search, transpose)

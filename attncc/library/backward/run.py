@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import torch
 
 from attncc.kernel import target_for
-from attncc.library.arguments import TileLists
+from attncc.library import searches
+from attncc.library.arguments import Numbers, TileLists
 from attncc.library.backward.arguments import Tensors
 from attncc.library.backward.plan import Needs, Plan, Transposition, plan_for, schedule_of_keys
-from attncc.library.request import Inputs, Request, beside
-from attncc.library.specs import Spec, is_addressable, output_strides, spec_of
+from attncc.library.ranges import bits_of
+from attncc.library.request import BLOCK, Inputs, Request, beside
+from attncc.library.specs import Spec, addressable_copy, is_addressable, output_strides, spec_of
 
 
 class Results(NamedTuple):
@@ -18,6 +20,7 @@ class Results(NamedTuple):
 
     out: torch.Tensor
     lse: torch.Tensor
+    residue: torch.Tensor
     do: torch.Tensor
     dlse: torch.Tensor | None = None
 
@@ -30,7 +33,7 @@ def new_gradient(x: torch.Tensor) -> torch.Tensor:
 def _addressable(x: Any, name: str = "q") -> Any:
     if x is None or is_addressable(name, Spec(*spec_of(x))):
         return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return addressable_copy(name, x)
 
 
 def _transposed(transpose: Transposition, of_queries: Tensors, key_work: torch.Tensor | None) -> TileLists:
@@ -41,32 +44,35 @@ def _transposed(transpose: Transposition, of_queries: Tensors, key_work: torch.T
 
 def _prepare(plan: Plan, t: Tensors, results: Results, sinks: torch.Tensor | None) -> torch.Tensor | None:
     """Fill the scratch in `t`. With `sinks`, returns their gradient."""
-    shares = None if sinks is None else t.lse.new_empty(plan.prepare.grid[::-1])
-    needed = Tensors(do=t.do, lse=t.lse, delta=t.delta, dq=t.dq, work=t.work)
-    plan.prepare(t.q.device, needed, results.out, results.lse, results.dlse, sinks, shares)
+    shares = None if sinks is None else t.lse.new_empty(plan.query_grid[::-1])
+    needed = Tensors(do=t.do, lse=t.lse, coarse=t.coarse, shift=t.shift, delta=t.delta, dq=t.dq, work=t.work)
+    plan.prepare(t.q.device, needed, results.out, results.lse, results.residue, results.dlse, sinks, shares)
     return None if shares is None else shares.sum((0, 2))
 
 
-def stage(request: Request, results: Results, needs: Needs) -> tuple[Plan, Tensors, Tensors, Any, Any]:
+def stage(request: Request, results: Results, needs: Needs) -> tuple[Plan, Tensors, Tensors, Numbers, Any]:
     """Do all that comes before the main kernels.
 
     Returns the plan, the tensors of the programs that hold keys and of those that hold queries, the mods' numbers,
     and the gradient of the sinks.
     """
-    inputs, options, lists, captured, integers, floats = request
+    (inputs, options, _, captured, integers, floats), lists = request, searches.current_lists(request)
     inputs, device = Inputs(*map(_addressable, inputs, Inputs._fields)), inputs.q.device
-    out, lse, do, dlse = results
+    out, lse, residue, do, dlse = results
     out, do = _addressable(out), _addressable(do)
-    results = Results(out, lse.contiguous(), do, None if dlse is None else dlse.contiguous())
-    captured, numbers = beside(captured, device), (tuple(integers), tuple(floats))
+    results = Results(out, lse.contiguous(), residue.contiguous(), do, None if dlse is None else dlse.contiguous())
+    captured, numbers = beside(captured, device), Numbers.of(integers, floats)
     specs = map(spec_of, (out, do, results.dlse, *inputs, *lists, *captured))
-    plan = plan_for(options, needs, target_for(device), schedule_of_keys(), len(lists), *specs)
+    plan = plan_for(options, needs, target_for(device), schedule_of_keys(), bits_of(integers), len(lists), *specs)
 
     q, k, v = inputs[:3]
     t = Tensors(
         *((q, k, v) if k.numel() else (q, q, q)),  # without keys nothing is read, but a descriptor needs an address
         do,
-        *(lse.new_empty(*q.shape[:2], plan.padded_len) for _ in ("lse", "delta")),
+        lse=lse.new_empty(rows := (*q.shape[:2], plan.padded_len)),
+        shift=lse.new_empty(rows),
+        delta=lse.new_empty(rows),
+        coarse=lse.new_empty(*q.shape[:2], plan.padded_len // BLOCK, dtype=torch.int8),
         dq=lse.new_empty(q.shape) if plan.convert else None,
         kv_lengths=inputs.kv_lengths,
         work=plan.query_order and plan.query_order(inputs.q_offsets, inputs.kv_offsets),
@@ -89,13 +95,13 @@ def backward(request: Request, results: Results, needs: Needs) -> list[torch.Ten
         return [new_gradient(x).zero_() for x in (q, k, v)] + [x.new_zeros(x.shape) for x in others]
 
     plan, of_keys, of_queries, numbers, dsinks = stage(request, results, needs)
-    dq, sums = new_gradient(q), tuple(of_keys.lse.new_zeros(x.shape) for x in learned)
+    dq, sums = new_gradient(of_keys.q), tuple(of_keys.lse.new_zeros(x.shape) for x in learned)
     for group, launch in plan.by_keys.items():
         left_out = {name: None for name in ("dq", "dk", "dv") if name not in group}
-        launch(q.device, of_keys._replace(**left_out), numbers, integers=numbers[0])
+        launch(q.device, of_keys._replace(**left_out), numbers, integers=numbers.integers)
     if plan.convert:
         plan.convert(q.device, Tensors(dq=of_keys.dq), dq)
     if plan.by_queries:
-        plan.by_queries(q.device, of_queries._replace(dq=dq, dcaptured=sums), numbers, integers=numbers[0])
+        plan.by_queries(q.device, of_queries._replace(dq=dq, dcaptured=sums), numbers, integers=numbers.integers)
     dsinks = [dsinks.to(sinks.dtype)] if needs.sinks else []
     return [dq, of_keys.dk, of_keys.dv, *dsinks, *(total.to(x) for total, x in zip(sums, learned, strict=True))]

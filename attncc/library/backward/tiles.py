@@ -7,6 +7,7 @@ from attncc.library.arguments import Constant, Strides, Value, Work, helper
 from attncc.library.backward.arguments import Scalars, Tensors
 
 BLOCK = tl.constexpr(request.BLOCK)
+_BLOCK_BITS = tl.constexpr(request.BLOCK.bit_length() - 1)
 
 
 @helper
@@ -58,6 +59,12 @@ def statistics_of(t: Tensors, n: Scalars, work: Work, h: Value) -> Value:
     else:  # each sequence before this one may have added a block of padding
         head, column = h.to(tl.int64), (work.q_start // BLOCK + work.b) * BLOCK
     return head * tl.multiple_of(n.padded_len.to(tl.int64), BLOCK), column
+
+
+@helper
+def is_coarse(t: Tensors, work: Work, head: Value, column: Value, row: Value) -> Value:
+    """Whether a query lies in a block that has its LSEs in `t.shift`. A list may name a block past the end."""
+    return tl.load(t.coarse + (head >> _BLOCK_BITS) + ((column + row) >> _BLOCK_BITS), row < work.q_len, 0) != 0
 
 
 @helper

@@ -37,10 +37,12 @@ def _attention(
     splits: int | None,
     list_rows: int,
     list_keys: int,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    options = Options(tape, scale, softcap, before, after, splits, list_rows, list_keys)
+    searched: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    options = Options(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched)
     request = Request(Inputs(q, k, v, sinks, kv_lengths, page_table), options, lists, captured, integers, floats)
-    return forward.finish(*stage(request, (q_scale, k_scale, v_scale)))
+    out, lse, residue = forward.finish(*stage(request, (q_scale, k_scale, v_scale)))
+    return out, lse, residue
 
 
 _attention.register_fake(lambda q, k, v, *_: ops.new_outputs(q, v, output_type((q, k, v))))
@@ -69,11 +71,11 @@ def _note_types(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.types = list(map(type_of, inputs))
 
 
-def _backward(ctx: Any, upstream: torch.Tensor, _: torch.Tensor) -> tuple[Any, ...]:
+def _backward(ctx: Any, upstream: torch.Tensor, *_: torch.Tensor) -> tuple[Any, ...]:
     def refused(type_: Any) -> Any:
         return list(map(refused, type_)) if isinstance(type_, list) else type_ and _no_gradient(upstream, *type_)
 
-    return tuple(map(refused, ctx.types))
+    return tuple(map(refused, ctx.types[: len(ctx.needs_input_grad)]))  # PyTorch leaves out a default
 
 
 _attention.register_autograd(_backward, setup_context=_note_types)
@@ -94,7 +96,7 @@ def _as_tensor(name: str, scale: Scale, like: torch.Tensor) -> torch.Tensor | No
     return scale
 
 
-def attention(request: Request, scales: Sequence[Scale]) -> tuple[torch.Tensor, torch.Tensor]:
+def attention(request: Request, scales: Sequence[Scale]) -> Sequence[torch.Tensor]:
     inputs, options, lists, captured, integers, floats = request
     given = [_as_tensor(name, scale, inputs.q) for name, scale in zip("qkv", scales, strict=True)]
     tensors = (*inputs, *captured, *given)

@@ -71,7 +71,7 @@ def _convert(INDEX: Constant, t: Tensors, target: Value, n: Scalars, share: Shar
     work, total = tiles.locate(t, n, 0), share.heads * share.blocks
     rotation = _signed_hadamard(SIZE).to((t.q, t.k, t.v)[INDEX].dtype.element_ty) if SIZE > 1 else None
     # Pipelining the loads would leave room for fewer programs, and takes a fifth longer.
-    for place in tl.range(tl.program_id(0) - share.first, total, share.programs, num_stages=1):  # pyright: ignore[reportGeneralTypeIssues]
+    for place in tl.range(tiles.program(n.grid, 0) - share.first, total, share.programs, num_stages=1):  # pyright: ignore[reportGeneralTypeIssues]
         h, index = place % share.heads, place // share.heads  # heads often lie side by side in memory
         x = _load_block(INDEX, WIDTH, t, n, work, h, index * SCALED_ROWS, W)
         block = (work.b.to(tl.int64) * share.heads + h) * share.blocks + index
@@ -95,6 +95,6 @@ def quantise(t: Tensors, targets: Trio, n: Scalars, shares: Trio, W: Constant) -
     """
     for index in unrolled(3):
         if targets[index] is not None:
-            place = tl.program_id(0) - shares[index].first
+            place = tiles.program(n.grid, 0) - shares[index].first
             if (place >= 0) & (place < shares[index].programs):
                 _convert(index, t, targets[index], n, shares[index], W)
