@@ -11,7 +11,7 @@ from types import ModuleType
 import torch
 
 from attncc.cli import bench, problem
-from attncc.cli.compare import max_error, tolerance
+from attncc.cli.compare import epsilon_of, max_error, worst_row
 from attncc.cli.export import write_bundle
 from attncc.cli.problem import Problem, Size, UsageError
 from attncc.compiled import CompiledKernel
@@ -68,7 +68,7 @@ class _Input:
         return made
 
     def compile(self, made: Problem) -> CompiledKernel:
-        return made.kernel.compile(*made.args, arch=self.options.arch, **made.constants)
+        return made.kernel.compile(*made.args, arch=self.options.arch, grid=made.grid, **made.constants)
 
 
 def _stage(compiled: CompiledKernel, stage: str) -> tuple[str, bytes]:
@@ -138,12 +138,18 @@ def run(options: Namespace) -> int:
         else f"in the simulator, on {options.sms} {options.arch} SMs"
     )
     print(f"{source.path.name} ran {place}" + ("" if source.bare else f": {options.dtype}, {source.size}"))
-    expected = _unscheduled(source, device) if source.bare else problem.member(source.module, "reference")(made.inputs)
+    if source.bare:
+        expected, eager = _unscheduled(source, device), [None] * len(made.outputs)
+    else:
+        reference = problem.member(source.module, "reference")
+        expected, eager = reference(made.inputs), made.as_eager(reference)
     wrong = False
-    for index, (actual, reference) in enumerate(zip(made.outputs, expected, strict=True)):
-        error, limit = max_error(actual, reference), tolerance(actual, reference, made.types)
-        print(f"output {index}: max error {error:.3g}, limit {limit:.3g}: {'ok' if error <= limit else 'WRONG'}")
-        wrong |= error > limit
+    for index, (actual, exact, inexact) in enumerate(zip(made.outputs, expected, eager, strict=True)):
+        statistic = actual.ndim < made.outputs[0].ndim
+        worst = worst_row(actual, exact, epsilon_of(actual, made.types), 2, inexact, statistic)
+        verdict = "ok" if worst.is_right else "WRONG"
+        print(f"output {index}: max error {max_error(actual, exact):.3g}; {worst}: {verdict}")
+        wrong |= not worst.is_right
     return int(wrong)
 
 

@@ -19,6 +19,7 @@ from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attncc.cli import mods
+from attncc.cli.compare import InEagerPrecision
 from attncc.errors import AttnccError
 from attncc.kernel import Kernel, jit
 from attncc.tuning import Autotuned
@@ -71,6 +72,15 @@ class Problem:
         """Those that every result is taken to pass through: the first output's, and FP8 if an input has it."""
         given = [x.dtype for x in self.inputs.values() if torch.is_tensor(x) and x.is_floating_point()]
         return [self.outputs[0].dtype, *(dtype for dtype in given if dtype.itemsize == 1)]
+
+    def as_eager(self, reference: Callable[[dict[str, Any]], Sequence[torch.Tensor]]) -> list[torch.Tensor | None]:
+        """What eager PyTorch would give for each output in the kernel's types. Those of integers are exact."""
+        floats = [dtype for dtype in self.types if dtype.is_floating_point]
+        if not floats:
+            return [None] * len(self.outputs)
+        with InEagerPrecision(max(floats, key=lambda dtype: torch.finfo(dtype).eps), floats[0]):
+            pairs = zip(reference(self.inputs), self.outputs, strict=True)
+        return [x.to(own.dtype) if own.is_floating_point() else None for x, own in pairs]
 
     def launch(self, **options: Any) -> Any:
         return self.kernel[self.grid](*self.args, **self.constants, **options)

@@ -7,12 +7,14 @@ import contextlib
 
 import torch
 import triton.language as tl
-from support import assert_close, randn
+from support import assert_close, assert_statistic, randn
 
 import attncc
-from attncc.library import companions, kernels
+from attncc.library import companions, kernels, sequences
+from attncc.library.arguments import Numbers
 from attncc.library.mods.helpers import helpers_for
 from attncc.library.mods.record import record
+from attncc.library.ranges import Extents, bits_of
 from attncc.library.reference import everywhere, reference
 from attncc.library.unscheduled import unscheduled
 
@@ -37,22 +39,32 @@ def poisoned():
         torch.use_deterministic_algorithms(False)
 
 
+def relative_error(actual, expected):
+    return ((actual.double() - expected).norm() / expected.double().norm()).item()
+
+
+def references(q, k, v, **options):
+    """The exact output and LSE, and the output of eager attention in the type of the inputs."""
+    return *reference(q, k, v, **options), reference(q, k, v, dtype=q.dtype, **options)[0]
+
+
 def assert_attention(actual, expected, softcap=None):
-    """The LSE never passes through 16 bits, but the tanh instruction behind `softcap` is good to only 2^-11."""
-    assert [x.shape for x in actual] == [x.shape for x in expected]
-    assert_close(actual[0], expected[0])
-    assert_close(actual[1], expected[1], ulps=2**12 if softcap else 100)
+    """`expected` is from `references`. The tanh instruction behind `softcap` is good to only 2^-11."""
+    out, lse, eager = expected
+    assert [x.shape for x in actual] == [out.shape, lse.shape]
+    assert_close(actual[0], out, eager=eager)
+    assert_statistic(actual[1], lse, ulps=2**12 if softcap else 100)
 
 
 def check(q, k, v, splits=None, **options):
     with poisoned():
         actual = attncc.attention(q, k, v, splits=splits, return_lse=True, **options)
-    assert_attention(actual, reference(q, k, v, **options), options.get("softcap"))
+    assert_attention(actual, references(q, k, v, **options), options.get("softcap"))
     return actual
 
 
 def compilations():
-    owners = kernels.prefill, kernels.decode, companions.find_live_tiles, companions.order_work, companions.merge_splits
+    owners = kernels.prefill, kernels.decode, companions.find_live_tiles, sequences.order_work, companions.merge_splits
     return sum(len(kernel._variants) for kernel in owners)
 
 
@@ -65,16 +77,17 @@ def _apply(scores, tensors, layouts, numbers, score_mod: tl.constexpr, SIZE: tl.
 
 def noted(score_mod, device):
     tape = record(score_mod, None, device)
-    return tape.text, tape.tensors, (tuple(tape.integers), tuple(tape.floats))
+    return tape.text, tape.tensors, (tape.integers, tape.floats)
 
 
 def evaluated(score_mod, device, size=32, compare=True, note=noted):
     """A mod's value at each place of [1, 2, size, size], by its translation and by PyTorch."""
     scores = randn(1, 2, size, size, device=device, dtype=torch.float32)
     text, tensors, numbers = note(score_mod, scores.device)
-    helper = helpers_for(text, [(x.dtype, x.shape) for x in tensors]).score_mod
+    widths = Extents(1, 2, size, size).widths(bits_of(numbers[0]))
+    helper = helpers_for(text, [(x.dtype, x.shape) for x in tensors], widths).score_mod
     exact = scores.to(device if tensors else "cpu", torch.float64)  # on CUDA, PyTorch divides by multiplying
     expected = everywhere(score_mod, exact, 0, takes_score=True).to(device, torch.float64) if compare else None
     layouts = tuple(number for x in tensors for number in (*x.shape, *x.stride()))
-    _apply[(2, 1)](scores, tuple(x.to(device) for x in tensors), layouts, numbers, helper, size)
+    _apply[(2, 1)](scores, tuple(x.to(device) for x in tensors), layouts, Numbers.of(*numbers), helper, size)
     return scores, expected

@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from attncc.cli.compare import max_error
+from attncc.cli.compare import epsilon_of, worst_row
 from attncc.cli.problem import Size, from_inputs, load_module, make_inputs
 from attncc.frontend.importer import import_kernel
 from attncc.frontend.trace import specialise, trace
@@ -56,25 +56,29 @@ def box(tensor, rows):
     return TensorDescriptor.from_tensor(tensor, [1, rows, tensor.shape[-1]])
 
 
-def assert_close(actual, expected, narrowest=None, ulps=1.0):
-    """Within `ulps` of the largest value, in the narrowest type that the result has passed through.
+def assert_close(actual, expected, narrowest=None, ulps=1.0, eager=None, statistic=False):
+    """Each row is within `ulps` of its largest value, in the narrowest type that the result has passed through.
 
-    Rounding the output takes half of one, and rounding the weights can take as much again.
+    Rounding the output takes half of one, and rounding the weights can take as much again. Where there is a result
+    of `eager` PyTorch's, that sets each row's limit.
     """
-    largest = expected.double().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
-    epsilon = torch.finfo(narrowest or actual.dtype).eps if actual.is_floating_point() else 0
-    limit = ulps * epsilon * largest
-    assert max_error(actual, expected) <= limit
+    worst = worst_row(actual, expected, epsilon_of(actual, [narrowest or actual.dtype]), ulps, eager, statistic)
+    assert worst.is_right, worst
+
+
+def assert_statistic(actual, expected, ulps=100):
+    """For one number a row, such as the LSE, which never passes through 16 bits."""
+    assert_close(actual, expected, ulps=ulps, statistic=True)
 
 
 def assert_matches_reference(name, made):
-    first = made.outputs[0]
+    first, reference = made.outputs[0], example(name).reference
     narrowest = next((x.dtype for x in made.inputs.values() if getattr(x, "dtype", None) == E4M3), first.dtype)
-    for actual, expected in zip(made.outputs, example(name).reference(made.inputs), strict=True):
+    for actual, expected, eager in zip(made.outputs, reference(made.inputs), made.as_eager(reference), strict=True):
         if actual.ndim == first.ndim:
-            assert_close(actual, expected, narrowest)
-        else:  # row statistics never pass through 16 bits
-            assert_close(actual, expected, ulps=100)
+            assert_close(actual, expected, narrowest, eager=eager)
+        else:
+            assert_statistic(actual, expected)
 
 
 def imported(kernel, args, constants):

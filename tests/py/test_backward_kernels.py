@@ -82,7 +82,9 @@ def test_softmax_gradients_are_right(kernel, d, m, schedule, device):
     grid, args, constants, outputs, expected = softmax_problem(d, m, device)
     with attncc.simulation(sms=2, seed=d):
         said = remarks(kernel[grid](*args, **constants, schedule=Schedule(**schedule)))
-    for actual, exact in zip(outputs, expected, strict=True):
+    dq, *others = outputs
+    assert dq[:, 0].abs().max() < 1e-5  # with one key, it is a difference of equal float32 sums
+    for actual, exact in zip([dq[:, 1:], *others], [expected[0][:, 1:], *expected[1:]], strict=True):
         assert_close(actual, exact, torch.bfloat16)
     assert "tiles that the mask empties are skipped" in said
     assert (HANDED in said) == ("consumers" not in schedule)

@@ -11,22 +11,34 @@ import attncc
 
 HEADS, LENGTH, GRID = 2, 328, (3, 2)
 
-EXPECTED = {
-    "column_sums": "1 consumer(s) of 8 warps",
-    "stick_breaking": "depends on the order of the keys",
-    "counting_while": "treated as a `for` loop",
-    "block_pointers": "the producer prefetches this tile",
-    "paged_keys": "the producer prefetches this tile",
-    "misaligned_pointers": "this load is not prefetched",
-    "ragged_descriptors": "the descriptor is made on the host",
-    "strided_descriptors": "so pointers are used",
-    "branch_on_data": "the consumer issues this load itself",
-    "two_accumulators": "rescaling is optimistic",
-    "nested_loops": "rescaling is optimistic",
-    "waits_on_an_atomic": "may wait for another program",
-    "two_passes": "rescaling is optimistic",
-    "stores_in_the_loop": "rescaling is eager",
+KERNELS_BY_REMARK = {
+    "this matmul runs under the next step's vector work, and the consumers take turns": (
+        "two_score_matmuls keys_are_values three_matmuls_in_a_chain early_returns chosen_descriptor computed_operands "
+        "library_calls rotary_queries bucketed_distances"
+    ),
+    "2 consumer(s) of 4 warps": "unrolled branch_around_a_step skipping_while",
+    "1 consumer(s) of 8 warps": "column_sums thin_atomics adds_to_its_output",
+    "1 consumer(s) of 4 warps": "linear_attention keys_as_rows",
+    "tiles that the mask empties are skipped": "bounds_from_memory backwards several_tiles_a_program",
+    "the mask is applied only to tiles that it may cut": "block_list branch_on_scores",
+    "the mask is not index arithmetic alone": "loaded_masks",
+    "depends on the order of the keys": "stick_breaking",
+    "treated as a `for` loop": "counting_while",
+    "the producer prefetches this tile": "block_pointers paged_keys",
+    "this load is not prefetched": "misaligned_pointers",
+    "the descriptor is made on the host": "ragged_descriptors adds_through_a_descriptor",
+    "so pointers are used": "strided_descriptors",
+    "the consumer issues this load itself": "branch_on_data while_on_data",
+    "no matmul of a step can start before": "best_key",
+    "rescaling is optimistic": "two_accumulators nested_loops two_passes",
+    "rescaling is eager": "stores_in_the_loop",
+    "may wait for another program": "waits_on_an_atomic",
 }
+EXPECTED = {name: remark for remark, names in KERNELS_BY_REMARK.items() for name in names.split()}
+
+QUICK = """column_sums stick_breaking counting_while block_pointers paged_keys misaligned_pointers ragged_descriptors
+strided_descriptors branch_on_data two_accumulators nested_loops waits_on_an_atomic two_passes stores_in_the_loop
+thin_atomics loaded_masks"""
 
 
 def arguments(device):
@@ -37,7 +49,7 @@ def arguments(device):
     return (box(q, 128), box(k, 64), box(v, 64), box(o, 128), q, k, v, o_direct, aux, index, LENGTH), (o, o_direct, aux)
 
 
-@pytest.mark.parametrize("name", slow_unless([*EXPECTED, "thin_atomics", "loaded_masks"], KERNELS))
+@pytest.mark.parametrize("name", slow_unless(QUICK.split(), KERNELS))
 def test_kernel(name, any_device):
     device = any_device
     kernel = attncc.jit(KERNELS[name], strict=True)
@@ -48,7 +60,7 @@ def test_kernel(name, any_device):
     for actual, wanted in zip(outputs, expected, strict=True):
         assert_close(actual, wanted, torch.bfloat16)
     if arch_of(device) == "sm90":
-        assert EXPECTED.get(name, "") in remarks(compiled)
+        assert EXPECTED[name] in remarks(compiled)
         assert not compiled.report.serialised
 
 

@@ -113,3 +113,13 @@ def test_bench_writes_json(tmp_path):
     (case,) = json.loads((tmp_path / "result.json").read_text())["cases"]
     assert {*case["results"], *case["skipped"]} == {"attncc", "triton", "cudnn", "fa3"}
     assert case["results"]["attncc"]["burst"]["ms"] > 0
+
+
+def test_run_sees_an_error_in_small_rows(tmp_path, capsys):
+    """Under a causal mask the late rows are far smaller than the first."""
+    source = (ROOT / "examples" / "causal.py").read_text()
+    spoilt = source.replace("o = acc / l[:, None]", "o = acc / l[:, None] * tl.where(rows > 400, 1.06, 1.0)[:, None]")
+    assert spoilt != source
+    (file := tmp_path / "spoilt.py").write_text(spoilt)
+    assert main(["run", str(file), "--heads", "1", "--length", "512"]) == 1
+    assert re.search(r"output 0: .*worst row \[0, 0, [45]\d\d\].*WRONG", capsys.readouterr().out)

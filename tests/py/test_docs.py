@@ -17,7 +17,7 @@ from attncc.dialects import make_context
 from attncc.passes.pipeline import PASSES
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md")), ROOT / "tests" / "lit" / "README.md"]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md")), ROOT / "tests" / "lit" / "README.md"]
 SCRIPTS = {"README.md", "tutorial.md", "architecture.md", "extending.md", "bundles.md"}
 """Pages that have a test of their own. On others, only a block that starts with its imports stands alone."""
 

@@ -1,11 +1,14 @@
 """Values after every pass, and under every schedule."""
 
+import re
+
 import pytest
-from support import assert_matches_reference, imported, problem, slow_unless
+from support import arch_of, assert_matches_reference, imported, problem, remarks, slow_unless
 from xdsl.parser import Parser
 
 from attncc import Schedule
-from attncc.dialects import make_context
+from attncc.dialects import hw, make_context, pipe, tile
+from attncc.dialects.control import find
 from attncc.lowering import IMPORTED, Options, kernel_of, run_pipeline
 from attncc.passes.pipeline import pipeline
 from attncc.simulator.machine import simulate
@@ -35,21 +38,48 @@ def test_values_are_right_after_every_pass(name, arch):
     assert stages == [IMPORTED, *(step.name for step in pipeline(Schedule(), TARGETS[arch]))]
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        *({"softmax": mode} for mode in ("eager", "lazy")),
-        *({flag: False} for flag in ("interleave", "ping_pong", "persistent", "mask_ranges", "diagonal_first")),
-        {"consumers": 1},
-        {"stages": 1},
-        {"polynomial": 3},
-    ],
-    ids=str,
-)
-def test_every_schedule_is_right(change, any_device):
+def says(pattern):
+    return lambda compiled: bool(re.search(pattern, remarks(compiled)))
+
+
+def count(cls):
+    return lambda compiled: len(find(compiled._lowered.kernel, cls))
+
+
+def consumers(compiled):
+    return sum(map(pipe.is_consumer, pipe.roles_of(compiled._lowered.kernel)))
+
+
+def slots(compiled):
+    return sum(op.slots.value.data for op in find(compiled._lowered.kernel, hw.BufferOp))
+
+
+EFFECTS = [
+    ({"softmax": "eager"}, says("rescaling is (optimistic|lazy)")),
+    ({"softmax": "lazy"}, says("rescaling is optimistic")),
+    ({"interleave": False}, says("attn-(interleave|order)-matmuls")),
+    ({"ping_pong": False}, count(hw.AwaitTurnOp)),
+    ({"persistent": False}, count(tile.ClaimOp)),
+    ({"mask_ranges": False}, says("attn-drop-full-masks")),
+    ({"diagonal_first": False}, says("from last to first")),
+    ({"consumers": 1}, consumers),
+    ({"stages": 1}, slots),
+    ({"polynomial": 3}, lambda compiled: not says("3 in 8 of these exponentials")(compiled)),
+]
+"""Each change to the schedule, with a measure that it lowers."""
+
+AS_IT_IS_ON_SM100 = [{"softmax": "lazy"}, {"ping_pong": False}]
+
+
+@pytest.mark.parametrize(("change", "measure"), EFFECTS, ids=[str(change) for change, _ in EFFECTS])
+def test_every_schedule_takes_effect_and_is_right(change, measure, any_device):
     made = problem("causal", length=700, device=any_device)
-    made.launch(schedule=Schedule(**change))
+    changed = made.launch(schedule=Schedule(**change))
     assert_matches_reference("causal", made)
+    if arch_of(any_device) == "sm100" and change in AS_IT_IS_ON_SM100:
+        assert not measure(changed)
+    else:
+        assert measure(changed) < measure(problem("causal", length=60, device=any_device).launch())
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ from support import EXAMPLES, problem
 
 from attncc.dialects import hw, pipe, tmem
 from attncc.dialects.control import find
-from attncc.dialects.types import DescriptorType, ViewType, shape_of, size_in_bytes
+from attncc.dialects.types import DescriptorType, ViewType, element_bytes, shape_of, size_in_bytes
 from attncc.simulator.machine import parameter_values, simulate
 from attncc.simulator.settings import Settings
 
-DEPTH, COLUMNS, BOX_BYTES = 16, 8, 128
+DEPTH_BYTES, COLUMNS, BOX_BYTES = 32, 8, 128
 """What one instruction covers of a matmul's depth and of a box's rows, and the columns that make one event."""
 
 
@@ -51,8 +51,8 @@ def ir_events(event):
             return [(kind, column(op.view) + i) for i in range(0, tmem.columns_of(op.view), COLUMNS)]
         case tmem.MmaOp():
             a, target = column(op.a), column(op.target)
-            steps = range(op.depth // DEPTH)
-            return [("mma", target, a is not None and a + i * DEPTH // 2, bool(scalars[0] or i)) for i in steps]
+            steps = range(op.depth * element_bytes(op.b) // DEPTH_BYTES)
+            return [("mma", target, a is not None and a + i * DEPTH_BYTES // 4, bool(scalars[0] or i)) for i in steps]
     return []
 
 
@@ -81,8 +81,10 @@ def ptx_events(thread, instruction, barriers):
         return [("matmul wait", thread[operands[0]])]
     if opcode in ("bar.sync", "bar.arrive") and thread[operands[1]] == 256:
         return [(opcode[4:], thread[operands[0]])]
-    if access := re.match(r"tcgen05\.(ld|st)\.sync\.aligned\.32x32b\.x(\d+)", opcode):
-        return [(access[1], thread[operands[access[1] == "ld"]] + i) for i in range(0, int(access[2]), COLUMNS)]
+    if access := re.match(r"tcgen05\.(ld|st)\.sync\.aligned\.\d+x(\d+)b\.x(\d+)", opcode):
+        lane, start = divmod(thread[operands[access[1] == "ld"]], 1 << 16)
+        columns = int(access[2]) // 32 * int(access[3])  # an access of 16 lanes is repeated for the other 16
+        return [(access[1], start + i) for i in range(0, columns, COLUMNS) if lane == 0]
     if opcode.startswith("tcgen05.mma"):
         a = operands[1].startswith("[") and thread[operands[1]]
         return [("mma", thread[operands[0]], a, {0: False, 1: True}.get(thread[operands[4]]))]
