@@ -83,6 +83,21 @@ def test_rows_that_a_finite_bias_hides_are_uniform_and_have_gradients(fill, opti
         assert relative_error(actual[:, :, 5::7], expected[:, :, 5::7]) < 5e-3
 
 
+def test_huge_rows_have_gradients_through_a_mod_whose_slope_varies(device):
+    leaves, bias = qkv(100, device=device, heads=1), torch.zeros(100, device=device)
+    bias[5::7] = -1e30
+
+    def score_mod(score, b, h, i, j):
+        return 2 * score.tanh() + bias[i]
+
+    def plain(q, k, v):
+        return (2 * (q @ k.mT / 8).tanh() + bias[:, None]).softmax(-1) @ v
+
+    ours = with_gradients(lambda *x: attncc.attention(*x, score_mod=score_mod), leaves)
+    for actual, expected in zip(ours, with_gradients(plain, leaves, torch.float64), strict=True):
+        assert relative_error(actual[:, :, 5::7], expected[:, :, 5::7]) < 5e-3
+
+
 def test_splits_of_a_huge_row_are_weighed_by_their_keys(device):
     """The scores are all the same, and the splits have 256 and 44 keys."""
     q, k, v = qkv(1, 300, device)
@@ -96,6 +111,11 @@ def test_a_sink_beside_huge_scores_gets_its_gradient(device):
     ours = with_gradients(lambda *x: causal(*x[:3], sinks=x[3]), leaves)
     right = with_gradients(lambda *x: exact(*x[:3], sinks=x[3]), leaves, torch.float64)
     assert all(relative_error(ours[index], right[index]) < 1e-2 for index in (0, 3, 4))
+
+
+def test_a_huge_sink_beside_capped_scores_takes_all_the_weight(device):
+    leaves = [*qkv(150, 130, device, batch=2, heads=4, kv_heads=2), torch.full((4,), 1e7, device=device)]
+    assert not any(x.any() for x in with_gradients(lambda *x: causal(*x[:3], sinks=x[3], softcap=3.0), leaves))
 
 
 def magnitudes(seed, length, device):

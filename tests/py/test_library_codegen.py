@@ -91,6 +91,13 @@ def test_a_backward_step_does_not_spill(monkeypatch):
     assert not re.search(r"\b(STL|LDL)", "\n".join(loops))
 
 
+@pytest.mark.slow
+def test_a_capped_backward_pass_keeps_its_schedule(monkeypatch):
+    x = Q.clone().requires_grad_()
+    found = launches(lambda: attncc.attention(x, x, x, causal=True, softcap=50.0).sum().backward(), "sm90", monkeypatch)
+    assert [kernel.report.schedule for kernel, _, _ in found if kernel.report.specialised] == ["default", "default"]
+
+
 def usual_step(sass):
     """The instructions and the jumps of a step of the first main loop, if each forward jump is taken."""
     start = main_loops(sass)[0].splitlines()

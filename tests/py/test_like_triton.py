@@ -73,7 +73,9 @@ def test_integers_wrap(name, device):
 
 def test_a_negative_constant_is_emitted_as_an_unsigned_operand(device):
     text = WRAPPING["a product with a loaded number"]
-    assert "div.u32" in check_masked(masked(text), text, NEAR_THE_END, device).ptx
+    compiled = check_masked(masked(text), text, NEAR_THE_END, device)
+    assert "gl.to_tensor(-1).to(gl.uint32)" in compiled.gluon
+    assert compiled.ptx
 
 
 def test_a_launch_is_checked_against_the_limits_that_its_kernel_relies_on(device):

@@ -55,15 +55,18 @@ def prepare(
     # What comes back for a row with no key may well be NaN, since its LSE was -inf.
     has_keys, rest = natural != NEVER, tl.load(residue + given, rows < work.q_len, 0.0)
     delta, finite = tl.where(has_keys, delta, 0.0), tl.where(has_keys, natural, 0.0)
-    coarse = tl.max(tl.abs(finite)) >= (_COARSE_IN_FLOAT16 if o.dtype == tl.float16 else _COARSE)
 
     first, column = at.statistics_of(t, n, work, h)
     places = first + column + rows
     has_place = True if t.work is None else work.kv_len > 0  # tokens outside every sequence have none
-    tl.store(t.lse + places, tl.where(has_keys, tl.where(coarse, rest, natural) * LOG2_E, -NEVER), has_place)
+    fused = natural
+    if t.coarse is not None:
+        coarse = tl.max(tl.abs(finite)) >= (_COARSE_IN_FLOAT16 if o.dtype == tl.float16 else _COARSE)
+        tl.store(t.coarse + (first + column + work.first_row) // BLOCK, coarse, has_place)
+        tl.store(t.shift + places, finite, coarse & has_place)
+        fused = tl.where(coarse, rest, natural)
+    tl.store(t.lse + places, tl.where(has_keys, fused * LOG2_E, -NEVER), has_place)
     tl.store(t.delta + places, delta, has_place)
-    tl.store(t.coarse + (first + column + work.first_row) // BLOCK, coarse, has_place)
-    tl.store(t.shift + places, finite, coarse & has_place)
     if t.dq is not None:
         pointers, present = _rows_of(t.dq, n.dq, work, h, rows, T.head_dim)
         tl.store(pointers, 0.0, present)

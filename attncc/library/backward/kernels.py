@@ -32,10 +32,11 @@ def _kept(keep: Value, work: Work, whole: Value, place: Value, score_mod: Value,
 
 
 @helper
-def _less_shift(score: Value, shift: Value) -> Value:
+def _less_shift(score: Value, shifts: Value, coarse: Value) -> Value:
     """The score is rounded first, as in the forward pass, so that the largest of a row can cancel exactly."""
+    shift = tl.load(shifts, coarse, 0.0)
     exact = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=f,f,f", [score, shift], tl.float32, True, 1)
-    return tl.minimum(exact, 0.0)
+    return tl.minimum(exact, tl.where(coarse, 0.0, float("inf")))
 
 
 @helper
@@ -53,9 +54,15 @@ def _weights(s: Value, lse: Value, coarse: Value, shifts: Value, n: Scalars, pla
     if score_mod is not None:
         modded, factor = score_mod(score, *place)
         s, unit, slope = tl.broadcast_to(modded, s.shape), 1.0, slope * factor
-    if coarse:
-        s = _less_shift(s * unit, tl.load(shifts))
-    return tl.exp2(s * (tl.where(coarse, 1.0, unit) * LOG2_E) - lse), slope, score
+    slope *= tl.full([], 1.0, tl.float32)  # a tensor, even if it is constant
+    # Across a branch, a whole tile of slopes would have to stay in registers beside the scores.
+    if score_mod is not None and slope.numel == s.numel:
+        s, unit = _less_shift(s * unit, shifts, coarse), 1.0
+    else:
+        if coarse:
+            s = _less_shift(s * unit, shifts, True)
+        unit = tl.where(coarse, 1.0, unit)
+    return tl.exp2(s * (unit * LOG2_E) - lse), slope, score
 
 
 @helper

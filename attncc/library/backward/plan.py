@@ -36,6 +36,9 @@ _MOST_COLUMNS = 256
 
 _SCHEDULES = {"1": Schedule(), "2": Schedule(ctas=2)}
 
+_SMALL_CAP = 256
+"""Under such a soft cap only a sink can make an LSE large, and then every weight is 0."""
+
 
 class Needs(NamedTuple):
     """What a backward pass is asked for, besides the gradients of q, k and v."""
@@ -67,6 +70,8 @@ class Plan:
     key_order: Order | None
     search: Search | None
     transpose: Transposition | None
+    capped: bool
+    """Whether the scores are known to be too small for any block to be coarse."""
 
 
 def _like(x: Spec) -> Strides:
@@ -149,4 +154,5 @@ def plan_for(
     prepare = Launch.folded(companions.prepare, query_grid, plain, strides_for(out.shape, out.strides), of_queries)
     convert = Launch.folded(companions.convert, (cdiv(n.q_len, BLOCK), heads, batch), plain, n.dq, of_queries)
     last = (None, convert) if fused else (by_queries, None)
-    return Plan(prepare, query_grid, n.padded_len, by_keys, *last, query_order, key_order, search, transpose)
+    capped = derivatives.score_mod is None and options.softcap is not None and abs(options.softcap) <= _SMALL_CAP
+    return Plan(prepare, query_grid, n.padded_len, by_keys, *last, query_order, key_order, search, transpose, capped)

@@ -72,7 +72,7 @@ def stage(request: Request, results: Results, needs: Needs) -> tuple[Plan, Tenso
         lse=lse.new_empty(rows := (*q.shape[:2], plan.padded_len)),
         shift=lse.new_empty(rows),
         delta=lse.new_empty(rows),
-        coarse=lse.new_empty(*q.shape[:2], plan.padded_len // BLOCK, dtype=torch.int8),
+        coarse=None if plan.capped else lse.new_empty(*q.shape[:2], plan.padded_len // BLOCK, dtype=torch.int8),
         dq=lse.new_empty(q.shape) if plan.convert else None,
         kv_lengths=inputs.kv_lengths,
         work=plan.query_order and plan.query_order(inputs.q_offsets, inputs.kv_offsets),

@@ -64,7 +64,11 @@ def statistics_of(t: Tensors, n: Scalars, work: Work, h: Value) -> Value:
 @helper
 def is_coarse(t: Tensors, work: Work, head: Value, column: Value, row: Value) -> Value:
     """Whether a query lies in a block that has its LSEs in `t.shift`. A list may name a block past the end."""
-    return tl.load(t.coarse + (head >> _BLOCK_BITS) + ((column + row) >> _BLOCK_BITS), row < work.q_len, 0) != 0
+    coarse = False
+    if t.coarse is not None:
+        block = t.coarse + (head >> _BLOCK_BITS) + ((column + row) >> _BLOCK_BITS)
+        coarse = tl.load(block, row < work.q_len, 0) != 0
+    return coarse
 
 
 @helper
