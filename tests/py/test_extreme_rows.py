@@ -28,20 +28,31 @@ def exact(*inputs, **options):
     return reference(*inputs, causal=True, **options)[0]
 
 
+def assert_within_twice_sdpa(q, k, v, key, logit, others):
+    """In the rows that see `key`, which scores about `logit` where the rest score about `others`."""
+    q[..., 0], k[..., 0], k[:, :, key, 0] = 8, others, logit
+    right = with_gradients(exact, [q, k, v], torch.float64)
+    peer = with_gradients(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), [q, k, v])
+    for ours, theirs, value in zip(with_gradients(causal, [q, k, v]), peer, right, strict=True):
+        ours, theirs, value = (x[:, :, key:] for x in (ours, theirs, value))
+        assert relative_error(ours, value) <= 2 * relative_error(theirs, value)
+
+
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize(
     ("key", "logit", "others"), [(0, 18, 0), (0, 11, 0), (200, 14, 0), (130, 45, 25), (0, -85, -99)]
 )
 def test_gradients_beside_a_dominant_key(key, logit, others, dtype, any_device):
     """With `others` far from 0, every step looks at the scores. Otherwise the dominant key's tile is redone."""
-    q, k, v = qkv(400, device=any_device, heads=1, dtype=dtype)
-    q[..., 0], k[..., 0], k[:, :, key, 0] = 8, others, logit
-    right = with_gradients(exact, [q, k, v], torch.float64)
-    peer = with_gradients(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), [q, k, v])
-    for ours, theirs, value in zip(with_gradients(causal, [q, k, v]), peer, right, strict=True):
-        # In column 0, one sum of rounding errors is multiplied by 8 or more, so chance would decide the comparison.
-        ours, theirs, value = (x[..., key:, 1:] for x in (ours, theirs, value))
-        assert relative_error(ours, value) <= 2 * relative_error(theirs, value)
+    assert_within_twice_sdpa(*qkv(400, device=any_device, heads=2, dtype=dtype), key, logit, others)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("key", "logit"), [(0, 8), (200, 7)])
+def test_gradients_beside_a_key_that_almost_dominates(key, logit, dtype, device):
+    """Most of a head's error in dK is then one sum of roundings, for SDPA too. It takes many heads to compare them."""
+    assert_within_twice_sdpa(*qkv(400, device=device, heads=32, dtype=dtype), key, logit, others=0)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
