@@ -22,14 +22,14 @@ from attncc.simulator.settings import simulation
 
 if TYPE_CHECKING:
     from attncc import compat
-    from attncc.compiled import CompiledKernel
-    from attncc.kernel import Kernel, jit
+    from attncc.compat.huggingface import register_transformers
+    from attncc.driver.compiled import CompiledKernel
+    from attncc.driver.kernel import Kernel, jit
+    from attncc.driver.report import Report
+    from attncc.driver.tuning import autotune
     from attncc.library.api import LiveTiles, attention, live_tiles, packed_attention
     from attncc.library.context_parallel import context_parallel_attention
-    from attncc.library.huggingface import register_transformers
-    from attncc.report import Report
     from attncc.runtime.bundle import Bundle, load
-    from attncc.tuning import autotune
 
 __all__ = [
     "AttnccError",
@@ -63,11 +63,12 @@ __all__ = [
 ]
 
 # Imported on first use, since `attncc-opt` needs no PyTorch or Triton, and `load` no Triton or xDSL.
-_MODULES = {"CompiledKernel": "compiled", "Kernel": "kernel", "jit": "kernel", "Report": "report", "autotune": "tuning"}
+_MODULES = {"CompiledKernel": "driver.compiled", "Report": "driver.report", "autotune": "driver.tuning"}
+_MODULES |= dict.fromkeys(("Kernel", "jit"), "driver.kernel")
 _MODULES |= dict.fromkeys(("LiveTiles", "attention", "live_tiles", "packed_attention"), "library.api")
 _MODULES |= dict.fromkeys(("Bundle", "load"), "runtime.bundle")
 _MODULES |= {"context_parallel_attention": "library.context_parallel"}
-_MODULES |= {"register_transformers": "library.huggingface", "compat": "compat"}
+_MODULES |= {"register_transformers": "compat.huggingface", "compat": "compat"}
 
 
 def __getattr__(name: str) -> Any:

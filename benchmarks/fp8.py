@@ -11,11 +11,11 @@ import torch
 from harness import Measure, main, time_race
 
 import attncc
-from attncc.library import forward
 from attncc.library.api import band_of, make_request
-from attncc.library.fp8.run import stage
+from attncc.library.planning.request import Inputs
 from attncc.library.reference import reference
-from attncc.library.request import Inputs
+from attncc.library.running import forward
+from attncc.library.running.fp8 import stage
 
 DEVICE, E4M3 = "cuda", torch.float8_e4m3fn
 BATCH, HEADS, LENGTH, DIM, BLOCK = 2, 32, 8192, 128, 128

@@ -8,7 +8,7 @@ import triton.language as tl
 from variants import example
 
 from attncc.cli.problem import Size, from_inputs, make_inputs
-from attncc.modelling import model
+from attncc.driver.modelling import model
 
 NAMES = ("causal", "full", "max_logit", "sigmoid", "window_softcap", "bias")
 LENGTH, HEADS_PER_SM = 4096, 1

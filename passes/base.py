@@ -14,7 +14,7 @@ from attncc.dialects.pipe import RoleOp, roles_of
 from attncc.dialects.syntax import source_line
 from attncc.dialects.tile import KernelOp
 from attncc.errors import CompileError, SourceLine
-from attncc.passes.tidy import tidy
+from attncc.passes.canonical.tidy import tidy
 
 
 @dataclass(frozen=True)

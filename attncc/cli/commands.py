@@ -14,10 +14,10 @@ from attncc.cli import bench, problem
 from attncc.cli.compare import epsilon_of, max_error, worst_row
 from attncc.cli.export import write_bundle
 from attncc.cli.problem import Problem, Size, UsageError
-from attncc.compiled import CompiledKernel
-from attncc.kernel import target_for
-from attncc.lowering import kernel_of
-from attncc.modelling import model
+from attncc.driver.compiled import CompiledKernel
+from attncc.driver.kernel import target_for
+from attncc.driver.lowering import kernel_of
+from attncc.driver.modelling import model
 from attncc.runtime.bundle import Bundle
 from attncc.runtime.files import write_whole
 from attncc.schedule import Schedule

@@ -5,9 +5,9 @@ from typing import Any
 
 import triton
 
-from attncc.compiled import CompiledKernel
+from attncc.driver.compiled import CompiledKernel
+from attncc.driver.kernel import Call
 from attncc.emitter.backend import scalar_kind
-from attncc.kernel import Call
 from attncc.runtime import manifest
 from attncc.runtime.manifest import Argument, Manifest
 

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
+from attncc.driver.kernel import jit
 from attncc.errors import LaunchError, ModError
-from attncc.kernel import jit
-from attncc.library import api, forward
-from attncc.library.kernels import prefill
+from attncc.library import api
+from attncc.library.kernels.attention import prefill
 from attncc.library.mods.record import explain_error
-from attncc.library.plan import DECODE_ROWS
+from attncc.library.planning.forward import DECODE_ROWS
+from attncc.library.planning.request import Inputs
 from attncc.library.reference import reference
-from attncc.library.request import Inputs
+from attncc.library.running import forward
 
 _MODS = ("score_mod", "mask_mod")
 _OPTIONS = dict(causal=False, window=None, sinks=None, scale=None, softcap=None, score_mod=None, mask_mod=None)

@@ -20,9 +20,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attncc.cli import mods
 from attncc.cli.compare import InEagerPrecision
+from attncc.driver.kernel import Kernel, jit
+from attncc.driver.tuning import Autotuned
 from attncc.errors import AttnccError
-from attncc.kernel import Kernel, jit
-from attncc.tuning import Autotuned
 
 DTYPES = {
     **{"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64},

@@ -8,7 +8,7 @@ import torch
 
 from attncc.errors import LaunchError
 from attncc.library.api import attend, check_ranks, packed_inputs
-from attncc.library.request import LONGEST, Inputs, refuse
+from attncc.library.planning.request import LONGEST, Inputs, refuse
 
 _LAYOUT = "[batch, length, heads, dim]"
 

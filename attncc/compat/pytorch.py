@@ -7,10 +7,10 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from attncc.errors import LaunchError
-from attncc.library import dense
 from attncc.library.api import LiveTiles, attend, check_ranks
+from attncc.library.mods import dense
 from attncc.library.mods.tape import MaskMod, ScoreMod
-from attncc.library.request import BLOCK, Inputs, refuse
+from attncc.library.planning.request import BLOCK, Inputs, refuse
 
 
 def _check_heads(query: torch.Tensor, key: torch.Tensor, enable_gqa: bool) -> None:

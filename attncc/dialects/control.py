@@ -1,4 +1,4 @@
-"""One view of `scf.for`, `scf.while` and `scf.if`: values flow through joins, and scalars steer."""
+"""One view of `scf.for`, `scf.while` and `scf.if`: values flow through variables, and scalars steer."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -73,7 +73,7 @@ def remove_operand(op: Operation, index: int) -> None:
 
 
 @dataclass(frozen=True)
-class Join:
+class Variable:
     """A variable of a loop or a branch: whichever port is reached gives its operand to the targets.
 
     A `for` has two ports, the initial value and the yield, and two targets, the argument and the result.
@@ -86,6 +86,40 @@ class Join:
     def sources(self) -> list[SSAValue]:
         return [op.operands[index] for op, index in self.ports]
 
+    @property
+    def value(self) -> SSAValue:
+        """What stands for the variable: the argument of a loop's body, or the result of a branch."""
+        return self.targets[0]
+
+    @property
+    def op(self) -> Operation:
+        """The loop or the branch."""
+        return defining_op(self.value)
+
+    @property
+    def initial(self) -> SSAValue:
+        """In a loop, what the variable starts as."""
+        return self.sources[0]
+
+    @property
+    def argument(self) -> SSAValue:
+        """In a loop, what the variable is when a step starts."""
+        assert isinstance(self.value, BlockArgument)
+        return self.value
+
+    @property
+    def yielded(self) -> SSAValue:
+        """In a loop, what the variable is when a step ends."""
+        return self.sources[-1]
+
+    @property
+    def result(self) -> SSAValue:
+        """What the variable is after the loop or the branch."""
+        return self.targets[-1]
+
+    def set_yielded(self, value: SSAValue) -> None:
+        self.set_sources([self.initial, value])
+
     def set_sources(self, values: Sequence[SSAValue]) -> None:
         for (op, index), value in zip(self.ports, values, strict=True):
             op.operands[index] = value
@@ -95,7 +129,7 @@ class Join:
             retype(target, type_)
 
     def remove(self) -> None:
-        """Only dead code may still use the targets. Later joins of the same op move down one place."""
+        """Only dead code may still use the targets. Later variables of the same op move down one place."""
         for op, index in self.ports:
             remove_operand(op, index)
         for target in self.targets:
@@ -108,29 +142,29 @@ class Join:
                     result.index = index
 
 
-def _outgoing(op: Control, index: int) -> Join:
-    """The join that gives result `index`."""
+def _outgoing(op: Control, index: int) -> Variable:
+    """The variable that gives result `index`."""
     result = op.results[index]
     if isinstance(op, scf.ForOp):
-        return Join(((op, 3 + index), (terminator(op.body.block), index)), (op.body.block.args[1 + index], result))
+        return Variable(((op, 3 + index), (terminator(op.body.block), index)), (op.body.block.args[1 + index], result))
     if isinstance(op, scf.IfOp):
-        return Join(tuple((terminator(region.block), index) for region in op.regions), (result,))
-    return Join(((terminator(op.before_region.block), 1 + index),), (op.after_region.block.args[index], result))
+        return Variable(tuple((terminator(region.block), index) for region in op.regions), (result,))
+    return Variable(((terminator(op.before_region.block), 1 + index),), (op.after_region.block.args[index], result))
 
 
-def _incoming(op: scf.WhileOp, index: int) -> Join:
-    return Join(((op, index), (terminator(op.after_region.block), index)), (op.before_region.block.args[index],))
+def _incoming(op: scf.WhileOp, index: int) -> Variable:
+    return Variable(((op, index), (terminator(op.after_region.block), index)), (op.before_region.block.args[index],))
 
 
-def joins(op: Operation) -> list[Join]:
+def variables_of(op: Operation) -> list[Variable]:
     if not isinstance(op, Control):
         return []
     incoming = [_incoming(op, i) for i in range(len(op.operands))] if isinstance(op, scf.WhileOp) else []
     return incoming + [_outgoing(op, index) for index in range(len(op.results))]
 
 
-def join_of(value: SSAValue) -> Join | None:
-    """The join that has `value` as a target."""
+def variable_of(value: SSAValue) -> Variable | None:
+    """The variable that has `value` as a target."""
     op = defining_op(value)
     if not isinstance(op, Control):
         return None
@@ -143,15 +177,19 @@ def join_of(value: SSAValue) -> Join | None:
     return _outgoing(op, value.index)
 
 
-def join_fed_by(use: Use) -> Join | None:
-    """The join that has `use` as a port."""
+def variable_fed_by(use: Use) -> Variable | None:
+    """The variable that has `use` as a port."""
     op = use.operation
     owner = op.parent_op() if isinstance(op, scf.YieldOp | scf.ConditionOp) else op
-    return next((join for join in joins(owner) if (op, use.index) in join.ports), None) if owner else None
+    return (
+        next((variable for variable in variables_of(owner) if (op, use.index) in variable.ports), None)
+        if owner
+        else None
+    )
 
 
-def add_variable(op: Control, value: SSAValue, name: str | None = None) -> Join:
-    """Carry one more value through `op`, unchanged until the caller sets the sources. Returns the result's join."""
+def add_variable(op: Control, value: SSAValue, name: str | None = None) -> Variable:
+    """Carry one more value through `op`, unchanged until the caller sets the sources. Returns the result's variable."""
 
     def append(user: Operation, operand: SSAValue) -> None:
         user.operands = [*user.operands, operand]

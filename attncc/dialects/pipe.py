@@ -1,4 +1,4 @@
-"""The `pipe` dialect: roles that run side by side, and the typed channels that join them."""
+"""The `pipe` dialect: roles that run side by side, and the typed channels between them."""
 
 from xdsl.dialects.builtin import IntegerAttr, StringAttr, TensorType, UnitAttr, i1, i32
 from xdsl.ir import Dialect, Operation, SSAValue
@@ -14,6 +14,7 @@ from xdsl.irdl import (
 )
 from xdsl.traits import HasParent, MemoryReadEffect, NoTerminator, Pure
 
+from attncc.dialects.control import variable_of
 from attncc.dialects.syntax import Op, require
 from attncc.dialects.tile import KernelOp, has_part, verify_box
 from attncc.dialects.types import ChannelType, DescriptorType, SlotType, element_of, pointee_of, shape_of, size_in_bytes
@@ -271,6 +272,14 @@ class GetOp(Op):
 
     def verify_(self) -> None:
         verify_same_tile(self.channel, self.result)
+
+
+def channel_of(slot: SSAValue) -> SSAValue:
+    """The channel from which a slot was got, through any loops and branches."""
+    while variable := variable_of(slot):
+        slot = variable.sources[0]
+    assert isinstance(slot.owner, GetOp)
+    return slot.owner.channel
 
 
 @irdl_op_definition

@@ -359,10 +359,10 @@ class PieceOp(RearrangeOp):
 
 
 @irdl_op_definition
-class JoinOp(Op):
+class ConcatOp(Op):
     """Lay equal matrices side by side. Their number is a power of 2."""
 
-    name = "tile.join"
+    name = "tile.concat"
     pieces = var_operand_def(TensorType)
     result = result_def(TensorType)
     traits = traits_def(Pure())
@@ -458,7 +458,10 @@ class MatmulOp(Op):
 
 @irdl_op_definition
 class DotOp(MatmulOp):
+    """`chain` is the number of the chain to which `attn-chain-matmuls` has given it."""
+
     name = "tile.dot"
+    chain = opt_prop_def(IntegerAttr)
     traits = traits_def(Pure())
 
 
@@ -603,7 +606,7 @@ Tile = Dialect(
     [
         *(KernelOp, ConstantOp, AssumeOp, ProgramIdOp, NumProgramsOp, ClaimOp, RangeOp),
         *(MapOp, LibdeviceOp, AssemblyOp),
-        *(BroadcastOp, ExpandOp, ReshapeOp, PermuteOp, PieceOp, JoinOp, ReduceOp, CombineOp, CombinedOp, DotOp),
+        *(BroadcastOp, ExpandOp, ReshapeOp, PermuteOp, PieceOp, ConcatOp, ReduceOp, CombineOp, CombinedOp, DotOp),
         *(LoadOp, StoreOp, AtomicOp, SyncOp, AssertOp, DescribeOp, LoadBoxOp, StoreBoxOp),
     ],
     [PointerType, DescriptorType],

@@ -16,9 +16,6 @@ from attncc.dialects.types import BarriersType, SlotType, TensorMemoryType, Type
 LANES = 128
 """Rows of tensor memory. A thread of a warpgroup reaches one."""
 
-CHAIN = "tmem.chain"
-"""An attribute of a matmul: the number of the chain to which `attn-chain-matmuls` has given it."""
-
 
 def columns_of(tile: Typed) -> int:
     """The 32-bit columns that a tile takes."""

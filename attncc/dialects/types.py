@@ -145,6 +145,10 @@ def tile_of(thing: Typed) -> TensorType:
     return tensor(element_of(thing), shape_of(thing))
 
 
+def is_slot(value: SSAValue) -> bool:
+    return isinstance(value.type, SlotType)
+
+
 def is_tile(value: SSAValue) -> bool:
     """Whether the value is a tile in registers."""
     return isinstance(value.type, TensorType)

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import i1
 from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import attn, cluster, hw, pipe, tile, tmem
-from attncc.dialects.control import defining_op, inputs_of, join_of, joins, terminator
+from attncc.dialects.control import defining_op, inputs_of, terminator, variable_of, variables_of
 from attncc.dialects.functions import unwrapped
 from attncc.dialects.layout import ConvertOp, RepackOp
 from attncc.dialects.syntax import from_attribute
@@ -73,7 +73,7 @@ def _loop_body(f: Function, block: Block, name: str) -> Sequence[SSAValue]:
 
 
 def _for(f: Function, op: scf.ForOp) -> None:
-    block, names = op.body.block, [f.declare(*join.targets) for join in joins(op)]
+    block, names = op.body.block, [f.declare(*variable.targets) for variable in variables_of(op)]
     _move(f, names, op.iter_args)
     with f.block(f"for {f.declare(block.args[0])} in range({f.listed(op.operands[:3])}):"):
         _move(f, names, _loop_body(f, block, "step"))
@@ -178,7 +178,7 @@ def _tile(f: Function, op: Operation) -> str | None:
             return laid_out(f"{f[op.source]}.permute({list(from_attribute(op.order))})")
         case tile.PieceOp():
             return laid_out(_piece(f, op))
-        case tile.JoinOp():
+        case tile.ConcatOp():
             return laid_out(_join([f[piece] for piece in op.pieces], shape))
         case RepackOp():
             return laid_out(
@@ -237,7 +237,7 @@ def _as_box(f: Function, slot: SSAValue, descriptor: SSAValue) -> str:
 
 def _hintable(f: Function, value: SSAValue) -> str:
     """Triton hangs a hint on the op that defines a value. A loop or a branch defines several, so those get a copy."""
-    if join_of(value) is None:
+    if variable_of(value) is None:
         return f[value]
     code, register = ("mov.b16 $0, $1;", "h") if element_of(value) == i1 else ("mov.b64 $0, $1;", "l")
     bits = "gl.int16" if element_of(value) == i1 else "gl.int64"

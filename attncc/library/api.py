@@ -7,11 +7,10 @@ from typing import Any, Literal
 import torch
 
 from attncc.errors import LaunchError, ModError
-from attncc.library import ops
-from attncc.library.fp8 import ops as fp8
 from attncc.library.mods.record import explain_error, mask_facts, record
 from attncc.library.mods.tape import MaskMod, ScoreMod
-from attncc.library.request import BLOCK, Inputs, Options, Request
+from attncc.library.planning.request import BLOCK, Inputs, Options, Request
+from attncc.library.torch_ops import fp8_ops, ops
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +90,7 @@ def attention(
     splits = None if splits is None else _whole("splits", splits, 1)
     inputs = Inputs(q, k, v, sinks, kv_lengths, page_table)
     scales = (q_scale, k_scale, v_scale)
-    band, fp8_scales = band_of(causal, window), scales if fp8.is_wanted(precision, inputs, scales) else None
+    band, fp8_scales = band_of(causal, window), scales if fp8_ops.is_wanted(precision, inputs, scales) else None
     out, lse = attend(inputs, band, scale, softcap, score_mod, mask_mod, splits, deterministic, fp8_scales)
     return (out, lse) if return_lse else out
 
@@ -194,7 +193,7 @@ def attend(
     mask_mod: MaskMod | LiveTiles | None,
     splits: int | None = None,
     deterministic: bool = False,
-    fp8_scales: tuple[fp8.Scale, ...] | None = None,
+    fp8_scales: tuple[fp8_ops.Scale, ...] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if deterministic not in (False, True):
         raise LaunchError(f"`deterministic` must be True or False, not {deterministic!r}")
@@ -203,7 +202,7 @@ def attend(
         if fp8_scales is None:
             out, lse, _ = ops.attention(request, bool(deterministic))
         else:
-            out, lse, _ = fp8.attention(request, fp8_scales)
+            out, lse, _ = fp8_ops.attention(request, fp8_scales)
         return out, lse
     except ModError as error:
         mask = mask_mod.mask_mod if isinstance(mask_mod, LiveTiles) else mask_mod

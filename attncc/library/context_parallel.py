@@ -14,11 +14,11 @@ import torch.distributed as dist
 
 from attncc.errors import LaunchError
 from attncc.library.api import band_of, check_ranks, make_request
-from attncc.library.backward.autograd import gradients
-from attncc.library.backward.run import Results
-from attncc.library.forward import forward
 from attncc.library.mods.tape import MaskMod, ScoreMod
-from attncc.library.request import Inputs, Outputs, Request, require
+from attncc.library.planning.request import Inputs, Outputs, Request, require
+from attncc.library.running.backward import Results
+from attncc.library.running.forward import forward
+from attncc.library.torch_ops.autograd import gradients
 
 Tensors = Sequence[torch.Tensor]
 

@@ -124,7 +124,7 @@ def compute(op: Operation, args: Arrays) -> Arrays:
         case tile.PieceOp():
             start = op.index.value.data * shape_of(result)[-1]
             return [args[0][..., start : start + shape_of(result)[-1]]]
-        case tile.JoinOp():
+        case tile.ConcatOp():
             return [np.concatenate(args, -1)]
         case RepackOp():
             matrix = np.moveaxis(args[0], op.axis.value.data, 1)

@@ -7,7 +7,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import tile
-from attncc.dialects.control import Join, Loop, defining_op, join_fed_by, join_of, users
+from attncc.dialects.control import Loop, Variable, users, variable_fed_by, variable_of
 from attncc.dialects.types import shape_of
 from attncc.passes.analysis.match import either_order, number
 
@@ -18,7 +18,7 @@ class Accumulator:
 
     values: list[SSAValue] = field(default_factory=list)
     dots: list[tile.DotOp] = field(default_factory=list)
-    joins: list[Join] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
     finals: list[SSAValue] = field(default_factory=list)
     """The values that are read. Only one is reached on any path."""
     resident: bool = True
@@ -26,7 +26,7 @@ class Accumulator:
 
     @property
     def carried(self) -> bool:
-        return any(isinstance(defining_op(join.targets[0]), Loop) for join in self.joins)
+        return any(isinstance(variable.op, Loop) for variable in self.variables)
 
     @property
     def rescaled(self) -> bool:
@@ -41,13 +41,15 @@ def scaled(dot: tile.DotOp) -> tuple[SSAValue, SSAValue | None]:
     return dot.accumulator, None
 
 
-def _successors(value: SSAValue, seen: frozenset[Join] = frozenset()) -> Iterator[SSAValue | None]:
+def _successors(value: SSAValue, seen: frozenset[Variable] = frozenset()) -> Iterator[SSAValue | None]:
     """For each use, the value in which the accumulator goes on to another matmul, or None if the use reads it."""
     for use in value.uses:
-        op, join = use.operation, join_fed_by(use)
-        if join:
-            onward = join not in seen and any(x for y in join.targets for x in _successors(y, seen | {join}))
-            yield join.targets[0] if onward else None
+        op, variable = use.operation, variable_fed_by(use)
+        if variable:
+            onward = variable not in seen and any(
+                x for y in variable.targets for x in _successors(y, seen | {variable})
+            )
+            yield variable.value if onward else None
         elif isinstance(op, tile.DotOp):
             yield op.result if use.index == 2 else None
         else:
@@ -71,17 +73,17 @@ def _follow(dot: tile.DotOp) -> Accumulator:
     while work:
         if (value := work.pop()) in found.values or number(value) == 0:
             continue
-        join, owner = join_of(value), value.owner
-        if not join and not isinstance(owner, tile.DotOp):
+        variable, owner = variable_of(value), value.owner
+        if not variable and not isinstance(owner, tile.DotOp):
             found.resident = False
             continue
         found.values.append(value)
         if isinstance(owner, tile.DotOp):
             found.dots.append(owner)
             work.append(scaled(owner)[0])
-        elif join and join not in found.joins:
-            found.joins.append(join)
-            work += [*join.sources, *join.targets]
+        elif variable and variable not in found.variables:
+            found.variables.append(variable)
+            work += [*variable.sources, *variable.targets]
         following = list(_successors(value))
         work += filter(None, following)
         block = owner if isinstance(owner, Block) else owner.parent
@@ -91,7 +93,7 @@ def _follow(dot: tile.DotOp) -> Accumulator:
             found.resident &= bool(following)
         elif not all(following) or not _runs_once(users(value), block):
             found.resident = False
-    places = [(join.ports[0][0], defining_op(join.targets[0])) for join in found.joins]
+    places = [(variable.ports[0][0], variable.op) for variable in found.variables]
     found.resident &= len(set(places)) == len(places) and (found.carried or not found.rescaled)
     return found
 

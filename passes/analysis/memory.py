@@ -8,7 +8,7 @@ from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from attncc.dialects import tile
-from attncc.dialects.control import ancestors, defining_op, find, join_of
+from attncc.dialects.control import ancestors, defining_op, find, variable_of
 from attncc.dialects.functions import unwrapped
 from attncc.dialects.types import (
     DescriptorType,
@@ -39,11 +39,13 @@ def arguments_behind(address: SSAValue) -> frozenset[int]:
     seen, work = {address}, [address]
     while work:
         value = work.pop()
-        op, join = defining_op(value), join_of(value)
+        op, variable = defining_op(value), variable_of(value)
         if isinstance(op, tile.KernelOp) and isinstance(value, BlockArgument):
             found.add(op.source(value)[1])
             continue
-        sources = join.sources if join else [] if isinstance(op, Load) else list(filter(_is_address, op.operands))
+        sources = (
+            variable.sources if variable else [] if isinstance(op, Load) else list(filter(_is_address, op.operands))
+        )
         if not sources:
             found.add(ANYWHERE)
         work += [source for source in sources if source not in seen]

@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
-from attncc.dialects.control import Join, Loop, defined_in
+from attncc.dialects.control import Loop, Variable, defined_in
 from attncc.dialects.functions import WRAPPING
 from attncc.dialects.types import is_integer
 from attncc.passes.analysis.match import either_order, kind_of, number, per_row
@@ -38,7 +38,7 @@ def increment_of(argument: SSAValue, yielded: SSAValue, loop: Loop) -> SSAValue 
 class Sum:
     """A variable that each step multiplies by a factor per row, if there is one, and then adds to."""
 
-    join: Join
+    variable: Variable
     factor: SSAValue | None
     terms: tuple[SSAValue, ...]
     products: tuple[tile.DotOp, ...]
@@ -49,13 +49,13 @@ class Sum:
         return [*self.terms, *(operand for dot in self.products for operand in (dot.a, dot.b))]
 
 
-def as_sum(join: Join) -> Sum | None:
+def as_sum(variable: Variable) -> Sum | None:
     """Describe a variable of a `for` loop as a sum, if the loop uses it for nothing else."""
-    value, yielded = join.targets[0], join.sources[1]
+    value, yielded = variable.argument, variable.yielded
     factor, terms, products = None, [], []
     while (use := value.get_unique_use()) is not None and value is not yielded:
         op = use.operation
-        if op.parent is not join.targets[0].owner or len(op.results) != 1 or op.results[0].type != value.type:
+        if op.parent is not variable.argument.owner or len(op.results) != 1 or op.results[0].type != value.type:
             return None
         added = [other for own, other in either_order(op.results[0], "add", WRAPPING["add"]) if own is value]
         scaled = [other for own, other in either_order(op.results[0], "mul") if own is value]
@@ -63,9 +63,9 @@ def as_sum(join: Join) -> Sum | None:
             products.append(op)
         elif added:
             terms += added
-        elif scaled and value is join.targets[0]:
+        elif scaled and value is variable.argument:
             factor = per_row(scaled[0])
         else:
             return None
         value = op.results[0]
-    return Sum(join, factor, tuple(terms), tuple(products)) if value is yielded and value.has_one_use() else None
+    return Sum(variable, factor, tuple(terms), tuple(products)) if value is yielded and value.has_one_use() else None

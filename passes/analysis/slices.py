@@ -9,7 +9,15 @@ from xdsl.traits import IsTerminator, MemoryReadEffect, Pure
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
-from attncc.dialects.control import Control, ancestors, defining_op, join_fed_by, join_of, joins, steering
+from attncc.dialects.control import (
+    Control,
+    ancestors,
+    defining_op,
+    steering,
+    variable_fed_by,
+    variable_of,
+    variables_of,
+)
 from attncc.dialects.pipe import RoleOp
 
 
@@ -51,8 +59,8 @@ def needed_by(roots: Iterable[Operation | SSAValue]) -> tuple[set[Operation], se
         elif item not in values:
             values.add(item)
             work.append(defining_op(item))
-            if join := join_of(item):
-                work += join.sources
+            if variable := variable_of(item):
+                work += variable.sources
     return ops, values
 
 
@@ -71,10 +79,10 @@ def dependents(
             owner = op.parent_op() if isinstance(op, scf.YieldOp | scf.ConditionOp) else op
             if owner is None or (within is not None and within not in ancestors(owner)):
                 continue
-            if join := join_fed_by(use):
-                reached = list(join.targets)
+            if variable := variable_fed_by(use):
+                reached = list(variable.targets)
             elif isinstance(owner, Control):
-                reached = [target for join in joins(owner) for target in join.targets]
+                reached = [target for variable in variables_of(owner) for target in variable.targets]
                 reached += owner.body.block.args[:1] if isinstance(owner, scf.ForOp) else ()
             else:
                 reached = list(owner.results)

@@ -6,7 +6,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import pipe, tile
-from attncc.dialects.control import Control, ancestors, inputs_of, joins
+from attncc.dialects.control import Control, ancestors, inputs_of, variables_of
 from attncc.passes.analysis.memory import Load
 from attncc.passes.analysis.slices import needed_by
 
@@ -19,7 +19,7 @@ def varying(root: Operation, seeds: Iterable[SSAValue]) -> set[SSAValue]:
     found = set(seeds)
     for op in root.walk():
         if isinstance(op, Control):
-            found.update(target for join in joins(op) for target in join.targets)
+            found.update(target for variable in variables_of(op) for target in variable.targets)
         elif op is not root and (isinstance(op, tile.AtomicOp) or not found.isdisjoint(inputs_of(op))):
             found.update(op.results)
     return found

@@ -1,0 +1,121 @@
+"""attncc as an attention implementation of Hugging Face transformers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from attncc.errors import LaunchError
+from attncc.library.api import LiveTiles, attend, band_of, live_tiles
+from attncc.library.mods import dense
+from attncc.library.mods.record import mask_facts, record
+from attncc.library.mods.tape import MaskMod
+from attncc.library.planning.forward import DECODE_ROWS
+from attncc.library.planning.request import Inputs, refuse
+
+_UNSUPPORTED = ("indices", "block_indices", "head_mask", "cache")
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """What a model hands from its mask function to its layers. `generate` takes it for a 4-D mask that is ready."""
+
+    mask_mod: MaskMod | LiveTiles
+    shape: tuple[int, int, int, int]
+    ndim: int = 4
+
+
+def _for_whole_batch(attention_mask: torch.Tensor, batch_size: int) -> torch.Tensor:
+    """As booleans. One row serves every batch entry."""
+    if attention_mask.ndim != 2 or attention_mask.shape[0] not in (1, batch_size):
+        shape = list(attention_mask.shape)
+        raise LaunchError(f"`attention_mask` must have one row, or one for each of {batch_size}, not the shape {shape}")
+    if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # a copy whose changes are counted, so that the layers can share a search
+            return attention_mask.to(torch.bool, copy=True).expand(batch_size, -1)
+    return attention_mask.bool().expand(batch_size, -1)
+
+
+def _make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | torch.Tensor = 0,
+    kv_offset: int | torch.Tensor = 0,
+    mask_function: Any = None,
+    attention_mask: torch.Tensor | _Mask | None = None,
+    device: torch.device | str = "cpu",
+    **hints: Any,
+) -> _Mask:
+    if isinstance(attention_mask, _Mask):
+        return attention_mask
+    # A static cache advances its offset in place, before the layer attends.
+    q_offset, kv_offset = [x.clone() if isinstance(x, torch.Tensor) else x for x in (q_offset, kv_offset)]
+    padding = None if attention_mask is None else _for_whole_batch(attention_mask, batch_size)
+
+    def mask_mod(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        position = kv_idx + kv_offset
+        keep = mask_function(b, h, q_idx + q_offset, position)
+        # A static cache has more slots than the mask has columns.
+        return keep if padding is None else keep & (position < padding.shape[1]) & padding[b, position]
+
+    mask = mask_mod
+    if q_length > DECODE_ROWS:
+        _, by_head, reads_tensors = mask_facts(record(None, mask_mod, torch.device(device)))
+        if reads_tensors and not by_head:
+            mask = live_tiles(mask_mod, batch_size, 1, q_length, kv_length, device)
+    return _Mask(mask, (batch_size, 1, q_length, kv_length))
+
+
+def _within_sequences(mask: MaskMod | LiveTiles | None, offsets: torch.Tensor, shape: tuple[int, ...]) -> MaskMod:
+    if shape[0] != 1 or shape[2] != shape[3]:
+        raise LaunchError("attncc takes `cu_seq_lens_q` only for one row of packed sequences, with no cache")
+    sequence = torch.bucketize(torch.arange(shape[2], device=offsets.device), offsets, right=True, out_int32=True)
+    inner = mask.mask_mod if isinstance(mask, LiveTiles) else mask
+    return lambda b, h, i, j: (sequence[i] == sequence[j]) & (inner is None or inner(b, h, i, j))
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: _Mask | torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    s_aux: torch.Tensor | None = None,
+    position_bias: torch.Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    """A mask says all about causality and windows, so those arguments count only where there is none."""
+    refuse(dropout=dropout != 0, output_attentions=bool(kwargs.get("output_attentions")))
+    refuse(**{name: kwargs.get(name) is not None for name in _UNSUPPORTED})
+    shape, band, score_mod, mask = (*query.shape[:3], key.shape[2]), (None, None), None, None
+    if isinstance(attention_mask, _Mask):
+        mask = attention_mask.mask_mod
+    elif isinstance(attention_mask, torch.Tensor) and attention_mask.ndim == 4:
+        score_mod, mask = dense.mods_for("attention_mask", attention_mask[..., : shape[3]], shape)
+    elif attention_mask is not None:
+        raise LaunchError("this model passes attention a mask that is neither attncc's nor a 4-D tensor")
+    else:
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        before, after = band_of(causal, sliding_window)
+        band = before, after if causal else before
+    if position_bias is not None:
+        score_mod = dense.adding(dense.reader("position_bias", position_bias, shape), score_mod)
+    if kwargs.get("cu_seq_lens_q") is not None:
+        mask = _within_sequences(mask, kwargs["cu_seq_lens_q"], shape)
+    sinks = kwargs.get("sinks") if s_aux is None else s_aux
+    out, _ = attend(Inputs(query, key, value, sinks), band, scaling, softcap, score_mod, mask)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def register_transformers() -> None:
+    """After this, a model takes `attn_implementation="attncc"`."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register("attncc", _attend)
+    AttentionMaskInterface.register("attncc", _make_mask)

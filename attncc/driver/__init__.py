@@ -1,0 +1,1 @@
+"""From a decorated function to a compiled kernel: specialise, lower, assemble, cache and tune."""

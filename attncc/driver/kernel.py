@@ -1,0 +1,251 @@
+"""`attncc.jit`: specialise a launch's arguments, find or compile the kernel, and run it."""
+
+import functools
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, overload
+
+import torch
+from triton import knobs
+from triton.backends.nvidia.compiler import CUDAOptions
+from triton.runtime.jit import JITCallable, JITFunction, MockTensor
+
+from attncc.dialects.types import DescriptorType
+from attncc.driver.compiled import CompiledKernel
+from attncc.driver.lowering import Options
+from attncc.driver.stock import StockKernel, TooBigError
+from attncc.errors import CompileError, LaunchError, ResourceError, StepDownWarning, UnsupportedError, diagnostic
+from attncc.frontend import promises
+from attncc.frontend.captures import Captures
+from attncc.frontend.trace import binder_for, definition_line, flattened, specialise, trace
+from attncc.runtime import checks, cuda
+from attncc.runtime.signature import classifier
+from attncc.schedule import Schedule
+from attncc.simulator import settings
+from attncc.simulator.machine import parameter_values, simulate
+from attncc.target import BY_CAPABILITY, SM90, TARGETS, Target, target_named
+from attncc.triton_versions import rounds_on_load
+
+_HINTS = {field.name for field in fields(CUDAOptions)} - {"arch"}
+"""Triton's launch options. Most matter only if the kernel steps down to stock Triton."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A launch's arguments, bound to the kernel's parameters."""
+
+    bound: dict[str, Any]
+    specialisation: list[Any]
+    hints: dict[str, Any]
+    schedule: Schedule
+    args: Sequence[Any]
+    """In order, with tuples flattened."""
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, value in self.bound.items() for _ in flattened([value])]
+
+    @property
+    def debug(self) -> bool:
+        return bool(self.hints.get("debug") or knobs.runtime.debug)
+
+    def grid(self, grid: Any) -> tuple[int, int, int]:
+        return checks.normal_grid(grid(self.bound) if callable(grid) else grid)
+
+
+@dataclass(frozen=True)
+class _Warm:
+    """What a launch on a GPU found out, for the next launch whose arguments are of the same classes."""
+
+    compiled: CompiledKernel
+    captures: Captures
+    device: int
+    tensors: Sequence[int]
+    descriptors: Sequence[int]
+
+
+def target_for(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return settings.current.get().target
+    gpu = cuda.device(device.index)
+    if gpu.capability in BY_CAPABILITY:
+        return BY_CAPABILITY[gpu.capability]
+    message = f"{gpu.name} is an sm{gpu.capability} GPU, and attncc compiles for {', '.join(TARGETS)}"
+    raise LaunchError(message, way_out="pass CPU tensors to use the simulator, or use @triton.jit on this GPU")
+
+
+class Kernel(JITFunction):
+    """A Triton function that attncc compiles. It is a `JITFunction`, so it can be a helper or be autotuned."""
+
+    def __init__(self, fn: Callable[..., Any], strict: bool, schedule: Schedule, **triton_options: Any):
+        super().__init__(fn, **triton_options)
+        self.strict, self.schedule = strict, schedule
+        self.hints: dict[str, Any] = {"debug": True} if self.debug else {}
+        self._variants: dict[Any, tuple[CompiledKernel, Captures]] = {}
+        self._compiling = threading.RLock()
+        self._classify = classifier(self.signature, {param.name for param in self.params if param.is_constexpr})
+        self._warm: dict[Hashable, _Warm] = {}
+
+    def repr(self, _: Any) -> str:
+        """The kernel's symbol. PTX allows only ASCII."""
+        return "".join(letter if letter.isascii() else f"u{ord(letter):04x}" for letter in super().repr(_))
+
+    @functools.cached_property
+    def _binder(self) -> Callable[..., Any]:
+        return binder_for(self, SM90)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        try:
+            bound, specialisation, hints = self._binder(*args, **kwargs)
+        except (TypeError, KeyError, OverflowError, RuntimeError) as error:
+            reason = str(error).replace("dynamic_func", self.__name__)
+            way_out = (
+                "a kernel takes tensors, tensor descriptors, 64-bit numbers, None, tuples of those, and constexprs"
+            )
+            raise LaunchError(f"bad arguments for `{self.__name__}`: {reason}", way_out=way_out) from None
+        schedule = hints.pop("schedule", None) or self.schedule
+        if unknown := hints.keys() - _HINTS:
+            raise LaunchError(f"`{self.__name__}` has no parameter or option named {', '.join(sorted(unknown))}")
+        if not isinstance(schedule, Schedule):
+            raise LaunchError(f"`schedule` must be an attncc.Schedule, not {schedule!r}")
+        leaves = list(flattened(bound.values()))
+        if any(map(rounds_on_load, leaves)):
+            raise LaunchError("a descriptor that rounds to tf32 is not supported", way_out="round in the kernel")
+        return Call(bound, specialisation, self.hints | hints, schedule, leaves)
+
+    def compile(self, *args: Any, arch: str = "sm90", grid: Any = None, **kwargs: Any) -> CompiledKernel:
+        """Compile for the types of these arguments, without a GPU. A `torch.dtype` may stand for a tensor."""
+        call = self.bind([MockTensor.wrap_dtype(arg) for arg in args], kwargs)
+        return self.prepare(call, target_named(arch), checks.tensors_in(call.args), True, call.grid(grid or (1,)))
+
+    def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> CompiledKernel:
+        if warmup:
+            return self.compile(*args, grid=grid, **kwargs)
+        for hook in self.pre_run_hooks:
+            hook(*args, **kwargs)
+        try:
+            values, key = self._classify(*args, **kwargs)
+            warm = self._warm.get(key)
+        except (TypeError, AttributeError):  # the full path says what is wrong
+            values, key, warm = (), None, None
+        if warm is not None and not warm.captures.changed():
+            tensors = {i: values[i] for i in warm.tensors} | {i: values[i].base for i in warm.descriptors}
+            sizes = checks.normal_grid(grid(dict(zip(self.arg_names, values, strict=True))) if callable(grid) else grid)
+            overlaps = checks.overlapping(values, tensors, warm.compiled._written)
+            if not overlaps and not warm.compiled._limits.exceeded_by(values, sizes):
+                warm.compiled._launcher(values, sizes, warm.device)
+                return warm.compiled
+        return self._run_cold(self.bind(args, kwargs), grid, key)
+
+    def _run_cold(self, call: Call, grid: Any, key: Hashable) -> CompiledKernel:
+        tensors = checks.tensors_in(call.args)
+        device, grid = checks.common_device(tensors, lambda: call.names), call.grid(grid)
+        target, on_gpu = target_for(device), device.type == "cuda"
+        compiled = self.prepare(call, target, tensors, on_gpu, grid)
+        if not on_gpu:
+            _simulate(compiled, call, grid)
+        else:
+            compiled._launcher(call.args, grid, device.index)
+            if key is not None and not any(isinstance(value, tuple) for value in call.bound.values()):
+                plain = [index for index, tensor in tensors.items() if tensor is call.args[index]]
+                usual = self._variant(call, Options(target, call.schedule, (), compiled._options.unbounded), True)
+                self._warm[key] = _Warm(*usual, device.index, plain, [index for index in tensors if index not in plain])
+        return compiled
+
+    def prepare(
+        self,
+        call: Call,
+        target: Target,
+        tensors: dict[int, torch.Tensor],
+        assemble: bool,
+        grid: Sequence[int] = (1, 1, 1),
+    ) -> CompiledKernel:
+        """The kernel for this call, which allows for arguments that overlap and for indices that could wrap around."""
+        options = Options(target, call.schedule)
+        compiled, _ = self._variant(call, options, assemble)
+        if overlapping := checks.overlapping(call.args, tensors, compiled._written):
+            compiled, _ = self._variant(call, options := replace(options, overlapping=overlapping), assemble)
+        while too_large := compiled._limits.exceeded_by(call.args, grid):
+            options = replace(options, unbounded=(*options.unbounded, *too_large))
+            compiled, _ = self._variant(call, options, assemble)
+        return compiled
+
+    def _variant(self, call: Call, options: Options, assemble: bool) -> tuple[CompiledKernel, Captures]:
+        constants = [type(call.bound[param.name]) for param in self.params if param.is_constexpr]
+        key = (*call.specialisation, *constants, options, assemble, call.debug, promises.unkept_option(call.hints))
+        try:
+            entry = self._variants.get(key)
+        except TypeError:
+            raise LaunchError(f"the constexprs of `{self.__name__}` must be hashable", way_out="use a tuple") from None
+        if entry is None or entry[1].changed():
+            with self._compiling:
+                if self._variants.get(key) is entry:
+                    captures = Captures([self, *(arg for arg in call.args if isinstance(arg, JITCallable))])
+                    self._variants[key] = self._compile(call, options, assemble), captures
+                entry = self._variants[key]
+        compiled, captures = entry
+        return compiled.with_hints(call.hints) if isinstance(compiled, StockKernel) else compiled, captures
+
+    def _compile(self, call: Call, options: Options, assemble: bool) -> CompiledKernel:
+        source = specialise(self, options.target, call.bound, call.specialisation)
+        traced = trace(source, options.target, call.debug)
+        compiled = CompiledKernel(traced, options, call.names)
+        try:
+            promises.check_options(call.hints)
+            compiled._prepare(assemble)
+        except UnsupportedError as error:
+            error.where = error.where or definition_line(self)
+            if self.strict and isinstance(error, ResourceError):
+                raise TooBigError(error.message, error.where, error.way_out) from None
+            if self.strict:
+                raise
+            message = f"`{self.__name__}` steps down to stock Triton: {error.message}"
+            warnings.warn(diagnostic("warning", message, error.where, error.way_out), StepDownWarning, stacklevel=6)
+            return StockKernel(traced, options, call.names, source, call.hints, error)
+        return compiled
+
+
+def _simulate(compiled: CompiledKernel, call: Call, grid: tuple[int, int, int]) -> None:
+    kernel = compiled._lowered.kernel
+    for parameter, value in zip(kernel.body.block.args, parameter_values(kernel, call.args, grid, None), strict=True):
+        if isinstance(parameter.type, DescriptorType):
+            checks.check_descriptor(call.names[kernel.source(parameter)[1]], *value[:3])
+    simulate(kernel, call.args, grid, settings.current.get())
+
+
+@overload
+def jit(
+    fn: Callable[..., Any], *, strict: bool = False, schedule: Schedule | None = None, **options: Any
+) -> Kernel: ...
+
+
+@overload
+def jit(
+    *, strict: bool = False, schedule: Schedule | None = None, **options: Any
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+
+
+def jit(
+    fn: Callable[..., Any] | None = None, *, strict: bool = False, schedule: Schedule | None = None, **options: Any
+) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
+    """Use in place of `triton.jit`, on a plain function or on one that is already decorated.
+
+    A kernel that attncc cannot specialise runs on stock Triton with a warning, or with `strict` is an error.
+    Other options, such as `do_not_specialize`, are Triton's.
+    """
+    if fn is None:
+        return functools.partial(jit, strict=strict, schedule=schedule, **options)
+    if isinstance(fn, JITFunction):
+        names = "do_not_specialize", "do_not_specialize_on_alignment", "debug"
+        inherited = {name: getattr(fn, name) for name in names}
+        fn, schedule, options = fn.fn, schedule or getattr(fn, "schedule", None), inherited | options
+    if not inspect.isfunction(fn):
+        way_out = "put @triton.autotune and @triton.heuristics above @attncc.jit, not below it"
+        raise CompileError(f"attncc.jit needs a Python function, not {fn!r}", way_out=way_out)
+    try:
+        return Kernel(fn, strict, schedule or Schedule(), **options)
+    except ValueError:
+        raise CompileError(f"the source of `{fn.__name__}` cannot be read", way_out="define it in a file") from None

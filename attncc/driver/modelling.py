@@ -1,0 +1,19 @@
+"""Put a launch through the cycle model."""
+
+from attncc.driver.compiled import CompiledKernel
+from attncc.driver.kernel import Call
+from attncc.driver.lowering import lower
+from attncc.emitter.sass import instructions_by_op
+from attncc.simulator.cycles import replay
+from attncc.simulator.machine import Grid, Trace, simulate
+from attncc.simulator.settings import Settings
+from attncc.simulator.timeline import Timeline
+
+
+def model(compiled: CompiledKernel, call: Call, grid: Grid) -> Timeline:
+    """Run a launch on CPU tensors, on a single simulated SM or cluster, and give the first SM's timeline."""
+    options = compiled._options.for_back_end  # the model reads the machine code
+    lowered = compiled._lowered if options == compiled._options else lower(compiled._imported, options)
+    kernel, target, trace = lowered.kernel, options.target, Trace()
+    simulate(kernel, call.args, grid, Settings(sms=1), trace)
+    return replay(trace, instructions_by_op(kernel, target), target)

@@ -1,0 +1,81 @@
+"""The last step down: a kernel that attncc cannot specialise, compiled by Triton's own passes."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from triton.compiler.compiler import ASTSource
+from triton.runtime.errors import OutOfResources
+
+from attncc.driver.compiled import Built, CompiledKernel
+from attncc.driver.lowering import IMPORTED, Lowered, Options, kernel_of
+from attncc.driver.report import Report
+from attncc.emitter.backend import assemble_stock
+from attncc.errors import ResourceError, UnsupportedError
+from attncc.frontend.trace import Trace, definition_line
+from attncc.passes.base import Remark
+
+
+class TooBigError(ResourceError, OutOfResources):
+    """`triton.autotune` skips a configuration that raises Triton's own error."""
+
+
+class StockKernel(CompiledKernel):
+    """It has no roles and no Gluon, and the simulator runs it as it was imported.
+
+    It is cached and launched like any other, since Triton's launcher would need a C compiler.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        options: Options,
+        names: Sequence[str],
+        source: ASTSource,
+        hints: Mapping[str, Any],
+        reason: UnsupportedError,
+    ):
+        super().__init__(trace, options, names)
+        self._source, self._hints, self._reason = source, dict(hints), reason
+        self._siblings: dict[str, StockKernel] = {repr(self._hints): self}
+
+    def with_hints(self, hints: Mapping[str, Any]) -> "StockKernel":
+        """The same kernel under other launch options of Triton's, such as `num_warps`."""
+        if (key := repr(dict(hints))) not in self._siblings:
+            self._siblings[key] = StockKernel(
+                self._trace, self._options, self._names, self._source, hints, self._reason
+            )
+        return self._siblings[key]
+
+    @property
+    def gluon(self) -> str:
+        raise self._reason
+
+    @property
+    def report(self) -> Report:
+        remark = Remark("driver", self._reason.where, False, self._reason.message)
+        return Report(self._source.fn.__name__, self._options.target.name, "none", (), (), 0, 0, False, (remark,))
+
+    @functools.cached_property
+    def ir(self) -> dict[str, str]:
+        return {IMPORTED: f"{self._imported!s}\n"}
+
+    @functools.cached_property
+    def _lowered(self) -> Lowered:
+        return Lowered(kernel_of(self._imported), self._options, [])
+
+    @functools.cached_property
+    def _written(self) -> frozenset[int]:
+        return frozenset()  # nothing is reordered, so overlaps do not matter
+
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        """The source too, since under `debug` it has checks for overflow that the trace leaves out."""
+        return *super()._identity, self._source.hash(), self._hints
+
+    def _build(self) -> Built:
+        try:
+            assembly = assemble_stock(self._source, self._trace, self._options.target, self._hints)
+        except ResourceError as error:
+            raise TooBigError(error.message, definition_line(self._source.fn), error.way_out) from None
+        return Built("", assembly.ptx, assembly.cubin, assembly.binary, self.report, self._options.reserve)

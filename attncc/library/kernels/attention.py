@@ -1,0 +1,174 @@
+"""The two attention kernels. They share a loop, and differ in what the rows of a tile are.
+
+Both take the tensors `t`, the numbers that the mods use, the sizes and strides of the tensors that the mods have
+captured, the other scalars `n`, the mods themselves and a `Tiling`.
+"""
+
+import triton.language as tl
+
+from attncc.driver.kernel import jit
+from attncc.library.kernels import tiles
+from attncc.library.kernels.arguments import Constant, Scalars, Tensors, Value, Work, helper
+
+NEVER = tl.constexpr(float("-inf"))
+
+FAR = tl.constexpr(2**30)
+"""Beyond any position, which LLVM cannot know."""
+
+UNSPECIALISED = ["numbers", "n"]
+"""No length or stride causes a compilation, except that those of captured tensors fall into alignment classes."""
+
+
+@helper
+def tanh(x: Value) -> Value:
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@helper
+def _attend(
+    query: Value,
+    h: Value,
+    q_idx: Value,
+    first_head: Value,
+    split: Value,
+    work: Work,
+    t: Tensors,
+    n: Scalars,
+    captured: Value,
+    score_mod: Value,
+    mask_mod: Value,
+    T: Value,
+) -> Value:
+    """The online softmax of a tile of queries over its share of the keys. `h` and `q_idx` are those of its rows."""
+    first, end = tiles.band_of_tile(n, work, T.rows, T.keys)
+    row, whole_count = 0, 0
+    if t.lists is not None:  # then the range counts the keys of the listed blocks
+        first = 0
+        row, whole_count, end = tiles.listed_range(t, n, work, first_head, T.list_rows, T.list_keys)
+    if split is not None:
+        share = tl.minimum(tl.cdiv(end - first, T.keys * n.splits) * T.keys, end)
+        first = tl.maximum(first + split * share, 0)
+        end = tl.minimum(first + share, end)
+
+    scale = n.scale
+    if t.scales is not None:
+        row_of_scale = work.first_row if split is None else q_idx  # a tile of one head lies within one block
+        scale *= tiles.scale_of(t.scales.q, n.scales.q, work.b, h, row_of_scale, None)
+    kv_head, m = first_head // n.group, tl.full([T.rows], NEVER, tl.float32)
+    l, acc = tl.full([T.rows], 0.0, tl.float32), tl.full([T.rows, tiles.padded(T.value_dim)], 0.0, tl.float32)
+    for count in range(first, end, T.keys):
+        start, whole = count, False
+        if t.lists is not None:
+            start, whole = tiles.listed_start(t, n, row, whole_count, count, T.list_keys, T.keys)
+        kv_idx = start + tl.arange(0, T.keys)[None, :]
+        gain = scale
+        if t.scales is not None:
+            length = None if t.lists is None else work.kv_len  # a list may name a block past the end
+            gain = scale * tiles.scale_of(t.scales.k, n.scales.k, work.b, kv_head, start, length)
+            v_scale = tiles.scale_of(t.scales.v, n.scales.v, work.b, kv_head, start, length)
+        k = tiles.load_keys(t.k, n.k, T.head_dim, t, n, work, kv_head, start, T)
+        s = tl.dot(query, k.T) * gain
+        if n.softcap is not None:
+            s = n.softcap * tanh(s / n.softcap)
+        if score_mod is not None:
+            # Unless each step bounds `q_idx` anew, LLVM computes `kv_idx - q_idx` ahead of the loop, and spills it.
+            s = tl.broadcast_to(score_mod(s, work.b, h, tl.minimum(q_idx, start + FAR), kv_idx, captured), s.shape)
+        keep = tiles.in_band(n, work, q_idx, kv_idx)
+        if mask_mod is not None:
+            keep &= whole | mask_mod(work.b, h, q_idx, kv_idx, captured)
+        s = tl.where(keep, s, NEVER)
+
+        m_new = tl.maximum(m, tl.max(s, 1))
+        m_safe = tl.where(m_new == NEVER, 0.0, m_new)
+        p, alpha = tl.exp(s - m_safe[:, None]), tl.exp(m - m_safe)
+        l, m = l * alpha + tl.sum(p, 1), m_new
+        if T.laid_out:
+            v = tiles.load_laid_out(t, n, work, kv_head, start, T)
+        else:
+            v = tiles.load_keys(t.v, n.v, T.value_dim, t, n, work, kv_head, start, T)
+        if t.scales is None:
+            acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None])
+        else:
+            acc = acc * alpha[:, None] + tl.dot(p.to(v.dtype), v) * v_scale  # pyright: ignore[reportPossiblyUnboundVariable]
+    return m, l, acc
+
+
+@helper
+def logarithm(m: Value, l: Value) -> Value:
+    """The LSE of a row whose weights, relative to `m`, add up to `l`. Then what rounding has taken off it."""
+    lse = m + tl.log(l)
+    return lse, tl.where(lse == NEVER, 0.0, (m - lse) + tl.log(l))
+
+
+@helper
+def _normalise(state: Value, sink: Value) -> Value:
+    """The output, the LSE and its residue. A sink is one more score, whose value is 0."""
+    m, l, acc = state
+    if sink is None:
+        factor = 1.0 / tl.where(l == 0.0, 1.0, l)
+    else:
+        top = tl.maximum(m, sink)
+        safe = tl.where(top == NEVER, 0.0, top)
+        alpha = tl.exp(m - safe)
+        m, l = top, l * alpha + tl.exp(sink - safe)
+        factor = alpha / tl.where(top == NEVER, 1.0, l)
+    lse, residue = logarithm(m, l)
+    return acc * factor[:, None], lse, residue
+
+
+@jit(strict=True, do_not_specialize=UNSPECIALISED)
+def prefill(
+    t: Tensors,
+    numbers: Value,
+    layouts: Value,
+    n: Scalars,
+    score_mod: Constant,
+    mask_mod: Constant,
+    T: Constant,
+) -> None:
+    """A tile's rows are consecutive queries of one head. The grid is (tiles, heads, batch), or (work, heads)."""
+    work, h = tiles.locate(t, n, tl.program_id(0) * T.rows), tl.program_id(1)
+    rows, captured = work.first_row + tl.arange(0, T.rows), (t.captured, layouts, numbers)
+    queries = tiles.describe(tiles.address(t.q, n.q, work.b, h, work.q_start), n.q, work.q_len, T.rows, T.head_dim)
+    query = queries.load([work.first_row, 0])
+    state = _attend(query, h, rows[:, None], h, None, work, t, n, captured, score_mod, mask_mod, T)
+    out, lse, residue = _normalise(state, None if t.sinks is None else tl.load(t.sinks + h).to(tl.float32))
+
+    start = tiles.address(t.out, n.out, work.b, h, work.q_start)
+    outputs = tiles.describe(start, n.out, work.q_len, T.rows, T.value_dim)
+    outputs.store([work.first_row, 0], out.to(outputs.dtype))
+    offset = work.b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + work.q_start
+    tl.store(t.lse + offset + rows, lse, rows < work.q_len)
+    tl.store(t.residue + offset + rows, residue, rows < work.q_len)
+
+
+@jit(strict=True, do_not_specialize=UNSPECIALISED)
+def decode(
+    t: Tensors,
+    numbers: Value,
+    layouts: Value,
+    n: Scalars,
+    score_mod: Constant,
+    mask_mod: Constant,
+    T: Constant,
+) -> None:
+    """A tile's rows are the heads that share keys, query after query, so that the keys are read once.
+
+    The grid is (tiles * splits, stacks of heads, batch). Each split of the keys writes a batch of its own.
+    """
+    tile, split = tl.program_id(0) // n.splits, tl.program_id(0) % n.splits
+    work, first_head = tiles.locate(t, n, tile * T.rows // n.stacked), tl.program_id(1) * n.stacked
+    rows, captured = tile * T.rows + tl.arange(0, T.rows), (t.captured, layouts, numbers)
+    h, q_idx = first_head + rows % n.stacked, tl.minimum(rows // n.stacked, work.q_len - 1)
+    present = rows < work.q_len * n.stacked
+    query = tiles.gather(tiles.address(t.q, n.q, work.b, h, q_idx), present, T.head_dim)
+    state = _attend(query, h[:, None], q_idx[:, None], first_head, split, work, t, n, captured, score_mod, mask_mod, T)
+    sink = None if t.sinks is None else tl.where(split == 0, tl.load(t.sinks + h).to(tl.float32), NEVER)
+    out, lse, residue = _normalise(state, sink)
+
+    b, columns = split * n.batch + work.b, tl.arange(0, tiles.padded(T.value_dim))[None, :]
+    starts = tiles.address(t.out, n.out, b, h, q_idx)
+    tl.store(starts[:, None] + columns, out, present[:, None] & (columns < T.value_dim))
+    offsets = b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + q_idx
+    tl.store(t.lse + offsets, lse, present)
+    tl.store(t.residue + offsets, residue, present)

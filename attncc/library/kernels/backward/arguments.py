@@ -1,0 +1,67 @@
+"""What the backward kernels are given. As in the forward pass, a field that is None compiles its feature out."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from attncc.library.kernels.arguments import ListLayout, Strides, TileLists, Value
+
+
+class Tensors(NamedTuple):
+    q: Value = None
+    k: Value = None
+    v: Value = None
+    do: Value = None
+    lse: Value = None
+    """In base 2, and +inf for a row that has no key. Each sequence is padded to whole blocks."""
+    coarse: Value = None
+    """For each block, whether it has an LSE so large that a multiply-add with it would spoil the weights."""
+    shift: Value = None
+    """In such a block, each row's LSE as the forward pass gave it. `lse` then has only the residue."""
+    delta: Value = None
+    """For each row, `out . do` less the gradient of its LSE. It is padded likewise."""
+    dq: Value = None
+    dk: Value = None
+    dv: Value = None
+    kv_lengths: Value = None
+    work: Value = None
+    """For a packed batch, a `Work` for each program. For programs that hold keys, its queries and keys swap places."""
+    lists: TileLists | Any = None
+    captured: tuple[Value, ...] = ()
+    dcaptured: tuple[Value, ...] = ()
+    """Contiguous float32 gradients, for the captured tensors that need one."""
+
+
+class Scalars(NamedTuple):
+    q_len: Value
+    kv_len: Value
+    before: Value = None
+    after: Value = None
+    lists: ListLayout | Any = None
+    scale: Value = None
+    softcap: Value = None
+    group: Value = None
+    """Query heads for each head of keys, if there are several."""
+    heads: Value = None
+    padded_len: Value = None
+    """Of a head's `lse` and `delta`."""
+    q: Strides | Any = None
+    k: Strides | Any = None
+    v: Strides | Any = None
+    do: Strides | Any = None
+    dq: Strides | Any = None
+    dk: Strides | Any = None
+    dv: Strides | Any = None
+    grid: Value = None
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The constants of a compilation."""
+
+    head_dim: int
+    value_dim: int
+    rows: int
+    """Queries in a tile."""
+    keys: int
+    list_rows: int
+    list_keys: int

@@ -1,0 +1,138 @@
+"""The small kernels around the backward pass. Their grid is that of the programs that hold queries, unless stated."""
+
+import triton.language as tl
+
+from attncc.driver.unscheduled import unscheduled
+from attncc.library.kernels import tiles
+from attncc.library.kernels.arguments import WHOLE, Constant, ListLayout, Strides, TileLists, Value, helper
+from attncc.library.kernels.attention import NEVER
+from attncc.library.kernels.backward import tiles as at
+from attncc.library.kernels.backward.arguments import Scalars, Tensors
+from attncc.library.kernels.backward.gradients import LOG2_E
+from attncc.library.kernels.backward.tiles import BLOCK
+
+_COARSE = tl.constexpr(2.0**12)
+_COARSE_IN_FLOAT16 = tl.constexpr(2.0**9)
+"""From here on, a multiply-add with an LSE would change a weight by more than its rounding to 16 bits does."""
+
+
+@helper
+def _rows_of(x: Value, strides: Strides, work: Value, h: Value, rows: Value, DIM: Constant) -> Value:
+    """Pointers to a tile of rows, and which of them exist."""
+    columns = tl.arange(0, tiles.padded(DIM))[None, :]
+    starts = tiles.address(x, strides, work.b, h, work.q_start + rows)
+    return starts[:, None] + columns, (rows < work.q_len)[:, None] & (columns < DIM)
+
+
+@helper
+def _load_rows(x: Value, strides: Strides, work: Value, h: Value, rows: Value, DIM: Constant) -> Value:
+    pointers, present = _rows_of(x, strides, work, h, rows, DIM)
+    return tl.load(pointers, present, 0.0)
+
+
+@unscheduled(warps=8, do_not_specialize=["n", "out_strides"])
+def prepare(
+    t: Tensors,
+    out: Value,
+    lse: Value,
+    residue: Value,
+    dlse: Value,
+    sinks: Value,
+    dsinks: Value,
+    n: Scalars,
+    out_strides: Strides,
+    T: Constant,
+) -> None:
+    """Fill the rows' statistics, zero dQ if it will be added to, and write each program's share of `dsinks`."""
+    work, h = tiles.locate(t, n, tiles.program(n.grid, 0) * BLOCK), tiles.program(n.grid, 1)
+    rows, head = work.first_row + tl.arange(0, BLOCK), tiles.program(n.grid, 2).to(tl.int64) * n.heads + h
+    o = _load_rows(out, out_strides, work, h, rows, T.value_dim)
+    do = _load_rows(t.do, n.do, work, h, rows, T.value_dim)
+    given = head * n.q_len + work.q_start + rows
+    natural, delta = tl.load(lse + given, rows < work.q_len, NEVER), tl.sum(o.to(tl.float32) * do.to(tl.float32), 1)
+    if dlse is not None:
+        delta -= tl.load(dlse + given, rows < work.q_len, 0.0)
+    # What comes back for a row with no key may well be NaN, since its LSE was -inf.
+    has_keys, rest = natural != NEVER, tl.load(residue + given, rows < work.q_len, 0.0)
+    delta, finite = tl.where(has_keys, delta, 0.0), tl.where(has_keys, natural, 0.0)
+
+    first, column = at.statistics_of(t, n, work, h)
+    places = first + column + rows
+    has_place = True if t.work is None else work.kv_len > 0  # tokens outside every sequence have none
+    fused = natural
+    if t.coarse is not None:
+        coarse = tl.max(tl.abs(finite)) >= (_COARSE_IN_FLOAT16 if o.dtype == tl.float16 else _COARSE)
+        tl.store(t.coarse + (first + column + work.first_row) // BLOCK, coarse, has_place)
+        tl.store(t.shift + places, finite, coarse & has_place)
+        fused = tl.where(coarse, rest, natural)
+    tl.store(t.lse + places, tl.where(has_keys, fused * LOG2_E, -NEVER), has_place)
+    tl.store(t.delta + places, delta, has_place)
+    if t.dq is not None:
+        pointers, present = _rows_of(t.dq, n.dq, work, h, rows, T.head_dim)
+        tl.store(pointers, 0.0, present)
+    if dsinks is not None:
+        weights = tl.where(has_keys, tl.exp((tl.load(sinks + h).to(tl.float32) - natural) - rest), 0.0)
+        tl.store(dsinks + tl.program_id(0), -tl.sum(weights * delta))
+
+
+@unscheduled(warps=8, do_not_specialize=["n", "strides"])
+def convert(t: Tensors, dq: Value, n: Scalars, strides: Strides, T: Constant) -> None:
+    """Scale and round the sums in `t.dq`. A packed batch counts as one sequence."""
+    work, h = tiles.locate(t, n, tiles.program(n.grid, 0) * BLOCK), tiles.program(n.grid, 1)
+    rows = work.first_row + tl.arange(0, BLOCK)
+    sums = _load_rows(t.dq, n.dq, work, h, rows, T.head_dim)
+    pointers, present = _rows_of(dq, strides, work, h, rows, T.head_dim)
+    tl.store(pointers, sums * n.scale, present)
+
+
+@helper
+def _lists(counts: Value, entries: Value, rows: Value, present: Value, width: Value, block: Value) -> Value:
+    """Which of the rows list a block, by an entry or in the run that follows the last, and which mark it as whole."""
+    count, found, marked = tl.load(counts + rows, present, 0), present & False, present & False
+    for index in range(tl.minimum(tl.max(count), width)):
+        entry = tl.load(entries + rows * width + index, index < count, 0)
+        first, run = entry & (WHOLE - 1), tl.where(index == width - 1, count - index, 1)
+        found |= (index < count) & (block >= first) & (block < first + run)
+        marked |= entry == (block | WHOLE)
+    return found, marked
+
+
+@helper
+def _ranks(chosen: Value, before: Value) -> Value:
+    return before + tl.cumsum(chosen.to(tl.int32), 0) - chosen.to(tl.int32)
+
+
+@unscheduled(warps=4, do_not_specialize=["n", "layout", "blocks"])
+def transpose_lists(
+    t: Tensors, given: TileLists, query_work: Value, n: Scalars, layout: ListLayout, blocks: Value, KEYS: Constant
+) -> None:
+    """From lists of keys for `blocks` blocks of queries, fill `t.lists` with lists of queries for each block of keys.
+
+    The grid is (blocks of keys, heads, batch), without the dimensions that the lists leave out.
+    """
+    work, h = at.locate_keys(t, n, tiles.program(n.grid, 0) * KEYS), tiles.program(n.grid, 1)
+    row, own, width = tiles.list_row(t, n, work, h, KEYS), work.first_row // KEYS, n.lists.cut_width
+    first_row = work.b.to(tl.int64) * layout.batch_stride + h.to(tl.int64) * layout.head_stride
+    if query_work is not None:  # then only the sequence's own blocks count
+        first_row += tl.load(query_work + blocks * tiles.WORK_FIELDS + work.b, work.q_len > 0, 0)
+        blocks = tl.cdiv(work.q_len, BLOCK)
+    whole_count, cut_count, run_start, run_end = 0, 0, -1, -1
+    for first in range(0, blocks, BLOCK):
+        block = first + tl.arange(0, BLOCK)
+        rows, present = first_row + block, block < blocks
+        in_whole, _ = _lists(given.whole_counts, given.whole, rows, present, layout.whole_width, own)
+        in_cut, marked = _lists(given.cut_counts, given.cut, rows, present, layout.cut_width, own)
+        is_whole, live = in_whole | marked, in_whole | in_cut
+
+        # Whole blocks that do not fit count as cut. Once the cut ones do not fit, all the rest become one run.
+        whole_rank = _ranks(is_whole, whole_count)
+        is_whole &= whole_rank < width
+        cut_rank = _ranks(live & ~is_whole, cut_count)
+        is_whole, is_cut = is_whole & (cut_rank < width), live & ~is_whole & (cut_rank < width)
+        tl.store(t.lists.whole + row * width + whole_rank, block, is_whole)
+        tl.store(t.lists.cut + row * width + cut_rank, block, is_cut)
+        whole_count, cut_count = whole_count + tl.sum(is_whole.to(tl.int32)), cut_count + tl.sum(is_cut.to(tl.int32))
+        run_start = tl.maximum(run_start, tl.max(tl.where(is_cut, block, -1)))
+        run_end = tl.maximum(run_end, tl.max(tl.where(live & ~is_whole, block, -1)))
+    tl.store(t.lists.whole_counts + row, whole_count)
+    tl.store(t.lists.cut_counts + row, cut_count + run_end - run_start)

@@ -1,0 +1,77 @@
+"""Which tiles a backward program works on, and where they lie."""
+
+import triton.language as tl
+
+from attncc.library.kernels import tiles
+from attncc.library.kernels.arguments import Constant, Strides, Value, Work, helper
+from attncc.library.kernels.backward.arguments import Scalars, Tensors
+from attncc.library.planning import request
+
+BLOCK = tl.constexpr(request.BLOCK)
+_BLOCK_BITS = tl.constexpr(request.BLOCK.bit_length() - 1)
+
+
+@helper
+def locate_keys(t: Tensors, n: Scalars, first_key: Value) -> Work:
+    """`tiles.locate` for a program that holds keys, so that its `first_row` is a key."""
+    work = tiles.locate(t, n, first_key)
+    if t.work is not None:
+        work = Work(work.b, work.first_row, work.kv_start, work.kv_len, work.q_start, work.q_len)
+    return work
+
+
+@helper
+def band_of_keys(n: Scalars, work: Work, ROWS: Constant, KEYS: Constant) -> Value:
+    """The range of queries that may see a tile of keys. It starts at a multiple of `ROWS`."""
+    facing, first, end = work.first_row - (work.kv_len - work.q_len), 0, work.q_len
+    if n.after is not None:
+        first = tl.maximum(facing - n.after, 0) // ROWS * ROWS
+    if n.before is not None:
+        end = tl.minimum(facing + KEYS + n.before, end)
+    return first, end
+
+
+@helper
+def sees(n: Scalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
+    """`tiles.in_band`, solved for the query. Arithmetic on a tile's columns would take a register for each."""
+    facing, keep = kv_idx - (work.kv_len - work.q_len), kv_idx < work.kv_len
+    if n.after is not None:
+        keep &= q_idx >= facing - n.after
+    if n.before is not None:
+        keep &= q_idx <= facing + n.before
+    return keep
+
+
+@helper
+def of_queries(x: Value, strides: Strides, work: Work, h: Value, ROWS: Constant, DIM: Constant) -> Value:
+    return tiles.describe(tiles.address(x, strides, work.b, h, work.q_start), strides, work.q_len, ROWS, DIM)
+
+
+@helper
+def of_keys(x: Value, strides: Strides, work: Work, h: Value, length: Value, KEYS: Constant, DIM: Constant) -> Value:
+    return tiles.describe(tiles.address(x, strides, work.b, h, work.kv_start), strides, length, KEYS, DIM)
+
+
+@helper
+def statistics_of(t: Tensors, n: Scalars, work: Work, h: Value) -> Value:
+    """Where a head's `lse` and `delta` start, and the column of the sequence's first query."""
+    if t.work is None:
+        head, column = work.b.to(tl.int64) * n.heads + h, 0
+    else:  # each sequence before this one may have added a block of padding
+        head, column = h.to(tl.int64), (work.q_start // BLOCK + work.b) * BLOCK
+    return head * tl.multiple_of(n.padded_len.to(tl.int64), BLOCK), column
+
+
+@helper
+def is_coarse(t: Tensors, work: Work, head: Value, column: Value, row: Value) -> Value:
+    """Whether a query lies in a block that has its LSEs in `t.shift`. A list may name a block past the end."""
+    coarse = False
+    if t.coarse is not None:
+        block = t.coarse + (head >> _BLOCK_BITS) + ((column + row) >> _BLOCK_BITS)
+        coarse = tl.load(block, row < work.q_len, 0) != 0
+    return coarse
+
+
+@helper
+def describe_statistic(start: Value, n: Scalars, ROWS: Constant) -> Value:
+    return tl.make_tensor_descriptor(start, [n.padded_len], [1], [ROWS])  # pyright: ignore[reportArgumentType]

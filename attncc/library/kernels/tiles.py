@@ -1,0 +1,180 @@
+"""Which tiles a program works on, and how it loads them."""
+
+import triton
+import triton.language as tl
+
+from attncc.library.kernels.arguments import (
+    LONGEST,
+    SCALED_ROWS,
+    WHOLE,
+    Constant,
+    Scalars,
+    Strides,
+    Tensors,
+    Value,
+    Work,
+    helper,
+)
+
+WORK_FIELDS = tl.constexpr(len(Work._fields))
+
+
+@triton.constexpr_function
+def padded(head_dim: int) -> int:
+    """The width of a tile, whose spare columns are zeros."""
+    return max(1 << (head_dim - 1).bit_length(), 16)
+
+
+@helper
+def program(grid: Value, AXIS: Constant) -> Value:
+    """The program's number along an axis. CUDA's second and third axes are short, so a `grid` may lie on the first."""
+    if grid is None:
+        index = tl.program_id(AXIS)
+    elif AXIS == 0:
+        index = tl.program_id(0) % grid[0]
+    elif AXIS == 1:
+        index = tl.program_id(0) // grid[0] % grid[1]
+    else:
+        index = tl.program_id(0) // grid[0] // grid[1]
+    return index
+
+
+@helper
+def _load_position(pointer: Value) -> Value:
+    """Clamped, which shows the compiler that arithmetic on it cannot wrap around."""
+    return tl.minimum(tl.maximum(tl.load(pointer), 0), LONGEST)
+
+
+@helper
+def locate(t: Tensors, n: Scalars, first_row: Value) -> Work:
+    """A packed batch has a table of work. Otherwise the grid's last axis is the batch."""
+    if t.work is not None:
+        entry = t.work + program(n.grid, 0) * WORK_FIELDS
+        b, first_row = tl.load(entry), _load_position(entry + 1)
+        q_start, q_len = tl.load(entry + 2), _load_position(entry + 3)
+        kv_start, kv_len = tl.load(entry + 4), _load_position(entry + 5)
+    else:
+        b, q_start, q_len, kv_start, kv_len = program(n.grid, 2), 0, n.q_len, 0, n.kv_len
+        if t.kv_lengths is not None:  # another kernel reports a wrong length
+            kv_len = tl.maximum(tl.minimum(tl.load(t.kv_lengths + b), kv_len), 0).to(tl.int32)
+    return Work(b, first_row, q_start, q_len, kv_start, kv_len)
+
+
+@helper
+def in_band(n: Scalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
+    """Whether a key exists, and is within `before` and `after` of the query. The last query faces the last key."""
+    position = q_idx + (work.kv_len - work.q_len)
+    keep = kv_idx < (work.kv_len if n.after is None else tl.minimum(position + (n.after + 1), work.kv_len))
+    if n.before is not None:
+        keep &= kv_idx >= position - n.before
+    return keep
+
+
+@helper
+def band_of_tile(n: Scalars, work: Work, ROWS: Constant, KEYS: Constant) -> Value:
+    """The range of keys that a tile of queries may see. It starts at a multiple of `KEYS`."""
+    position, first, end = work.first_row + (work.kv_len - work.q_len), 0, work.kv_len
+    if n.before is not None:
+        first = tl.maximum(position - n.before, 0) // KEYS * KEYS
+    if n.after is not None:
+        end = tl.minimum(position + ROWS + n.after, end)
+    return first, end
+
+
+@helper
+def list_row(t: Tensors, n: Scalars, work: Work, h: Value, ROWS: Constant) -> Value:
+    block = work.first_row // ROWS if t.work is None else program(n.grid, 0)
+    return work.b.to(tl.int64) * n.lists.batch_stride + h.to(tl.int64) * n.lists.head_stride + block
+
+
+@helper
+def listed_range(t: Tensors, n: Scalars, work: Work, h: Value, HELD: Constant, LISTED: Constant) -> Value:
+    """A program's row of the lists, how many of its blocks are whole, and how many positions they all have."""
+    row = list_row(t, n, work, h, HELD)
+    whole_count = tl.load(t.lists.whole_counts + row)
+    return row, whole_count, (whole_count + tl.load(t.lists.cut_counts + row)) * LISTED
+
+
+@helper
+def _listed_entry(t: Tensors, n: Scalars, row: Value, index: Value, whole_count: Value) -> Value:
+    """The entry at an index of the two lists, the whole blocks coming first."""
+    whole, rest = index < whole_count, index - whole_count
+    slot = tl.minimum(rest, n.lists.cut_width - 1)
+    whole_block = tl.load(t.lists.whole + row * n.lists.whole_width + index, whole, 0)
+    cut_block = tl.load(t.lists.cut + row * n.lists.cut_width + slot, ~whole, 0) + (rest - slot)
+    return tl.where(whole, whole_block | WHOLE, cut_block)
+
+
+@helper
+def listed_start(
+    t: Tensors, n: Scalars, row: Value, whole_count: Value, count: Value, LISTED: Constant, STEP: Constant
+) -> Value:
+    """The multiple of `STEP` that comes after `count` listed positions, and whether its block is whole."""
+    entry = _listed_entry(t, n, row, count // LISTED, whole_count)
+    tile = (entry & (WHOLE - 1)) * (LISTED // STEP) + count % LISTED // STEP
+    return tl.minimum(tl.maximum(tile, 0), LONGEST // STEP) * STEP, (entry & WHOLE) != 0
+
+
+@helper
+def _aligned(stride: Value) -> Value:
+    return tl.multiple_of(stride.to(tl.int64), 8)
+
+
+@helper
+def address(x: Value, strides: Strides, b: Value, h: Value, row: Value) -> Value:
+    """Where a row of Q, K, V or the output starts."""
+    return x + (b * _aligned(strides.batch) + h * _aligned(strides.head) + row * _aligned(strides.row))
+
+
+@helper
+def describe(start: Value, strides: Strides, length: Value, ROWS: Constant, DIM: Constant) -> Value:
+    """A descriptor that ends with the sequence, since what lies beyond may be NaN, or another sequence's output."""
+    return tl.make_tensor_descriptor(start, [length, DIM], [strides.row, 1], [ROWS, padded(DIM)])  # pyright: ignore[reportArgumentType]
+
+
+@helper
+def gather(starts: Value, present: Value, DIM: Constant) -> Value:
+    columns = tl.arange(0, padded(DIM))[None, :]
+    return tl.load(starts[:, None] + columns, present[:, None] & (columns < DIM), 0.0)
+
+
+@helper
+def page_of(t: Tensors, n: Scalars, work: Work, key: Value, PAGE: Constant) -> Value:
+    """Clamped, so that a wrong table cannot lead outside the pool. Another kernel reports it."""
+    page = tl.load(t.page_table + work.b.to(tl.int64) * n.table_stride + key // PAGE, key < work.kv_len, 0)
+    return tl.maximum(tl.minimum(page, n.pages - 1), 0)
+
+
+@helper
+def load_keys(
+    x: Value, strides: Strides, DIM: Constant, t: Tensors, n: Scalars, work: Work, h: Value, start: Value, T: Value
+) -> Value:
+    """The tile of K or V that begins at key `start`, with zeros past the end of the sequence."""
+    if T.page_size is None:
+        sequence = address(x, strides, work.b, h, work.kv_start)
+        tile = describe(sequence, strides, work.kv_len, T.keys, DIM).load([start, 0])
+    elif T.page_size % T.keys == 0:
+        first = address(x, strides, page_of(t, n, work, start, T.page_size), h, start % T.page_size)
+        tile = describe(first, strides, tl.minimum(work.kv_len - start, T.keys), T.keys, DIM).load([0, 0])
+    else:
+        keys = start + tl.arange(0, T.keys)
+        starts = address(x, strides, page_of(t, n, work, keys, T.page_size), h, keys % T.page_size)
+        tile = gather(starts, keys < work.kv_len, DIM)
+    return tile
+
+
+@helper
+def load_laid_out(t: Tensors, n: Scalars, work: Work, h: Value, start: Value, T: Value) -> Value:
+    """The tile of V that begins at key `start`. Each block is stored transposed, with each 16 keys interleaved."""
+    DIM: Constant = padded(T.value_dim)
+    shape = [tl.cdiv(n.kv_len, SCALED_ROWS) * DIM, SCALED_ROWS]
+    blocks = tl.make_tensor_descriptor(address(t.v, n.v, work.b, h, 0), shape, [SCALED_ROWS, 1], [DIM, T.keys])  # pyright: ignore[reportArgumentType]
+    stored = blocks.load([start // SCALED_ROWS * DIM, start % SCALED_ROWS])
+    return stored.reshape(DIM, T.keys // 16, 4, 2, 2).permute(1, 3, 2, 4, 0).reshape(T.keys, DIM)
+
+
+@helper
+def scale_of(scales: Value, strides: Strides, b: Value, h: Value, row: Value, length: Value) -> Value:
+    """The scale of a row of an FP8 input. `length` is None if the row is sure to exist."""
+    head = scales + (b.to(tl.int64) * strides.batch + h.to(tl.int64) * strides.head)
+    return tl.load(head + row // SCALED_ROWS * strides.row, length is None or row < length, 1.0)

@@ -1,0 +1,1 @@
+"""Check a call, and choose its kernels, tiles and grids."""

@@ -1,0 +1,158 @@
+"""Choose the backward kernels, their tiles and their grids. As in the forward pass, a plan serves many calls."""
+
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from attncc.errors import LaunchError
+from attncc.library.kernels import tiles
+from attncc.library.kernels.arguments import Strides
+from attncc.library.kernels.backward import companions, gradients
+from attncc.library.kernels.backward.arguments import Scalars, Tiling
+from attncc.library.mods.derivatives import derivatives_for
+from attncc.library.mods.helpers import helpers_for
+from attncc.library.planning.forward import scalars_for
+from attncc.library.planning.launch import Launch
+from attncc.library.planning.ranges import extents_of
+from attncc.library.planning.request import BLOCK, Inputs, Options, split_specs
+from attncc.library.planning.specs import (
+    Shape,
+    Spec,
+    as_specs,
+    cdiv,
+    contiguous_strides,
+    layouts_of,
+    output_strides,
+    strides_for,
+    types_of,
+)
+from attncc.library.planning.tables import LIST_WIDTH, ListShape, Order, Search, order_for, search_for
+from attncc.schedule import Schedule
+from attncc.target import Target
+
+_MOST_COLUMNS = 256
+"""Of dK and dV together, beyond which their accumulators do not fit in registers."""
+
+_SCHEDULES = {"1": Schedule(), "2": Schedule(ctas=2)}
+
+_SMALL_CAP = 256
+"""Under such a soft cap only a sink can make an LSE large, and then every weight is 0."""
+
+
+class Needs(NamedTuple):
+    """What a backward pass is asked for, besides the gradients of q, k and v."""
+
+    deterministic: bool = False
+    sinks: bool = False
+    captured: tuple[int, ...] = ()
+    """The numbers of the captured tensors that need a gradient."""
+
+
+@dataclass(frozen=True)
+class Transposition:
+    """How to turn lists of keys for each block of queries into lists of queries for each block of keys."""
+
+    launch: Launch
+    lists: ListShape
+
+
+@dataclass(frozen=True)
+class Plan:
+    prepare: Launch
+    query_grid: Shape
+    padded_len: int
+    by_keys: dict[tuple[str, ...], Launch]
+    """For each launch, the gradients that it gives."""
+    by_queries: Launch | None
+    convert: Launch | None
+    query_order: Order | None
+    key_order: Order | None
+    search: Search | None
+    transpose: Transposition | None
+    capped: bool
+    """Whether the scores are known to be too small for any block to be coarse."""
+
+
+def _like(x: Spec) -> Strides:
+    return strides_for(x.shape, output_strides(x.strides, x.shape))
+
+
+def _backward_scalars(inputs: Inputs, do: Spec, options: Options) -> Scalars:
+    n, (_, heads, q_len, _) = scalars_for(inputs, options), inputs.q.shape
+    shared = {name: getattr(n, name) for name in ("q_len", "kv_len", "before", "after", "scale", "softcap", *"qkv")}
+    spare = inputs.q_offsets.shape[0] if inputs.q_offsets else 0
+    return Scalars(
+        **shared,
+        group=n.group if n.group > 1 else None,
+        heads=heads,
+        padded_len=(cdiv(q_len, BLOCK) + spare) * BLOCK,
+        do=strides_for(do.shape, do.strides),
+        **{f"d{name}": _like(getattr(inputs, name)) for name in "qkv"},
+    )
+
+
+def _transposition(n: Scalars, given: ListShape, key_blocks: int, options: Options) -> Transposition:
+    """Lists that a search has kept short stay so. A `BlockMask`'s cannot: a run would show blocks that it hides."""
+    batch, heads, query_blocks = given.counts
+    shortened = given.cut_width == LIST_WIDTH < cdiv(n.kv_len, options.list_keys)
+    width = max(min(query_blocks, LIST_WIDTH) if shortened else query_blocks, 1)
+    lists = ListShape((batch, heads, key_blocks), width, width)
+    fixed = Scalars(n.q_len, n.kv_len, lists=lists.layout), given.layout, query_blocks, options.list_keys
+    return Transposition(Launch.folded(companions.transpose_lists, lists.counts[::-1], *fixed), lists)
+
+
+def _tilings(inputs: Inputs, options: Options, target: Target) -> tuple[Tiling, Tiling]:
+    """For the programs that hold keys, and for those that hold queries."""
+    dims, lists = (inputs.q.shape[3], inputs.v.shape[3]), (options.list_rows, options.list_keys)
+    step = 32 if min(dims) > 128 else 64
+    rows = BLOCK if target.tensor_columns and max(dims) <= 128 else step
+    return Tiling(*dims, rows, BLOCK, *lists), Tiling(*dims, BLOCK, step, *lists)
+
+
+def schedule_of_keys() -> Schedule:
+    """Clusters are for those who ask, until they have run on hardware."""
+    if (ctas := os.environ.get("ATTNCC_BACKWARD_CTAS") or "1") not in ("1", "2"):
+        raise LaunchError(f"ATTNCC_BACKWARD_CTAS must be 1 or 2, not {ctas!r}")
+    return _SCHEDULES[ctas]
+
+
+@functools.lru_cache(maxsize=256)
+def plan_for(
+    options: Options, needs: Needs, target: Target, schedule: Schedule, bits: Shape, lists: int, *specs: Any
+) -> Plan:
+    """`specs` are those of the output, its gradient and the LSE's, and then as in the forward pass."""
+    (out, do, _), (inputs, listed, captured) = as_specs(specs[:3]), split_specs(lists, specs[3:])
+    types, layouts = types_of(captured), layouts_of(captured)
+    widths = extents_of(inputs, scalars_for(inputs, options)).widths(bits)
+    helpers = helpers_for(options.tape, types, widths)
+    derivatives = derivatives_for(options.tape, types, widths, needs.captured)
+    n, (batch, heads, *_), kv_heads = _backward_scalars(inputs, do, options), inputs.q.shape, inputs.k.shape[1]
+
+    query_order, key_order = order_for(inputs, n.q_len, n.kv_len), order_for(inputs, n.kv_len, n.q_len)
+    query_grid = (query_order.slots if query_order else cdiv(n.q_len, BLOCK), heads, batch)
+    key_grid = (key_order.slots if key_order else cdiv(n.kv_len, BLOCK), kv_heads, batch)
+
+    search = transpose = None
+    if listed or helpers.mask_reads_tensors:
+        search = None if listed else search_for(inputs, helpers, layouts, query_grid, n)
+        given = search.lists if search else ListShape.of(listed)
+        n = n._replace(lists=given.layout)
+        transpose = _transposition(n, given, cdiv(key_grid[0] * BLOCK, options.list_keys), options)
+
+    of_keys, of_queries = _tilings(inputs, options, target)
+    wide = tiles.padded(of_keys.head_dim) + tiles.padded(of_keys.value_dim) > _MOST_COLUMNS
+    fused = not (wide or needs.deterministic or derivatives.terms)
+    mods, summed = (derivatives.score_mod, helpers.mask_mod), n._replace(dq=contiguous_strides(inputs.q.shape))
+    key_scalars = summed._replace(lists=transpose and transpose.lists.layout)
+    groups = [("dq", "dk", "dv")] if fused else [("dk",), ("dv",)] if wide else [("dk", "dv")]
+    fixed = layouts, key_scalars, *mods, of_keys
+    by_keys = {group: Launch(gradients.by_keys, key_grid, *fixed, schedule=schedule) for group in groups}
+    by_queries = Launch(gradients.by_queries, query_grid, layouts, n, *mods, derivatives.terms, of_queries)
+
+    plain = summed._replace(before=None, after=None, lists=None, softcap=None, group=None)
+    prepare = Launch.folded(companions.prepare, query_grid, plain, strides_for(out.shape, out.strides), of_queries)
+    convert = Launch.folded(companions.convert, (cdiv(n.q_len, BLOCK), heads, batch), plain, n.dq, of_queries)
+    last = (None, convert) if fused else (by_queries, None)
+    capped = derivatives.score_mod is None and options.softcap is not None and abs(options.softcap) <= _SMALL_CAP
+    return Plan(prepare, query_grid, n.padded_len, by_keys, *last, query_order, key_order, search, transpose, capped)

@@ -1,0 +1,150 @@
+"""Choose a kernel, its tiles and its grid. A plan depends on no tensor's contents, so it serves many calls."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from attncc.driver.kernel import Kernel
+from attncc.driver.unscheduled import unscheduled
+from attncc.library.kernels import attention, companions
+from attncc.library.kernels.arguments import Scalars, Tiling
+from attncc.library.mods.helpers import Helpers, helpers_for
+from attncc.library.planning.launch import Launch
+from attncc.library.planning.ranges import Guard, check_plain_reads, extents_of, guard_for
+from attncc.library.planning.request import BLOCK, LONGEST, Inputs, Options, check, check_devices, split_specs
+from attncc.library.planning.specs import (
+    Shape,
+    cdiv,
+    contiguous_strides,
+    is_addressable,
+    layouts_of,
+    output_strides,
+    strides_for,
+    types_of,
+)
+from attncc.library.planning.tables import ListShape, Order, Search, order_for, search_for
+
+DECODE_ROWS = 64
+_FEWEST_STEPS = 4
+"""A split of fewer tiles would not repay the merge."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    attend: Launch
+    out: Shape
+    out_strides: Shape
+    dtype: torch.dtype
+    order: Order | None = None
+    search: Search | None = None
+    splits: int = 1
+    merge: Launch | None = None
+    guard: Guard | None = None
+    probes: bool = False
+    """Whether a mod computes an index, which only a probe can find to be out of range."""
+
+
+def _choose_splits(programs: int, steps: int, sms: int) -> int:
+    """The fewest that fill the SMs nearly as well as any number does."""
+    candidates = range(1, max(min(steps // _FEWEST_STEPS, companions.MOST_SPLITS.value), 1) + 1)
+    filled = [programs * splits / max(cdiv(programs * splits, sms), 1) for splits in candidates]
+    return next(splits for splits, share in zip(candidates, filled, strict=True) if share >= 0.85 * max(filled))
+
+
+def _tiling(inputs: Inputs, options: Options, helpers: Helpers, rows: int) -> Tiling:
+    head_dim, value_dim = inputs.q.shape[3], inputs.v.shape[3]
+    page_size = max(inputs.k.shape[2], 1) if inputs.page_table else None
+    roomy = max(head_dim, value_dim) <= 128 and not helpers.reads_tiles and (page_size or 128) % 128 == 0
+    return Tiling(head_dim, value_dim, rows, 128 if roomy else 64, page_size, options.list_rows, options.list_keys)
+
+
+def scalars_for(inputs: Inputs, options: Options) -> Scalars:
+    q, k, v, table = *inputs[:3], inputs.page_table
+    before, after = (None if reach is None else min(reach, LONGEST) for reach in (options.before, options.after))
+    return Scalars(
+        q_len=q.shape[2],
+        kv_len=min(k.shape[2] * table.shape[1] * (k.shape[0] > 0), LONGEST) if table else k.shape[2],
+        before=before,
+        after=after,
+        scale=q.shape[3] ** -0.5 if options.scale is None else float(options.scale),
+        softcap=None if options.softcap is None else float(options.softcap),
+        group=q.shape[1] // k.shape[1],
+        pages=k.shape[0] if table else None,
+        table_stride=table.strides[0] if table else None,
+        **{name: strides_for(x.shape, x.strides) for name, x in dict(q=q, k=k, v=v).items()},
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def plan_for(options: Options, sms: int, bits: Shape, probing: bool, lists: int, *specs: Any) -> Plan | list[str]:
+    """The plan, or else the names of the inputs that must first be copied. `bits` are those of the mods' integers.
+
+    With `probing`, the mods make way for their probes, and the kernel is run as it is written.
+    """
+    inputs, listed, captured = split_specs(lists, specs)
+    named = {f"`{name}`": spec for name, spec in inputs._asdict().items() if spec}
+    check_devices(named | ({"the live tiles": listed[0]} if listed else {}), captured)
+    check(inputs, options)
+    if awkward := [name for name, spec in inputs._asdict().items() if spec and not is_addressable(name, spec)]:
+        return awkward
+
+    n = scalars_for(inputs, options)
+    extents = extents_of(inputs, n)
+    helpers = helpers_for(options.tape, types_of(captured), extents.widths(bits))
+    longest = check_plain_reads(helpers, captured, extents)
+    if probing and helpers.probes:
+        helpers = Helpers(*helpers.probes)
+    if listed:
+        n = n._replace(lists=ListShape.of(listed).layout)
+    decodes = not inputs.q_offsets and (n.q_len <= DECODE_ROWS or (options.splits or 1) > 1)
+    planner = functools.partial(_decode, sms=sms) if decodes else _prefill
+    plan = planner(inputs, options, helpers, layouts_of(captured), n)
+    if probing:
+        plan = replace(plan, attend=Launch(_as_written(plan.attend.kernel), plan.attend.grid, *plan.attend.fixed))
+    return replace(plan, guard=guard_for(inputs, n, longest), probes=helpers.probes is not None)
+
+
+@functools.cache
+def _as_written(kernel: Kernel) -> Kernel:
+    """For the simulator, which runs that without waiting for the passes."""
+    return unscheduled(warps=4, do_not_specialize=attention.UNSPECIALISED)(kernel.fn)
+
+
+def _output(inputs: Inputs) -> tuple[Shape, Shape]:
+    shape = (*inputs.q.shape[:3], inputs.v.shape[3])
+    return shape, output_strides(inputs.q.strides, shape)
+
+
+def _prefill(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape, n: Scalars) -> Plan:
+    (batch, heads, *_), order, search = inputs.q.shape, order_for(inputs, n.q_len, n.kv_len), None
+    grid = order.slots if order else cdiv(n.q_len, BLOCK), heads, batch
+    if helpers.mask_reads_tensors and n.lists is None:
+        search = search_for(inputs, helpers, layouts, grid, n)
+        n = n._replace(lists=search.lists.layout)
+    out, strides = _output(inputs)
+    n = n._replace(out=strides_for(out, strides), lse=contiguous_strides((*out[:3], 1)))
+    constants = helpers.score_mod, helpers.mask_mod, _tiling(inputs, options, helpers, BLOCK)
+    return Plan(Launch(attention.prefill, grid, layouts, n, *constants), out, strides, inputs.q.dtype, order, search)
+
+
+def _decode(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape, n: Scalars, sms: int) -> Plan:
+    (batch, heads, *_), tiling = inputs.q.shape, _tiling(inputs, options, helpers, DECODE_ROWS)
+    one_list = n.lists is None or (n.lists.head_stride == 0 and n.q_len <= options.list_rows)
+    stacked = max(n.group, 1) if one_list else 1
+    tiles = cdiv(n.q_len * stacked, tiling.rows)
+    seen = n.kv_len if n.before is None else min(n.before + n.q_len, n.kv_len)
+    splits = options.splits or _choose_splits(tiles * heads // stacked * batch, cdiv(seen, tiling.keys), sms)
+
+    (out, strides), merge = _output(inputs), None
+    written, final = (splits * batch, *out[1:]), strides_for(out, strides)
+    if splits > 1:
+        merge = Launch.folded(
+            companions.merge_splits, (n.q_len, heads, batch), Scalars(None, None, splits=splits, out=final), out[3]
+        )
+    n = n._replace(batch=batch, stacked=stacked, splits=splits, lse=contiguous_strides((*written[:3], 1)))
+    n = n._replace(out=contiguous_strides(written) if merge else final)
+    grid = tiles * splits, heads // stacked, batch
+    attend = Launch(attention.decode, grid, layouts, n, helpers.score_mod, helpers.mask_mod, tiling)
+    return Plan(attend, out, strides, inputs.q.dtype, splits=splits, merge=merge)

@@ -1,0 +1,100 @@
+"""Adapt the plan of a 16-bit call: which inputs the pre-pass rewrites, and how the attention kernel then finds them."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from attncc.library.kernels import attention, tiles
+from attncc.library.kernels.arguments import SCALED_ROWS, Scalars, Strides, Tiling, Trio
+from attncc.library.kernels.prepass import Share, Widths, quantise
+from attncc.library.mods.helpers import helpers_for
+from attncc.library.planning.forward import Plan
+from attncc.library.planning.launch import Launch
+from attncc.library.planning.request import require
+from attncc.library.planning.specs import Shape, Spec, as_specs, cdiv, types_of
+
+E4M3 = torch.float8_e4m3fn
+
+_LEAST_DEPTH = 32
+"""Of an FP8 matmul."""
+
+_ENOUGH_PROGRAMS, _MOST_BLOCKS = 1024, 8
+"""A program of the pre-pass takes several blocks if there are many, since it must first make the rotation."""
+
+
+@dataclass(frozen=True)
+class Fp8Plan:
+    plan: Plan
+    prepass: Launch
+    targets: Trio
+    """The shape of what the pre-pass writes for each input, or None if it is read where it lies."""
+    scales: Trio
+    """The shape of the scales that it writes, or None if they are given."""
+
+
+def _is_ready(spec: Spec) -> bool:
+    """Whether it is FP8, and the copy engine can read it."""
+    steps = [stride for size, stride in zip(spec.shape[:3], spec.strides, strict=False) if size > 1]
+    return spec.dtype == E4M3 and spec.shape[3] >= _LEAST_DEPTH and not any(x % 16 for x in (spec.shape[3], *steps))
+
+
+def _scale_strides(name: str, spec: Spec, shape: Shape) -> Strides:
+    sizes = (1, 1, 1) if spec.shape.numel() == 1 else (*spec.shape, 1)[:3]  # pyright: ignore[reportAttributeAccessIssue]
+    ranked = len(spec.shape) in (2, 3) or sizes == (1, 1, 1)
+    require(
+        ranked and all(size in (1, full) for size, full in zip(sizes, shape, strict=True)),
+        f"`{name}_scale` must be a number, or of shape {list(shape[:2])} or {list(shape)}, not {list(spec.shape)}",
+        f"give a scale for each head of each batch entry, or for each {SCALED_ROWS.value} rows of it",
+    )
+    return Strides(*(spec.strides[axis] if size > 1 else 0 for axis, size in enumerate(sizes)))
+
+
+def _strides(shape: Shape, row: int) -> Strides:
+    """Of a contiguous tensor with the batch and the heads outermost."""
+    head = torch.Size(shape[2:]).numel()
+    return Strides(shape[1] * head, head, row)
+
+
+@functools.lru_cache(maxsize=256)
+def fp8_plan_for(plan: Plan, tape: str, *specs: Any) -> Fp8Plan:
+    """`specs` are those of q, k and v, then of their scales or None, then of the captured tensors."""
+    known = as_specs(specs)
+    inputs, given, captured = Trio(*known[:3]), Trio(*known[3:6]), known[6:]
+    n: Scalars
+    tiling: Tiling
+    layouts, n, score_mod, mask_mod, tiling = plan.attend.fixed
+    (batch, heads, *_), rows, decodes = plan.out, SCALED_ROWS.value, plan.attend.kernel is attention.decode
+    keys = (batch, heads // max(n.group, 1), cdiv(n.kv_len, rows))
+    blocks = Trio((batch, heads, cdiv(n.q_len, rows)), keys, keys)
+
+    # A few queries read V once, so they leave its repacking to the attention kernel.
+    k_ready = _is_ready(inputs.k) and n.kv_len > 0
+    ready = Trio(_is_ready(inputs.q), k_ready, k_ready and decodes and _is_ready(inputs.v))
+    depth, rotated = max(int(tiles.padded(tiling.head_dim)), _LEAST_DEPTH), not (given.q or given.k)
+    tile = Trio((rows, depth), (rows, depth), (tiles.padded(tiling.value_dim), rows))
+    targets = Trio(*(None if x else (*y[:2], max(y[2], 1), *z) for x, y, z in zip(ready, blocks, tile, strict=True)))
+    totals = [0 if x else shape[1] * shape[2] for x, shape in zip(ready, blocks, strict=True)]
+    counts = [cdiv(total, min(batch * sum(totals) // _ENOUGH_PROGRAMS + 1, _MOST_BLOCKS)) for total in totals]
+    shares = Trio(*(Share(sum(counts[:index]), counts[index], *shape[1:]) for index, shape in enumerate(blocks)))
+    widths = Widths(tiling.head_dim, tiling.value_dim, depth, rotated, tiling.page_size)
+    sources = Scalars(n.q_len, n.kv_len, pages=n.pages, table_stride=n.table_stride, q=n.q, k=n.k, v=n.v)
+    prepass = Launch.folded(quantise, (sum(counts), 1, batch), sources, shares, widths)
+
+    moved = {name: _strides(shape, shape[4]) for name, shape in targets._asdict().items() if shape}
+    places = zip(Trio._fields, given, blocks, strict=True)
+    scales = Trio(*(_scale_strides(name, spec, shape) if spec else _strides(shape, 1) for name, spec, shape in places))
+    page_size = tiling.page_size if ready.k else None
+    plain = not helpers_for(tape, types_of(captured)).reads_tiles
+    tiling = replace(
+        tiling,
+        head_dim=tiling.head_dim if ready.q or ready.k else depth,
+        keys=rows if plain and not decodes and (page_size or rows) % rows == 0 else tiling.keys,
+        page_size=page_size,
+        laid_out=not ready.v,
+    )
+    n = n._replace(scales=scales, **moved)
+    attend = Launch(plan.attend.kernel, plan.attend.grid, layouts, n, score_mod, mask_mod, tiling)
+    written = Trio(*(None if spec else shape for spec, shape in zip(given, blocks, strict=True)))
+    return Fp8Plan(replace(plan, attend=attend), prepass, targets, written)

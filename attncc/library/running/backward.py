@@ -1,0 +1,107 @@
+"""Carry out a backward pass: allocate what its plan needs, and launch the kernels."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from attncc.driver.kernel import target_for
+from attncc.library.kernels.arguments import Numbers, TileLists
+from attncc.library.kernels.backward.arguments import Tensors
+from attncc.library.planning.backward import Needs, Plan, Transposition, plan_for, schedule_of_keys
+from attncc.library.planning.ranges import bits_of
+from attncc.library.planning.request import BLOCK, Inputs, Request, beside
+from attncc.library.planning.specs import Spec, addressable_copy, is_addressable, output_strides, spec_of
+from attncc.library.running import searches
+
+
+class Results(NamedTuple):
+    """What the forward pass returned, and the gradients of that."""
+
+    out: torch.Tensor
+    lse: torch.Tensor
+    residue: torch.Tensor
+    do: torch.Tensor
+    dlse: torch.Tensor | None = None
+
+
+def new_gradient(x: torch.Tensor) -> torch.Tensor:
+    """Like q, k or v, it has either its heads or its rows outermost."""
+    return x.new_empty_strided(x.shape, output_strides(x.stride(), x.shape))
+
+
+def _addressable(x: Any, name: str = "q") -> Any:
+    if x is None or is_addressable(name, Spec(*spec_of(x))):
+        return x
+    return addressable_copy(name, x)
+
+
+def _transposed(transpose: Transposition, of_queries: Tensors, key_work: torch.Tensor | None) -> TileLists:
+    lists = transpose.lists.empty(device := of_queries.q.device)
+    transpose.launch(device, Tensors(work=key_work, lists=lists), of_queries.lists, of_queries.work)
+    return lists
+
+
+def _prepare(plan: Plan, t: Tensors, results: Results, sinks: torch.Tensor | None) -> torch.Tensor | None:
+    """Fill the scratch in `t`. With `sinks`, returns their gradient."""
+    shares = None if sinks is None else t.lse.new_empty(plan.query_grid[::-1])
+    needed = Tensors(do=t.do, lse=t.lse, coarse=t.coarse, shift=t.shift, delta=t.delta, dq=t.dq, work=t.work)
+    plan.prepare(t.q.device, needed, results.out, results.lse, results.residue, results.dlse, sinks, shares)
+    return None if shares is None else shares.sum((0, 2))
+
+
+def stage(request: Request, results: Results, needs: Needs) -> tuple[Plan, Tensors, Tensors, Numbers, Any]:
+    """Do all that comes before the main kernels.
+
+    Returns the plan, the tensors of the programs that hold keys and of those that hold queries, the mods' numbers,
+    and the gradient of the sinks.
+    """
+    (inputs, options, _, captured, integers, floats), lists = request, searches.current_lists(request)
+    inputs, device = Inputs(*map(_addressable, inputs, Inputs._fields)), inputs.q.device
+    out, lse, residue, do, dlse = results
+    out, do = _addressable(out), _addressable(do)
+    results = Results(out, lse.contiguous(), residue.contiguous(), do, None if dlse is None else dlse.contiguous())
+    captured, numbers = beside(captured, device), Numbers.of(integers, floats)
+    specs = map(spec_of, (out, do, results.dlse, *inputs, *lists, *captured))
+    plan = plan_for(options, needs, target_for(device), schedule_of_keys(), bits_of(integers), len(lists), *specs)
+
+    q, k, v = inputs[:3]
+    t = Tensors(
+        *((q, k, v) if k.numel() else (q, q, q)),  # without keys nothing is read, but a descriptor needs an address
+        do,
+        lse=lse.new_empty(rows := (*q.shape[:2], plan.padded_len)),
+        shift=lse.new_empty(rows),
+        delta=lse.new_empty(rows),
+        coarse=None if plan.capped else lse.new_empty(*q.shape[:2], plan.padded_len // BLOCK, dtype=torch.int8),
+        dq=lse.new_empty(q.shape) if plan.convert else None,
+        kv_lengths=inputs.kv_lengths,
+        work=plan.query_order and plan.query_order(inputs.q_offsets, inputs.kv_offsets),
+        lists=TileLists(*lists) if lists else None,
+        captured=captured,
+    )
+    dsinks = _prepare(plan, t, results, inputs.sinks if needs.sinks else None)
+    if plan.search:
+        t = t._replace(lists=plan.search(device, t, numbers))
+    key_work = plan.key_order and plan.key_order(inputs.kv_offsets, inputs.q_offsets)
+    key_lists = plan.transpose and _transposed(plan.transpose, t, key_work)
+    return plan, t._replace(dk=new_gradient(k), dv=new_gradient(v), work=key_work, lists=key_lists), t, numbers, dsinks
+
+
+def backward(request: Request, results: Results, needs: Needs) -> list[torch.Tensor]:
+    """The gradients of q, k and v, then of the sinks and the captured tensors that need one."""
+    (q, k, v, sinks, *_), learned = request.inputs, [request.captured[index] for index in needs.captured]
+    if not q.numel():
+        others: Sequence[torch.Tensor] = [sinks] * needs.sinks + learned
+        return [new_gradient(x).zero_() for x in (q, k, v)] + [x.new_zeros(x.shape) for x in others]
+
+    plan, of_keys, of_queries, numbers, dsinks = stage(request, results, needs)
+    dq, sums = new_gradient(of_keys.q), tuple(of_keys.lse.new_zeros(x.shape) for x in learned)
+    for group, launch in plan.by_keys.items():
+        left_out = {name: None for name in ("dq", "dk", "dv") if name not in group}
+        launch(q.device, of_keys._replace(**left_out), numbers, integers=numbers.integers)
+    if plan.convert:
+        plan.convert(q.device, Tensors(dq=of_keys.dq), dq)
+    if plan.by_queries:
+        plan.by_queries(q.device, of_queries._replace(dq=dq, dcaptured=sums), numbers, integers=numbers.integers)
+    dsinks = [dsinks.to(sinks.dtype)] if needs.sinks else []
+    return [dq, of_keys.dk, of_keys.dv, *dsinks, *(total.to(x) for total, x in zip(sums, learned, strict=True))]

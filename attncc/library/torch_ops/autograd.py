@@ -1,0 +1,113 @@
+"""What autograd does with attention. The backward pass is an op too, for `torch.compile`."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from attncc.errors import GradientError
+from attncc.library.planning.backward import Needs
+from attncc.library.planning.request import Inputs, Options, Outputs, Request
+from attncc.library.running.backward import Results, backward, new_gradient
+from attncc.library.running.forward import forward
+from attncc.library.torch_ops.watchers import is_watched
+
+
+def refuse(reason: str, way_out: str) -> NoReturn:
+    raise GradientError(f"attncc's {reason}", way_out=way_out)
+
+
+def gradients(
+    request: Request, results: Results, deterministic: bool, needs_sinks: bool, learned: Sequence[int]
+) -> list[torch.Tensor]:
+    """Those of q, k and v, then of the sinks if they need one, then of the captured tensors that are `learned`."""
+    if request.inputs.page_table is not None:
+        refuse("attention has no backward pass for a paged cache", "train on contiguous or packed keys and values")
+    if (switched_on := torch.are_deterministic_algorithms_enabled()) and learned:
+        reason = "attention adds up the gradients of a mod's tensors in no fixed order, and so is not deterministic"
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            refuse(reason, "detach those tensors, or call torch.use_deterministic_algorithms(True, warn_only=True)")
+        warnings.warn(f"attncc's {reason}", stacklevel=1)
+    return backward(request, results, Needs(deterministic or switched_on, needs_sinks, tuple(learned)))
+
+
+@torch.library.custom_op("attncc::attention_backward", mutates_args=())
+def _gradients(
+    do: torch.Tensor,
+    dlse: torch.Tensor | None,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    residue: torch.Tensor,
+    inputs: Sequence[torch.Tensor | None],
+    lists: Sequence[torch.Tensor],
+    captured: Sequence[torch.Tensor],
+    needs_sinks: bool,
+    learned: Sequence[int],
+    integers: Sequence[int],
+    floats: Sequence[float],
+    tape: str,
+    scale: float | None,
+    softcap: float | None,
+    before: int | None,
+    after: int | None,
+    list_rows: int,
+    list_keys: int,
+    searched: bool,
+    deterministic: bool,
+) -> list[torch.Tensor]:
+    options = Options(tape, scale, softcap, before, after, None, list_rows, list_keys, searched)
+    request = Request(Inputs(*inputs), options, lists, captured, integers, floats)
+    return gradients(request, Results(out, lse, residue, do, dlse), deterministic, needs_sinks, learned)
+
+
+@_gradients.register_fake
+def _(*args: Any) -> list[torch.Tensor]:
+    (q, k, v, sinks, *_), _, captured, needs_sinks, learned = args[5:10]
+    others = [sinks] * needs_sinks + [captured[index] for index in learned]
+    return [*map(new_gradient, (q, k, v)), *(x.new_empty(x.shape) for x in others)]
+
+
+_gradients.register_autograd(lambda *_: refuse("attention has no second derivative", "use eager attention for it"))
+
+
+def save(ctx: Any, request: Request, deterministic: bool, output: Sequence[torch.Tensor]) -> None:
+    inputs, _, lists, captured, *_ = request
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(Outputs(*output).residue)
+    ctx.save_for_backward(*output, *inputs, *lists, *captured)
+    ctx.request, ctx.lists = request._replace(inputs=None, lists=(), captured=()), len(lists)
+    ctx.deterministic, ctx.needs_sinks = deterministic, inputs.sinks is not None and inputs.sinks.requires_grad
+    ctx.learned = [index for index, x in enumerate(captured) if x.requires_grad]
+
+
+def differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None) -> tuple[Inputs, list[Any]]:
+    """The gradients of the inputs and of the captured tensors, with None for those that need none."""
+    (out, lse, residue, *saved), count = ctx.saved_tensors, len(Inputs._fields)
+    inputs, lists, captured = saved[:count], saved[count : count + ctx.lists], saved[count + ctx.lists :]
+    results = Results(out, lse, residue, torch.zeros_like(out) if do is None else do, dlse)
+    request = ctx.request._replace(inputs=Inputs(*inputs), lists=lists, captured=captured)
+    if is_watched((*results, *saved)):
+        options = (x for name, x in request.options._asdict().items() if name != "splits")
+        tensors = results.do, dlse, out, lse, residue, inputs, lists, captured
+        others = ctx.needs_sinks, ctx.learned, request.integers, request.floats, *options, ctx.deterministic
+        dq, dk, dv, *rest = _gradients(*tensors, *others)
+    else:
+        dq, dk, dv, *rest = gradients(request, results, ctx.deterministic, ctx.needs_sinks, ctx.learned)
+    dinputs = Inputs(dq, dk, dv, rest.pop(0) if ctx.needs_sinks else None)
+    learned = dict(zip(ctx.learned, rest, strict=True))
+    return dinputs, [learned.get(index) for index in range(len(captured))]
+
+
+class Attention(torch.autograd.Function):
+    """For a call that only autograd watches. Its last arguments are q, k, v, the sinks and the captured tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, request: Request, deterministic: bool, *_: Any) -> Any:
+        save(ctx, request, deterministic, output := forward(request))
+        return tuple(output)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        dinputs, dcaptured = differentiate(ctx, *upstream[:2])
+        return None, None, *dinputs[:4], *dcaptured

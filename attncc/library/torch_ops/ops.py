@@ -1,0 +1,97 @@
+"""`torch.ops.attncc`: what `torch.compile`, `torch.export` and autograd see. The mods travel as a tape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from attncc.library.planning import tables
+from attncc.library.planning.request import BLOCK, Inputs, Options, Outputs, Request
+from attncc.library.planning.specs import cdiv, output_strides
+from attncc.library.running import forward, searches
+from attncc.library.torch_ops import autograd
+from attncc.library.torch_ops.watchers import has_tangent, is_traced, is_watched, needs_gradient
+
+
+@torch.library.custom_op("attncc::attention", mutates_args=())
+def _attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    sinks: torch.Tensor | None,
+    kv_lengths: torch.Tensor | None,
+    page_table: torch.Tensor | None,
+    q_offsets: torch.Tensor | None,
+    kv_offsets: torch.Tensor | None,
+    lists: Sequence[torch.Tensor],
+    captured: Sequence[torch.Tensor],
+    integers: Sequence[int],
+    floats: Sequence[float],
+    tape: str,
+    scale: float | None,
+    softcap: float | None,
+    before: int | None,
+    after: int | None,
+    splits: int | None,
+    list_rows: int,
+    list_keys: int,
+    searched: bool = False,
+    deterministic: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    inputs = Inputs(q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets)
+    options = Options(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched)
+    out, lse, residue = forward.forward(Request(inputs, options, lists, captured, integers, floats))
+    return out, lse, residue
+
+
+def new_outputs(q: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    shape = (*q.shape[:3], v.shape[3])
+    out = q.new_empty_strided(shape, output_strides(q.stride(), shape), dtype=dtype)
+    return out, *(q.new_empty(shape[:3], dtype=torch.float32) for _ in Outputs._fields[1:])
+
+
+_attention.register_fake(lambda q, k, v, *_: new_outputs(q, v, q.dtype))
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+    count = len(Inputs._fields)
+    lists, captured, integers, floats, *options, deterministic = inputs[count:]
+    request = Request(Inputs(*inputs[:count]), Options(*options), lists, captured, integers, floats)
+    autograd.save(ctx, request, deterministic, output)
+
+
+def _differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None, _: None) -> tuple[Any, ...]:
+    dinputs, dcaptured = autograd.differentiate(ctx, do, dlse)
+    # PyTorch takes an empty list of numbers for one of tensors, and leaves out an argument that has its default.
+    numbers = (None if x else [] for x in (ctx.request.integers, ctx.request.floats))
+    every = *dinputs, [None] * ctx.lists, dcaptured, *numbers, *[None] * (len(Options._fields) + 1)
+    return every[: len(ctx.needs_input_grad)]
+
+
+_attention.register_autograd(_differentiate, setup_context=_save)
+
+_live_tiles = torch.library.custom_op("attncc::live_tiles", searches.search, mutates_args=())
+
+
+@_live_tiles.register_fake
+def _(captured: Any, integers: Any, floats: Any, tape: str, sizes: Sequence[int], device: Any) -> list[torch.Tensor]:
+    batch, heads, q_len, kv_len = sizes
+    width: Any = torch.sym_max(torch.sym_min(cdiv(kv_len, BLOCK), tables.LIST_WIDTH), 1)
+    return list(tables.ListShape((batch, heads, cdiv(q_len, BLOCK)), width, 0).empty(device))
+
+
+def attention(request: Request, deterministic: bool = False) -> Sequence[torch.Tensor]:
+    """The fields of `Outputs`."""
+    inputs, options, lists, captured, integers, floats = request
+    tensors = (*inputs, *captured)
+    if has_tangent(tensors):
+        autograd.refuse("attention has no forward-mode derivative", "use backward() or torch.autograd.grad")
+    if is_traced(tensors):
+        return _attention(*inputs, list(lists), captured, integers, floats, *options, deterministic)
+    if needs_gradient(tensors):
+        return autograd.Attention.apply(request, deterministic, *inputs[:4], *captured)  # pyright: ignore[reportReturnType]
+    return forward.forward(request)
+
+
+def live_tiles(captured: Sequence[torch.Tensor], *others: Any) -> list[torch.Tensor]:
+    return (_live_tiles if is_watched(captured) else searches.search)(captured, *others)

@@ -1,0 +1,52 @@
+"""Which ops of a block must come before which."""
+
+from collections.abc import Collection, Iterable
+
+from xdsl.ir import Block, Operation
+
+from attncc.dialects import pipe
+from attncc.dialects.control import defining_op, inputs_of, users
+from attncc.passes.analysis.slices import has_effect
+
+
+class Dependencies:
+    """Which ops of a block must come before which: by data, by slots and channels, and by order in memory."""
+
+    def __init__(self, block: Block):
+        self.ops = list(block.ops)[:-1]
+        self.direct: dict[Operation, set[Operation]] = {}
+        last: dict[object, Operation] = {}
+        for op in self.ops:
+            before = {defining_op(value) for value in inputs_of(op)}
+            if isinstance(op, pipe.ReleaseOp):
+                before.update(filter(None, map(block.find_ancestor_op_in_block, users(op.slot))))
+            for resource in {resource for inner in op.walk() if (resource := _resource(inner))}:
+                before.update([last[resource]] if resource in last else [])
+                last[resource] = op
+            self.direct[op] = before & self.direct.keys()
+
+    def before(self, ops: Iterable[Operation]) -> set[Operation]:
+        """These ops and all that must precede them."""
+        found = set(ops)
+        for op in reversed(self.ops):
+            if op in found:
+                found |= self.direct[op]
+        return found
+
+    def after(self, ops: Iterable[Operation]) -> set[Operation]:
+        """These ops and all that must follow them."""
+        found = set(ops)
+        for op in self.ops:
+            if not found.isdisjoint(self.direct[op]):
+                found.add(op)
+        return found
+
+    def in_order(self, ops: Collection[Operation]) -> list[Operation]:
+        return [op for op in self.ops if op in ops]
+
+
+def _resource(op: Operation) -> object:
+    """Ops on the same resource keep their order. A release is ordered by its slot alone."""
+    if isinstance(op, pipe.AnyPutOp | pipe.GetOp):
+        return op.operands[0]
+    return "memory" if has_effect(op) and not isinstance(op, pipe.ReleaseOp) else None

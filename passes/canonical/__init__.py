@@ -1,0 +1,1 @@
+"""Bring a kernel into the one form that later passes know."""

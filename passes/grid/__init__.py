@@ -1,0 +1,1 @@
+"""Decide which programs a CTA runs."""

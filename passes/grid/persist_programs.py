@@ -1,0 +1,160 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import i32
+from xdsl.ir import Operation, SSAValue
+
+from attncc.dialects import tile
+from attncc.dialects.builder import Builder, Values, named
+from attncc.dialects.control import find, replace, variable_of
+from attncc.dialects.functions import WRAPPING, unwrapped
+from attncc.dialects.syntax import from_attribute
+from attncc.dialects.types import PointerType, is_tile, size_in_bytes
+from attncc.passes.analysis.match import kind_of, number, operands
+from attncc.passes.analysis.memory import Load, in_loop
+from attncc.passes.analysis.slices import dependents
+from attncc.passes.base import KernelPass
+
+_TAIL_WAVES = 3
+"""Programs per CTA at the end of the queue that are sorted by length. Two even out a causal mask; more cost L2."""
+
+_MONOTONIC = ("add", "sub", "mul", "div", "divu", "shl", "shr", "min", "max", "cast", *WRAPPING.values())
+
+
+@dataclass(frozen=True)
+class PersistProgramsPass(KernelPass):
+    """Run one CTA per SM, each of which claims programs from a queue until it is empty.
+
+    Before:  %m = tile.program_id() <axis = 0>       After:  scf.while (%ticket = %cta) { %ticket < %programs } do {
+             ...                                               %m = (decoded from %ticket)
+                                                               ...
+                                                               scf.yield (tile.claim(%queue) + %ctas)
+                                                             }
+
+    One axis of the grid is the sweep: the programs along it stream the same tiles, so they are queued together,
+    longest first, and meet in L2. The last few sweeps are dealt out across each other, so that only short
+    programs remain at the end.
+    """
+
+    name = "attn-persist-programs"
+
+    def run(self, kernel: tile.KernelOp) -> None:
+        if kernel.cluster is not None:
+            self.remark(kernel, "the CTAs of a cluster cannot share a queue, so each runs one program", False)
+            return
+        for loop in find(kernel, scf.WhileOp):
+            if any(op.result.first_use for op in find(loop, tile.AtomicOp)):
+                self.remark(loop, "this loop may wait for another program, which must not be queued behind it", False)
+                return
+        body = list(kernel.body.block.ops)
+        ids = find(kernel, tile.ProgramIdOp)
+        sweep, ascending = _choose_sweep(kernel, ids)
+        grid = [kernel.parameter(i32, ("grid", axis), f"grid{axis}") for axis in range(3)]
+        for op in find(kernel, tile.NumProgramsOp):
+            op.result.replace_all_uses_with(grid[op.axis.value.data])
+        queue = kernel.parameter(PointerType(i32), ("queue",), "queue")
+
+        b = Builder(kernel.body.block, None, kernel.location)
+        for axis in (from_attribute(op.attributes[tile.PAIR]) for op in body if tile.PAIR in op.attributes):
+            if axis >= 0:
+                grid[axis] = named(b.map("shr", b.add(grid[axis], 1), 1), "pairs")
+        cta, ctas = named(b.value(tile.ProgramIdOp, i32, axis=0), "cta"), b.value(tile.NumProgramsOp, i32, axis=0)
+        programs = named(b.mul(b.mul(grid[0], grid[1]), grid[2]), "programs")
+        inner, outer = (size for axis, size in enumerate(grid) if axis != sweep)
+        order = _Order(b, grid[sweep], b.mul(inner, outer), named(ctas, "ctas"))
+
+        def run_program(b: Builder, carried: Values) -> Values:
+            rank, group = order.decode(b, named(carried[0], "ticket"))
+            position = [b.map("remu", group, inner), b.map("divu", group, inner)]
+            position.insert(sweep, rank if ascending else b.sub(b.sub(grid[sweep], 1), rank))
+            # Later passes prove things from `program_id >= 0`, and `max` keeps that in sight.
+            position = [named(b.map("max", index, 0), f"program{axis}") for axis, index in enumerate(position)]
+            for op in body:
+                b.insert(op)
+            for op in ids:
+                replace(op, [position[op.axis.value.data]])
+            return [b.add(b.value(tile.ClaimOp, i32, queue, programs), ctas)]
+
+        b.while_([cta], lambda b, carried: b.map("lt", carried[0], programs), run_program)
+        self.remark(kernel, f"one CTA per SM; sweeps go {'up' if ascending else 'down'} grid axis {sweep}")
+
+
+class _Order:
+    """The order of the queue: `groups` sweeps of `length` programs each."""
+
+    def __init__(self, b: Builder, length: SSAValue, groups: SSAValue, ctas: SSAValue):
+        wanted = b.map("divu", b.add(b.mul(ctas, _TAIL_WAVES), b.sub(length, 1)), length)
+        self.length = length
+        self.tail_groups = named(b.map("min", wanted, groups), "tail_groups")
+        self.head_groups = b.sub(groups, self.tail_groups)
+        self.head = named(b.mul(self.head_groups, length), "head_programs")
+
+    def decode(self, b: Builder, ticket: SSAValue) -> tuple[SSAValue, SSAValue]:
+        """A ticket's place in its sweep, and the number of the sweep."""
+        in_tail = b.map("ge", ticket, self.head)
+        place = b.select(in_tail, b.sub(ticket, self.head), ticket)
+        divisor = b.select(in_tail, self.tail_groups, self.length)
+        quotient = b.map("divu", place, divisor)
+        remainder = b.sub(place, b.mul(quotient, divisor))
+        return b.select(in_tail, quotient, remainder), b.select(in_tail, b.add(self.head_groups, remainder), quotient)
+
+
+def _choose_sweep(kernel: tile.KernelOp, ids: Sequence[tile.ProgramIdOp]) -> tuple[int, bool]:
+    """The axis that the fewest streamed bytes depend on, and whether its programs get shorter as it grows.
+
+    Programs that take their tiles from a list often list the same ones, so an address that is looked up counts less.
+    """
+    loops = [loop for loop in find(kernel, scf.ForOp) if tile.PAIR not in loop.attributes]
+    streamed = [op for op in kernel.walk() if isinstance(op, Load) and is_tile(op.result) and in_loop(op)]
+    candidates = []
+    for axis in sorted({op.axis.value.data for op in ids}) or [0]:
+        seeds = [op.result for op in ids if op.axis.value.data == axis]
+        varying = dependents(seeds)
+        bounded = any(bound in varying for loop in loops for bound in loop.operands[:2])
+        growth = sum(_trend(loop.ub, seeds) - _trend(loop.lb, seeds) for loop in loops)
+        growth = growth or sum(_widening(op, loop, seeds) for loop in loops for op in find(loop, tile.MapOp))
+        distinct = [
+            sum(size_in_bytes(op.result) for op in streamed if _addresses_by(op, seeds, looked_up))
+            for looked_up in (False, True)
+        ]
+        candidates.append((distinct, not bounded, axis, growth < 0))
+    return min(candidates)[2:]
+
+
+def _widening(op: tile.MapOp, loop: scf.ForOp, seeds: Sequence[SSAValue]) -> int:
+    """A guess at whether a comparison holds in more (1) or in fewer (-1) of a loop's steps as the seeds rise."""
+    if not is_tile(op.result) or (sign := {"ge": 1, "gt": 1, "le": -1, "lt": -1}.get(op.kind.data)) is None:
+        return 0
+    by_seeds, by_step = (_trend(op.args[0], x) - _trend(op.args[1], x) for x in (seeds, loop.body.block.args[:1]))
+    return sign * by_seeds if by_step else 0
+
+
+def _trend(value: SSAValue, seeds: Sequence[SSAValue], depth: int = 16) -> int:
+    """A guess at whether a value rises (1) or falls (-1) with the seeds."""
+    while isinstance(value.owner, tile.RearrangeOp):
+        value = value.owner.source
+    if value in seeds or not depth or not (args := operands(value, *_MONOTONIC)):
+        return int(value in seeds)
+    trends = [_trend(arg, seeds, depth - 1) for arg in args]
+    kind = unwrapped(kind_of(value) or "")
+    if kind == "sub":
+        trends[1] *= -1
+    total = sum(trends) * (-1 if kind == "mul" and (number(args[1]) or 0) < 0 else 1)
+    return (total > 0) - (total < 0)
+
+
+def _addresses_by(load: Load, seeds: Sequence[SSAValue], looked_up: bool) -> bool:
+    """Whether a load depends on the seeds other than by the bounds of a loop, or unless `looked_up` by other loads."""
+    seen, work = set(load.operands), list(load.operands)
+    while work:
+        value = work.pop()
+        if value in seeds:
+            return True
+        variable, owner = variable_of(value), value.owner
+        if isinstance(owner, Load) and not looked_up:
+            continue
+        sources = variable.sources if variable else owner.operands if isinstance(owner, Operation) else ()
+        work += [source for source in sources if source not in seen]
+        seen.update(sources)
+    return False

@@ -1,0 +1,1 @@
+"""Give tiles and channels their registers, memory and barriers."""

@@ -1,0 +1,219 @@
+import math
+from dataclasses import dataclass
+
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue
+
+from attncc.dialects import attn, hw, pipe, tile
+from attncc.dialects.builder import Builder, named
+from attncc.dialects.control import Control, find, retype, users, variable_of, variables_of
+from attncc.dialects.layout import (
+    BlockedLayout,
+    ByteMmaLayout,
+    ConvertOp,
+    Layout,
+    LinearLayout,
+    MmaLayout,
+    OperandLayout,
+    RepackOp,
+    SliceLayout,
+    WordLayout,
+)
+from attncc.dialects.tmem import LANES
+from attncc.dialects.types import FutureType, Shape, element_of, is_fp8, is_tile, shape_of, tensor, tile_of
+from attncc.passes.analysis.slices import has_effect
+from attncc.passes.base import KernelPass
+from attncc.passes.fp8 import byte_layouts
+from attncc.passes.rewriting.on_demand import OnDemand
+from attncc.target import target_named
+
+_WHOLE_ROWS = BlockedLayout.of((1, 1), (32, 1), (4, 1), (1, 0))
+
+
+@dataclass(frozen=True)
+class AssignLayoutsPass(KernelPass):
+    """Give every tile in registers a layout, so that emitting is a one-to-one walk.
+
+    Before:  %m = tile.reduce max(%s) : tensor<64xf32>
+    After:   %m = tile.reduce max(%s) : tensor<64xf32, #layout.slice<1, #layout.mma<4, 128>>>
+
+    What is computed from a matmul stays in its accumulator's layout, where rows never leave their warp. Index
+    arithmetic and loads are repeated in each layout that is wanted. Anything else is converted.
+
+    Tensor memory gives each thread a whole row, if there are enough rows.
+
+    In an accumulator's layout, a thread holds each element of a thin tile in several registers, and Triton would do an
+    atomic for each. Such an atomic gets a layout without copies.
+    """
+
+    name = "attn-assign-layouts"
+    arch: str = "sm90"
+
+    def run(self, kernel: tile.KernelOp) -> None:
+        for role in pipe.roles_of(kernel):
+            _Assigner(role, whole_rows=target_named(self.arch).tensor_columns > 0).assign()
+
+
+def _blocked(shape: Shape, warps: int, fastest: int, run: int) -> BlockedLayout:
+    """Neighbouring lanes take neighbouring runs along the fastest axis."""
+    order = [fastest, *(axis for axis in reversed(range(len(shape))) if axis != fastest)]
+    runs = [run if axis == fastest else 1 for axis in range(len(shape))]
+    left = [size // length for size, length in zip(shape, runs, strict=True)]
+    shares = []
+    for count in (32, warps):
+        share = [1] * len(shape)
+        for axis in order:
+            share[axis] = count if axis == order[-1] else min(max(left[axis], 1), count)
+            count //= share[axis]
+            left[axis] //= share[axis]
+        shares.append(share)
+    return BlockedLayout.of(runs, *shares, order)
+
+
+def _with_layout(value: SSAValue, layout: Layout) -> Attribute:
+    type_ = tensor(element_of(value), shape_of(value), layout)
+    return FutureType(type_) if isinstance(value.type, FutureType) else type_
+
+
+class _Assigner(OnDemand[Layout]):
+    def __init__(self, role: pipe.RoleOp, whole_rows: bool):
+        super().__init__()
+        self.role, self.warps, self.whole_rows = role, role.warps.value.data, whole_rows
+        self.interleaving = [op for op in find(role, hw.MmaOp) if op.interleaved]
+        self.home: dict[SSAValue, Layout] = {}
+        """The layout in which each tile is computed, for those that are computed only once."""
+
+    def _mma(self, columns: int) -> MmaLayout:
+        return MmaLayout.of(self.warps, min(max(columns, 8), 256))
+
+    def _default(self, shape: Shape) -> Layout:
+        if len(shape) == 2 and self.warps >= 4:
+            return _WHOLE_ROWS if self.whole_rows and shape[0] >= LANES else self._mma(shape[1])
+        return _blocked(shape or (1,), self.warps, len(shape or (1,)) - 1, 1)
+
+    def _usual(self, value: SSAValue) -> Layout:
+        home = self.home.get(value)
+        return home.parent if isinstance(home, WordLayout) else home or self._default(shape_of(value))
+
+    def _inherited(self, op: Operation, result: SSAValue) -> Layout | None:
+        homes = [self.home[x] for x in sorted(op.operands, key=lambda x: -math.prod(shape_of(x))) if x in self.home]
+        shape = shape_of(result)
+        match op:
+            case hw.MmaWaitOp():
+                source = op.inputs[op.results.index(result)]  # pyright: ignore[reportArgumentType]
+                if not is_tile(source):
+                    return self.home.get(source)
+                return self._operand_layout(next(user for user in users(source) if isinstance(user, hw.MmaOp)))
+            case hw.MmaOp() if is_fp8(op.a):
+                return ByteMmaLayout.of(*self._mma(shape[1]).parameters)
+            case RepackOp():
+                return self._repacking(op)[1]
+            case pipe.ReadOp() if repack := next((x for x in users(result) if isinstance(x, RepackOp)), None):
+                return self._repacking(repack)[0]
+            case tile.MapOp() if op.kind.data == "cast" and homes and (mma := self._interleaving(result)):
+                return self._operand_layout(mma)  # so that the four elements of a register are packed together
+            case hw.PinOp() if is_fp8(result):
+                return self._usual(op.source)
+            case pipe.ReadOp() if op.column is not None and shape[0] > 1:
+                return self._default(shape)
+            case tile.AtomicOp() if len(shape) == 2 and (shape[0] < 16 or shape[1] < 2):
+                return _blocked(shape, self.warps, 1, 1)
+            case _ if len(shape) == 2 and (homes or has_effect(op)):
+                return self._default(shape)
+            case tile.ReduceOp() | tile.CombineOp() if homes and len(shape_of(op.operands[0])) == 2:
+                return SliceLayout.of(op.axis, self._default(shape_of(op.operands[0])))
+            case tile.ElementwiseOp() | tile.LoadOp() | tile.AtomicOp() | hw.PinOp() if homes and len(shape) == 1:
+                return homes[0]
+        return self._default(shape) if homes or has_effect(op) else None
+
+    def _interleaving(self, value: SSAValue) -> hw.MmaOp | None:
+        """A matmul that interleaves tiles like this one."""
+        return next((op for op in self.interleaving if tile_of(op.a) == tile_of(value)), None)
+
+    def _repacking(self, op: RepackOp) -> tuple[Layout, Layout]:
+        shape, axis = shape_of(op.result), op.axis.value.data
+        if axis and self._default(shape) == _WHOLE_ROWS:
+            return _WHOLE_ROWS, _WHOLE_ROWS
+        return byte_layouts.repacking(shape, self.warps, axis, bool(op.interleaved))
+
+    def _operand_layout(self, mma: hw.MmaOp) -> Layout:
+        if is_fp8(mma.a):
+            return byte_layouts.left_operand(shape_of(mma.a), self.warps, bool(mma.interleaved))
+        return OperandLayout.of(self._mma(shape_of(mma.result)[1]))
+
+    def _find_homes(self, ops: list[Operation]) -> None:
+        known = -1
+        while known != len(self.home):
+            known = len(self.home)
+            for op in ops:
+                for variable in variables_of(op):
+                    if layout := next(filter(None, map(self.home.get, variable.sources)), None):
+                        layout = WordLayout.of(layout) if isinstance(layout, LinearLayout) else layout
+                        self.home.update({target: self.home.get(target, layout) for target in variable.targets})
+                for result in () if isinstance(op, Control) else op.results:
+                    in_registers = is_tile(result) or isinstance(result.type, FutureType)
+                    if in_registers and result not in self.home and (layout := self._inherited(op, result)):
+                        self.home[result] = layout
+
+    def _wanted(self, op: Operation, result: Layout | None) -> list[Layout]:
+        """The layouts in which `op` needs its operands, to give its result in `result`."""
+        usual = [self._usual(operand) for operand in op.operands]
+        match op:
+            case hw.MmaOp():
+                return [self._operand_layout(op), usual[1], self.home[op.result]]
+            case RepackOp():
+                return [self._repacking(op)[0]]
+            case hw.MmaWaitOp():
+                return [self.home[output] for output in op.outputs]
+            case tile.ReshapeOp() if result == SliceLayout.of(0, _WHOLE_ROWS) and shape_of(op.source)[:-1] == (1,):
+                return [_WHOLE_ROWS]  # each thread has the whole row, and so reads it itself
+            case tile.ExpandOp() if result:
+                return [SliceLayout.of(op.axis, result)]
+            case tile.ElementwiseOp() | tile.BroadcastOp() | tile.LoadOp() | tile.AtomicOp() | hw.PinOp() if result:
+                return [result] * len(usual)
+            case pipe.PutGatherOp():
+                return [_blocked(shape_of(op.pointers), self.warps, op.axis.value.data, op.run.value.data)] * len(usual)
+            case tile.PieceOp() if len(shape := shape_of(op.source)) != 2 or shape[0] == 1:
+                return [_blocked(shape, self.warps, len(shape) - 1, shape[-1])]
+            case tile.StoreOp():
+                return [self._usual(op.value)] * len(usual)
+            case attn.AnyAboveOp():
+                return [self._usual(op.source)] * len(usual)
+            case tile.CombineOp() if op.kind.data != "reduce":  # Triton scans only in blocked layouts
+                shape, axis = shape_of(op.sources[0]), op.axis.value.data
+                run = min(max(math.prod(shape) // (32 * self.warps), 1), shape[axis])
+                return [_blocked(shape, self.warps, axis, run)] * len(usual)
+            case tile.CombineOp() | attn.FoldOp():
+                return [self._default(shape_of(op.operands[0]))] * len(usual)
+        return usual
+
+    def assign(self) -> None:
+        ops = list(self.role.walk())
+        self._find_homes(ops)
+        for op in ops:
+            for variable in variables_of(op):
+                if layout := self.home.get(variable.value):
+                    variable.retype(_with_layout(variable.value, layout))
+                    if is_tile(variable.value):
+                        self.demand_variable(variable, variable.value.type, layout)
+            if isinstance(op, Control) or not (has_effect(op) or (op.results and not is_tile(op.results[0]))):
+                continue
+            self.demand(op, self._wanted(op, self.home.get(op.results[0]) if op.results else None))
+            for result in filter(self.home.__contains__, op.results):
+                retype(result, _with_layout(result, self.home[result]))
+                self.made[result, self.home[result]] = result
+        self.finish()
+
+    def make(self, value: SSAValue, form: Layout) -> SSAValue:
+        variable = variable_of(value)
+        if variable and value not in self.home:
+            self.home.update(dict.fromkeys(variable.targets, form))
+            self.demand_variable(variable, _with_layout(value, form), form)
+        if (home := self.home.get(value, self._usual(value) if isinstance(form, WordLayout) else form)) != form:
+            source = self.get(value, home)
+            b = Builder.after_definition(source)
+            return named(b.value(ConvertOp, _with_layout(value, form), source), value.name_hint)
+        if variable:
+            return value
+        assert isinstance(value, OpResult)
+        types = [_with_layout(result, form) for result in value.op.results]
+        return self.copy(value, types, form, self._wanted(value.op, form)).results[value.index]

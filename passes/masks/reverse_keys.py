@@ -1,0 +1,75 @@
+import functools
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.ir import SSAValue
+
+from attncc.dialects import attn, tile
+from attncc.dialects.builder import Builder
+from attncc.dialects.control import Variable, find, variables_of
+from attncc.dialects.types import e4m3, element_of
+from attncc.passes.analysis.match import either_order
+from attncc.passes.analysis.recurrence import as_sum, counts_from_zero, reindex
+from attncc.passes.analysis.slices import dependents, first_effect
+from attncc.passes.base import DeclinedError, KernelPass
+from attncc.passes.masks.intervals import masks_in
+
+
+@dataclass(frozen=True)
+class ReverseKeysPass(KernelPass):
+    """Visit the keys from last to first, in a loop that masks or takes a softmax.
+
+    Before:  scf.for %j = 0 to %n { f(%j) }       After:  scf.for %j = 0 to %n { f(%n - 1 - %j) }
+
+    The diagonal of a causal mask and the ragged end of a sequence then fall in the first step, which
+    `attn-interleave-matmuls` peels. In language models the diagonal also tends to hold a row's largest scores.
+    Sums are reassociated.
+
+    Weights in e4m3 are fitted to the first tile, and the few keys of a diagonal would leave too little room for the
+    others. So there the first two steps change places.
+    """
+
+    name = "attn-reverse-keys"
+
+    def run(self, kernel: tile.KernelOp) -> None:
+        for loop in find(kernel, scf.ForOp):
+            body = list(loop.body.block.ops)
+            attends = any(isinstance(op, attn.SoftmaxOp) or op in masks_in(loop) for op in body)
+            if attends and counts_from_zero(loop) and any(isinstance(op, tile.DotOp) for op in body):
+                with self.unless_declined():
+                    if effect := first_effect(loop):
+                        raise DeclinedError(effect, "the loop writes to memory, so its order is kept")
+                    if not all(_is_order_free(loop, variable) for variable in variables_of(loop)):
+                        raise DeclinedError(loop, "a carried value depends on the order of the keys, which is kept")
+                    reindex(loop, lambda b, step, loop=loop: b.sub(b.sub(loop.ub, 1), step))
+                    self.remark(loop, "keys are visited from last to first")
+                    if any(isinstance(op, attn.SoftmaxOp) and _is_fitted(op) for op in body) and masks_in(loop):
+                        reindex(loop, functools.partial(_second_first, loop))
+                        self.remark(loop, "the last tile is visited second, so that weights are fitted to a whole one")
+
+
+def _is_fitted(op: attn.SoftmaxOp) -> bool:
+    return any(element_of(value) == e4m3 for value in dependents([op.weights], within=op.parent_op()))
+
+
+def _second_first(loop: scf.ForOp, b: Builder, step: SSAValue) -> SSAValue:
+    return b.select(b.map("lt", step, 2), b.sub(b.map("min", b.sub(loop.ub, 1), 1), step), step)
+
+
+def _is_order_free(loop: scf.ForOp, variable: Variable) -> bool:
+    softmaxes = [op for op in loop.body.block.ops if isinstance(op, attn.SoftmaxOp)]
+    maxima = [op.maximum for op in softmaxes]
+    history = dependents((argument for argument in loop.body.block.args[1:] if argument not in maxima), within=loop)
+    relative = dependents(maxima, within=loop)
+    argument, yielded = variable.argument, variable.yielded
+    for op in softmaxes:
+        if op.maximum is argument:
+            return op.raised is yielded and op.scores not in history | relative
+    if any(own is argument and other not in history | relative for own, other in either_order(yielded, "min", "max")):
+        return True
+    total = as_sum(variable)
+    if total is None or not history.isdisjoint(total.inputs):
+        return False
+    return (
+        relative.isdisjoint(total.inputs) if total.factor is None else total.factor in [op.rescale for op in softmaxes]
+    )

@@ -1,0 +1,1 @@
+"""Order the matmuls and the vector work of a loop, so that they overlap."""

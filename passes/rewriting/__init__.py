@@ -1,0 +1,1 @@
+"""Ways to rewrite the IR that several stages share."""

@@ -1,0 +1,96 @@
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import bf16, f16, f32
+from xdsl.ir import Operation
+
+from attncc.dialects import pipe, tile
+from attncc.dialects.control import find
+from attncc.dialects.syntax import source_line, to_attribute
+from attncc.dialects.tmem import LANES
+from attncc.dialects.types import element_bytes, element_of, is_fp8, shape_of, size_in_bytes
+from attncc.errors import UnsupportedError
+from attncc.passes.base import KernelPass
+from attncc.passes.canonical.tidy import tidy
+from attncc.passes.roles.delegate_matmuls import delegate_matmuls
+from attncc.passes.roles.handover import Handover
+from attncc.passes.roles.route_tiles import Router
+from attncc.passes.roles.separate_roles import separate_by_owner, separate_by_rows
+from attncc.passes.roles.split_rows import split_in_parts, stand_in_for_part
+from attncc.target import Target, target_named
+
+
+@dataclass(frozen=True)
+class AssignRolesPass(KernelPass):
+    """Slice the kernel into a producer that loads and consumers that compute, joined by channels.
+
+    Before:  %k = tile.load_box(%desc, ...)      After:  pipe.role consumer0 { %k = pipe.get(%channel)
+             %s = tile.dot(%q, %k, ...)                                        %s = tile.dot(%q, %k, ...)
+                                                                               pipe.release(%channel, %k) }
+                                                         pipe.role consumer1 { (the same, for the other rows) }
+                                                         pipe.role producer { pipe.put_box(%channel, %desc, ...) }
+
+    Each role keeps its own copy of the loops and the index arithmetic. The rows go to `consumers` warpgroups if no
+    op but a matmul mixes them, and otherwise to one role. What a loop adds to memory by boxes goes through an
+    `epilogue` role. `overlapping` lists the launch arguments that share memory.
+
+    With tensor memory, each program of a pair has a consumer, and up to three more roles serve both: `mma` issues
+    the matmuls, `correction` rescales and finishes the accumulators, and `epilogue` stores them.
+    """
+
+    name = "attn-assign-roles"
+    consumers: int = 2
+    overlapping: tuple[int, ...] = ()
+    arch: str = "sm90"
+
+    def run(self, kernel: tile.KernelOp) -> None:
+        target = target_named(self.arch)
+        _check_supported(kernel, target)
+        if target.tensor_columns:
+            router = Router(kernel, stand_in_for_part(kernel), 1, self.overlapping, self.remark, LANES)
+            router.route()
+            delegate_matmuls(handover := Handover(router))
+            separate_by_owner(handover)
+            self.remark(kernel, f"the roles are {', '.join(role.kind.data for role in pipe.roles_of(kernel))}")
+            return
+        parts = 1
+        if self.consumers > 1:
+            with self.unless_declined():
+                split_in_parts(kernel, self.consumers, target.mma_rows, self.overlapping)
+                tidy(kernel)
+                parts = self.consumers
+        rows = min(shape_of(dot.result)[0] for dot in find(kernel, tile.DotOp))
+        warps = 8 if parts == 1 and rows >= 2 * target.mma_rows else 4
+        self.remark(kernel, f"{parts} consumer(s) of {warps} warps, each with {rows} rows")
+
+        for index, loop in enumerate(find(kernel, scf.ForOp)):
+            loop.attributes[pipe.LOOP_ID] = to_attribute(index)
+        router = Router(kernel, stand_in_for_part(kernel), parts, self.overlapping, self.remark)
+        router.route(additions=True)
+        separate_by_rows(router, warps)
+
+
+def _check_supported(kernel: tile.KernelOp, target: Target) -> None:
+    def refuse(op: Operation, message: str, way_out: str) -> None:
+        raise UnsupportedError(message, source_line(op), way_out)
+
+    dots = find(kernel, tile.DotOp)
+    if not dots:
+        refuse(kernel, "the kernel has no matmul to schedule", "use @triton.jit for kernels without tl.dot")
+    for dot in dots:
+        shape, element = shape_of(dot.result), element_of(dot.a)
+        if not (element in (f16, bf16) or is_fp8(element)) or element_of(dot.result) != f32:
+            message = f"a matmul of {element} into {element_of(dot.result)} is not supported"
+            refuse(dot, message, "cast the operands to bfloat16, float16 or FP8, and accumulate in float32")
+        if len(shape) != 2 or shape[0] < target.mma_rows or not 8 <= shape[1] <= target.mma_columns:
+            way_out = f"use a matrix of at least {target.mma_rows} rows and 8 to {target.mma_columns} columns"
+            refuse(dot, f"the tensor cores cannot compute a result of shape {shape} asynchronously", way_out)
+        if target.tensor_columns and (shape[0] > LANES or shape[1] < shape[0] // 8):
+            way_out = f"use {LANES // 2} rows, or {LANES} rows and at least {LANES // 8} columns"
+            refuse(dot, f"tensor memory cannot hold a result of shape {shape}", way_out)
+    for op in kernel.walk():
+        if isinstance(op, tile.LoadBoxOp | tile.StoreBoxOp):
+            box = shape_of(op.descriptor)
+            if size_in_bytes(op.descriptor) % 128 or box[-1] * element_bytes(op.descriptor) % 16:
+                way_out = "use a box of a multiple of 128 bytes, with rows of at least 16 bytes, or use pointers"
+                refuse(op, f"a descriptor's box of shape {box} is too small", way_out)

@@ -1,0 +1,1 @@
+"""Find the online softmax, and expand it in its fastest form."""

@@ -1,0 +1,194 @@
+"""Does anything that a kernel writes change if a softmax's maximum is off by some amount in each row?
+
+Suppose that the maximum is off by d, in units where the weights halve when d grows by 1. Then every value that
+depends on it must be `Shifted` or `Scaled`, and only values in which d has cancelled may be written. A maximum that
+is taken from it later, as with a sink, is off by another amount, so each drift names the maximum that it is from.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import bf16, f32
+from xdsl.ir import Operation, SSAValue
+
+from attncc.dialects import tile
+from attncc.dialects.control import Control, Variable, variables_of
+from attncc.dialects.types import element_of, is_tile, shape_of
+from attncc.passes.analysis.match import number
+from attncc.passes.base import DeclinedError
+from attncc.passes.softmax.online_softmax import OnlineSoftmax, tested_against
+from attncc.passes.softmax.symbolic import Factor
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """The true value plus, for each maximum, its d times a rate."""
+
+    rates: Mapping[SSAValue, Factor]
+
+    def __mul__(self, factor: Factor | float) -> "Shifted":
+        return Shifted({origin: rate * factor for origin, rate in self.rates.items()})
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """The true value times, for each maximum, `2 ** (-power * d)`."""
+
+    powers: Mapping[SSAValue, int]
+    denominator: bool = field(default=False, compare=False)
+    """It is 0 only in rows that have seen no score, where d is 0."""
+
+
+Drift = Shifted | Scaled | None
+
+
+def _same(a: Drift, b: Drift) -> bool:
+    if isinstance(a, Shifted) and isinstance(b, Shifted):
+        return a.rates.keys() == b.rates.keys() and all(rate.close_to(b.rates[x]) for x, rate in a.rates.items())
+    return a == b
+
+
+def check_shift_invariance(softmax: OnlineSoftmax, others: Sequence[OnlineSoftmax]) -> None:
+    """Raise `DeclinedError` at the first op that would notice. `others` are the kernel's recurrences."""
+    tracer = _Tracer(others)
+    tracer.leave(softmax, softmax.raised)
+    kernel = softmax.loop.get_toplevel_object()
+    assert isinstance(kernel, Operation)
+    known = -1
+    while known != len(tracer.drifts):  # an outer loop may bring the results round again
+        known = len(tracer.drifts)
+        for op in kernel.walk():
+            tracer.visit(op)
+    for op in kernel.walk():
+        tracer.check_joins(op)
+
+
+class _Tracer:
+    def __init__(self, recurrences: Sequence[OnlineSoftmax]):
+        self.recurrences = recurrences
+        self.drifts: dict[SSAValue, Shifted | Scaled] = {}
+
+    @staticmethod
+    def _state(softmax: OnlineSoftmax, origin: SSAValue) -> list[tuple[Variable, Shifted | Scaled]]:
+        sums = [(total.variable, Scaled({origin: 1}, softmax.is_denominator(total))) for total in softmax.sums]
+        return [(softmax.maximum, Shifted({origin: softmax.unit.inverse()})), *sums]
+
+    def leave(self, softmax: OnlineSoftmax, origin: SSAValue) -> None:
+        self.drifts.update({variable.result: drift for variable, drift in self._state(softmax, origin)})
+
+    def _pass_through(self, softmax: OnlineSoftmax) -> None:
+        """A later recurrence may take over the state, if it takes all of it."""
+        incoming = self.drifts.get(softmax.maximum.initial)
+        origin = next(iter(incoming.rates)) if isinstance(incoming, Shifted) else softmax.raised
+        state = [(variable.initial, drift) for variable, drift in self._state(softmax, origin)]
+        if any(value in self.drifts for value, _ in state):
+            self._agree(softmax.loop, state)
+            self.leave(softmax, origin)
+
+    def _plain_joins(self, op: Operation) -> list[Variable]:
+        owned = [variable for softmax in self.recurrences for variable, _ in self._state(softmax, softmax.raised)]
+        return [variable for variable in variables_of(op) if variable not in owned]
+
+    def visit(self, op: Operation) -> None:
+        if isinstance(op, Control):
+            for softmax in self.recurrences:
+                if softmax.loop is op:
+                    self._pass_through(softmax)
+            for variable in self._plain_joins(op):
+                if drift := next(filter(None, map(self.drifts.get, variable.sources)), None):
+                    self.drifts.update(dict.fromkeys(variable.targets, drift))
+        elif isinstance(op, scf.YieldOp | scf.ConditionOp) or self.drifts.keys().isdisjoint(op.operands):
+            return
+        elif drift := self._through(op):
+            self.drifts[op.results[0]] = drift
+
+    def check_joins(self, op: Operation) -> None:
+        """Each way into a loop or out of a branch brings the whole state, or none of it, which is d = 0."""
+        ways: dict[Operation, list[tuple[SSAValue, Drift]]] = {}
+        for variable in self._plain_joins(op):
+            if drift := self.drifts.get(variable.value):
+                for user, index in variable.ports:
+                    ways.setdefault(user, []).append((user.operands[index], drift))
+        for way in ways.values():
+            if any(source in self.drifts for source, _ in way):
+                self._agree(op, way)
+
+    def _agree(self, op: Operation, expected: Sequence[tuple[SSAValue, Drift]]) -> None:
+        for value, drift in expected:
+            if not _same(self.drifts.get(value), drift) and not (isinstance(drift, Scaled) and number(value) == 0):
+                raise DeclinedError(op, "the maximum and the sums do not stay together")
+
+    def _through(self, op: Operation) -> Drift:
+        first, *rest = (self.drifts.get(operand) for operand in op.operands)
+        if isinstance(op, tile.MapOp):
+            return self._through_map(op, [first, *rest])
+        by_rows = bool(op.results) and shape_of(op.results[0])[:1] == shape_of(op.operands[0])[:1]
+        if by_rows and (isinstance(op, tile.BroadcastOp) or (isinstance(op, tile.ExpandOp) and op.axis.value.data)):
+            return first
+        if isinstance(op, tile.ReduceOp) and op.axis.value.data and op.kind.data == "add" and isinstance(first, Scaled):
+            return Scaled(first.powers)
+        if isinstance(op, tile.DotOp) and isinstance(first, Scaled):
+            adds_alike = rest[1] == first or number(op.accumulator) == 0
+            if adds_alike and rest[0] is None and not op.transpose_a:
+                return Scaled(first.powers)
+        raise DeclinedError(op, "the maximum, or a sum that is relative to it, is needed as it is")
+
+    def _through_map(self, op: tile.MapOp, drifts: Sequence[Drift]) -> Drift:
+        kind, args = op.kind.data, op.args
+        if self._is_emptiness_test(op.result):
+            return None
+        match kind, *drifts:
+            case "cast", Scaled() as a if element_of(op.result) in (f32, bf16):
+                return a
+            case "add" | "sub", Shifted() | None as a, Shifted() | None as b:
+                ours, theirs = a.rates if a else {}, (b * (-1.0 if kind == "sub" else 1.0)).rates if b else {}
+                if all(ours[origin].close_to(theirs[origin] * -1.0) for origin in ours.keys() & theirs.keys()):
+                    rates = {origin: ours.get(origin) or theirs[origin] for origin in ours.keys() ^ theirs.keys()}
+                    return Shifted(rates) if rates else None
+            case ("max" | "max_nan", Shifted() as a, None) | ("max" | "max_nan", None, Shifted() as a) if (
+                len(a.rates) == 1
+            ):
+                return Shifted({op.result: next(iter(a.rates.values()))})
+            case "add" | "sub", Scaled() as a, Scaled() as b if a == b:
+                return Scaled(a.powers, a.denominator and kind == "add")
+            case "mul", Shifted() as a, None if not is_tile(args[1]):
+                return a * Factor.of(args[1])
+            case "mul" | "div" | "div_rn", Scaled() | None as a, Scaled() | None as b:
+                powers = Counter(a.powers if a else {})
+                (powers.update if kind == "mul" else powers.subtract)(b.powers if b else {})
+                if all(abs(power) <= 1 for power in powers.values()):
+                    left = {origin: power for origin, power in powers.items() if power}
+                    return (
+                        Scaled(left, bool(a and b and kind == "mul" and (a.denominator or b.denominator)))
+                        if left
+                        else None
+                    )
+            case "log" | "log2", Scaled() as a:
+                return Shifted({origin: Factor(-power) for origin, power in a.powers.items()}) * (
+                    math.log(2) if kind == "log" else 1
+                )
+            case "exp2", Shifted() as a:
+                powers = {origin: -round(rate.constant) for origin, rate in a.rates.items()}
+                if all(
+                    abs(power) == 1 and a.rates[origin].close_to(Factor(-power)) for origin, power in powers.items()
+                ):
+                    return Scaled(powers)
+            case "select", None, a, b:
+                test = self._emptiness(args[0])
+                if _same(a, b) or test is not None:
+                    return b if test else a
+        raise DeclinedError(op, f"this `{kind}` would give another result from another maximum")
+
+    def _emptiness(self, condition: SSAValue) -> bool | None:
+        """The outcome of `condition` in rows that have seen no score, if that is what it asks."""
+        if (test := tested_against(condition, -math.inf)) and isinstance(self.drifts.get(test[0]), Shifted):
+            return test[1]
+        test = tested_against(condition, 0)
+        drift = test and self.drifts.get(test[0])
+        return test[1] if test and isinstance(drift, Scaled) and drift.denominator else None
+
+    def _is_emptiness_test(self, value: SSAValue) -> bool:
+        return self._emptiness(value) is not None

@@ -1,0 +1,1 @@
+"""What the back end makes of the IR."""

@@ -1,0 +1,126 @@
+"""Backward kernels as users might write them, in which consumers hand each other tiles and a role adds to memory."""
+
+import math
+
+import pytest
+import torch
+import triton.language as tl
+from support.common import assert_close, box, example, nans, problem, randn, remarks
+
+import attncc
+from attncc import Schedule
+from attncc.driver.lowering import Options
+from attncc.target import SM90
+from compiler.test_mutations import check
+
+LENGTH, HEADS = 384, 2
+HANDED, ADDED = "hand each other their parts", "the epilogue role adds this"
+
+
+@attncc.jit(strict=True)
+def transposed(Q, K, V, DO, DQ, DK, DV, dq, lse, delta, length, scale, D: tl.constexpr, M: tl.constexpr):
+    start, head = tl.program_id(0) * 128, tl.program_id(1)
+    k, v = K.load([head, start, 0]).reshape(128, D), V.load([head, start, 0]).reshape(128, D)
+    dk, dv = tl.zeros([128, D], tl.float32), tl.zeros([128, D], tl.float32)
+    for m in range(0, length, M):
+        rows = m + tl.arange(0, M)
+        q, do = Q.load([head, m, 0]).reshape(M, D), DO.load([head, m, 0]).reshape(M, D)
+        s = tl.where(rows[None, :] >= start + tl.arange(0, 128)[:, None], tl.dot(k, q.T) * scale, float("-inf"))
+        p = tl.exp(s - tl.load(lse + head * length + rows)[None, :])
+        dv += tl.dot(p.to(q.dtype), do)
+        ds = p * (tl.dot(v, do.T) - tl.load(delta + head * length + rows)[None, :]) * scale
+        dk += tl.dot(ds.to(q.dtype), q)
+        DQ.atomic_add([head, m, 0], tl.dot(ds.T.to(q.dtype), k).reshape(1, M, D))
+    DK.store([head, start, 0], dk.to(k.dtype).reshape(1, 128, D))
+    DV.store([head, start, 0], dv.to(k.dtype).reshape(1, 128, D))
+
+
+@attncc.jit(strict=True)
+def upright(Q, K, V, DO, DQ, DK, DV, dq, lse, delta, length, scale, D: tl.constexpr, M: tl.constexpr):
+    """As in the FlashAttention-2 paper: a row of the scores is a query. dQ goes through pointers."""
+    start, head = tl.program_id(0) * 128, tl.program_id(1)
+    k, v = K.load([head, start, 0]).reshape(128, D), V.load([head, start, 0]).reshape(128, D)
+    dk, dv = tl.zeros([128, D], tl.float32), tl.zeros([128, D], tl.float32)
+    for m in range(0, length, M):
+        rows = (m + tl.arange(0, M))[:, None]
+        q, do = Q.load([head, m, 0]).reshape(M, D), DO.load([head, m, 0]).reshape(M, D)
+        p = tl.exp(tl.dot(q, k.T) * scale - tl.load(lse + head * length + rows))
+        p = tl.where(rows >= start + tl.arange(0, 128)[None, :], p, 0.0)
+        ds = (p * (tl.dot(do, v.T) - tl.load(delta + head * length + rows)) * scale).to(q.dtype)
+        dv, dk = tl.dot(p.to(q.dtype).T, do, dv), tl.dot(ds.T, q, dk)
+        tl.atomic_add(dq + (head * length + rows) * D + tl.arange(0, D)[None, :], tl.dot(ds, k), sem="relaxed")
+    DK.store([head, start, 0], dk.to(k.dtype).reshape(1, 128, D))
+    DV.store([head, start, 0], dv.to(k.dtype).reshape(1, 128, D))
+
+
+def softmax_problem(d, m, device, length=LENGTH):
+    """The grid, the arguments, the constants, the outputs and what they should be."""
+    q, k, v, do = (randn(HEADS, length, d, seed=seed, device=device) for seed in range(4))
+    leaves = [x.double().requires_grad_() for x in (q, k, v)]
+    hidden = torch.ones(length, length, dtype=torch.bool, device=device).triu(1)
+    scores = (leaves[0] @ leaves[1].mT * d**-0.5).masked_fill(hidden, -math.inf)
+    out = scores.softmax(-1) @ leaves[2]
+    statistics = scores.logsumexp(-1).detach().float(), (out * do).sum(-1).detach().float()
+    dq, dk, dv = torch.zeros_like(q, dtype=torch.float32), *(nans(*k.shape, device=device) for _ in "kv")
+    boxes = map(box, (q, k, v, do, dq, dk, dv), (m, 128, 128, m, m, 128, 128))
+    args = (*boxes, dq, *statistics, length, d**-0.5)
+    return (length // 128, HEADS), args, dict(D=d, M=m), (dq, dk, dv), torch.autograd.grad(out, leaves, do.double())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "d", "m", "schedule"),
+    [
+        (transposed, 128, 64, {}),
+        (transposed, 64, 128, {"ping_pong": False}),
+        (transposed, 32, 64, {"interleave": False}),
+        (transposed, 128, 64, {"consumers": 1, "stages": 1}),
+        (upright, 128, 64, {}),
+    ],
+    ids=lambda x: getattr(x, "__name__", str(x)),
+)
+def test_softmax_gradients_are_right(kernel, d, m, schedule, device):
+    grid, args, constants, outputs, expected = softmax_problem(d, m, device)
+    with attncc.simulation(sms=2, seed=d):
+        said = remarks(kernel[grid](*args, **constants, schedule=Schedule(**schedule)))
+    dq, *others = outputs
+    assert dq[:, 0].abs().max() < 1e-5  # with one key, it is a difference of equal float32 sums
+    for actual, exact in zip([dq[:, 1:], *others], [expected[0][:, 1:], *expected[1:]], strict=True):
+        assert_close(actual, exact, torch.bfloat16)
+    assert "tiles that the mask empties are skipped" in said
+    assert (HANDED in said) == ("consumers" not in schedule)
+    assert (ADDED in said) == (kernel is transposed)
+
+
+@attncc.jit(strict=True)
+def linear(Q, K, V, O, length):
+    """Chunked linear attention: each consumer updates half of a state, and both multiply by all of it."""
+    head, state = tl.program_id(0), tl.zeros([128, 64], tl.float32)
+    for n in range(0, length, 128):
+        q, k = Q.load([head, n, 0]).reshape(128, 128), K.load([head, n, 0]).reshape(128, 128)
+        state = tl.dot(k.T, V.load([head, n, 0]).reshape(128, 64), state)
+        O.store([head, n, 0], tl.dot(q, state.to(q.dtype)).to(q.dtype).reshape(1, 128, 64))
+
+
+def test_a_carried_state_is_handed_between_consumers(device):
+    q, k, v = (randn(3, LENGTH, d, seed=seed, device=device) for seed, d in enumerate((128, 128, 64)))
+    out = nans(*v.shape, device=device)
+    with attncc.simulation(sms=2):
+        assert HANDED in remarks(linear[(3,)](*(box(x, 128) for x in (q, k, v, out)), LENGTH))
+    chunk = torch.arange(LENGTH, device=device) // 128
+    assert_close(out, (q.double() @ k.double().mT * (chunk[:, None] >= chunk)) @ v.double())
+
+
+def test_sigmoid_attention_trains_through_autograd(device):
+    inputs = problem("sigmoid_backward", length=200, device=device).inputs
+    v, k, q = (inputs[name].clone().requires_grad_() for name in "vkq")
+    out = example("sigmoid_backward").SigmoidAttention.apply(q, k, v, inputs["bias"])
+    gradients = torch.autograd.grad(out, (v, k, q), inputs["do"].mT.contiguous().mT)
+    for actual, exact in zip(gradients, example("sigmoid_backward").reference(inputs), strict=True):
+        assert_close(actual, exact)
+
+
+@pytest.mark.slow
+def test_removing_any_synchronisation_is_reported():
+    """With one slot to a ring and one matmul at a time, no wait is implied by another."""
+    grid, args, constants, _, _ = softmax_problem(32, 64, "cpu")
+    check(transposed, grid, args, constants, Options(SM90, Schedule(stages=1, interleave=False)))

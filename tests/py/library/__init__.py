@@ -1,0 +1,1 @@
+"""`attncc.attention` and its relatives."""

@@ -1,0 +1,301 @@
+"""The gradients of `attncc.attention` and its packed form, against float64 and against eager attention's error."""
+
+import contextlib
+import functools
+import itertools
+import math
+from unittest import mock
+
+import pytest
+import torch
+from support.attention import integers, poisoned, qkv, relative_error
+from support.common import randn
+from torch.nn.attention.flex_attention import create_block_mask
+
+import attncc
+from attncc.cli.compare import max_error, worst_row
+from attncc.library.reference import reference
+from attncc.library.running import backward as run
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(params=["sm90", pytest.param("cuda", marks=pytest.mark.gpu)])
+def quick(request):
+    """For the cases that CI runs."""
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=slow), pytest.param("cuda", marks=pytest.mark.gpu)])
+def thorough(request):
+    return request.param
+
+
+def gradients(attend, leaves, dtype=None, with_lse=False):
+    """Of a random weighting of the output, and perhaps of the finite LSEs."""
+    leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in leaves]
+    out, lse = attend(*leaves)
+    loss = (out * randn(*out.shape, device=out.device, seed=11)).sum()
+    if with_lse:
+        loss = loss + (lse.where(lse > -math.inf, 0) * randn(*lse.shape, device=out.device, seed=12)).sum()
+    return torch.autograd.grad(loss, leaves, allow_unused=True, materialize_grads=True)
+
+
+def assert_as_good_as_eager(ours, plain, leaves, with_lse=False):
+    """`plain` takes a dtype to compute in. Scratch starts as NaN, without that making the pass deterministic."""
+    with poisoned(), mock.patch("torch.are_deterministic_algorithms_enabled", lambda: False):
+        actual = gradients(ours, leaves, None, with_lse)
+    exact = gradients(functools.partial(plain, torch.float64), leaves, torch.float64, with_lse)
+    eager = gradients(functools.partial(plain, leaves[0].dtype), leaves, None, with_lse)
+    for index, (leaf, *all_three) in enumerate(zip(leaves, actual, eager, exact, strict=True)):
+        assert (all_three[0].shape, all_three[0].dtype) == (leaf.shape, leaf.dtype)
+        floor = torch.finfo(leaves[0].dtype).eps / 4 * (all_three[2].abs().max().item() if leaf.numel() else 0) + 1e-5
+        ours_off, eager_off = (max_error(x, all_three[2]) for x in all_three[:2])
+        assert ours_off <= 2 * eager_off + floor, f"gradient {index}"
+        if index < 3:  # those of q, k and v have rows
+            worst = worst_row(all_three[0], all_three[2], torch.finfo(leaf.dtype).eps, 2**20, all_three[1])
+            assert worst.error <= worst.limit + 1e-5, f"gradient {index}: {worst}"
+    return actual
+
+
+def check(leaves, options=lambda: {}, with_lse=False, **ours):
+    """`options` makes attention's arguments from the leaves that follow q, k and v."""
+
+    def attend(q, k, v, *rest):
+        return attncc.attention(q, k, v, return_lse=True, **options(*rest) | ours)
+
+    def plain(dtype, q, k, v, *rest):
+        return reference(q, k, v, dtype=dtype, **options(*rest))
+
+    return assert_as_good_as_eager(attend, plain, leaves, with_lse)
+
+
+@pytest.mark.parametrize(("q_len", "kv_len"), [(333, 333), (70, 200), (200, 70), (1, 1), (5, 0), (0, 5)])
+def test_causal_at_awkward_lengths(q_len, kv_len, any_device):
+    """With more queries than keys, the first rows have none."""
+    check(qkv(q_len, kv_len, any_device), lambda: dict(causal=True))
+
+
+def test_sinks_grouped_heads_and_the_lse(quick):
+    leaves = [*qkv(150, 130, quick, batch=2, heads=4, kv_heads=2), randn(4, device=quick, dtype=torch.float32)]
+    check(leaves, lambda sinks: dict(window=40, softcap=3.0, sinks=sinks), with_lse=True)
+
+
+def t5_and_slopes(table, slopes):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        return score + table[(q_idx - kv_idx).clamp(-8, 8) + 8, h] - slopes[h].exp() * (q_idx - kv_idx).abs() / 64
+
+    return dict(score_mod=score_mod)
+
+
+def test_learned_tensors(quick):
+    learned = [randn(*shape, device=quick, dtype=torch.float32, seed=5) for shape in ((17, 2), (2,))]
+    check([*qkv(140, 150, quick), *learned], t5_and_slopes)
+
+
+def alibi(score, b, h, q_idx, kv_idx):
+    return score + (kv_idx - q_idx) * torch.exp2(-1.0 - h)
+
+
+CASES = {
+    "full": {},
+    "window": dict(window=100),
+    "softcap": dict(causal=True, softcap=2.0),
+    "alibi": dict(score_mod=alibi, mask_mod=lambda b, h, i, j: i >= j),
+    "rows without keys": dict(mask_mod=lambda b, h, i, j: (i % 3 != 0) & (j % 200 < 150)),
+    "a mod that masks": dict(score_mod=lambda s, b, h, i, j: torch.where((i >= j) & (i > 9), s.tanh() * 4, -math.inf)),
+    "negative scale": dict(causal=True, scale=-0.2),
+    "zero scale": dict(causal=True, scale=0.0),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_variants(name, thorough):
+    check(qkv(333, device=thorough), lambda: CASES[name], with_lse=True)
+
+
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "dtype"),
+    [
+        (128, 128, "bfloat16"),
+        (256, 256, "bfloat16"),
+        (128, 128, "float16"),
+        (192, 128, "bfloat16"),
+        (24, 40, "float16"),
+        (16, 16, "float16"),
+        (8, 16, "bfloat16"),
+    ],
+)
+def test_head_dims(dim, value_dim, dtype, thorough):
+    check(
+        qkv(300, device=thorough, dim=dim, value_dim=value_dim, dtype=getattr(torch, dtype)), lambda: dict(causal=True)
+    )
+
+
+@slow
+@pytest.mark.parametrize(("dim", "deterministic"), [(128, False), (128, True), (256, False)])
+def test_head_dims_on_sm100(dim, deterministic):
+    with attncc.simulation(arch="sm100", sms=2):
+        check(qkv(300, dim=dim, kv_heads=1), lambda: dict(causal=True), deterministic=deterministic)
+
+
+def test_a_dense_bias_and_a_bias_for_each_key(thorough):
+    learned = [randn(*shape, device=thorough, seed=5) for shape in ((2, 100, 150), (150,))]
+
+    def options(dense, by_key):
+        return dict(score_mod=lambda s, b, h, i, j: s * by_key[j].sigmoid() + dense[h, i, j])
+
+    check([*qkv(100, 150, thorough, batch=2), *learned], options)
+
+
+@pytest.mark.parametrize("searched", [False, True])
+def test_a_mask_that_reads_a_tensor(searched, thorough):
+    owner = torch.bucketize(torch.arange(600, device=thorough), integers(70, 384, 390, device=thorough), right=True)
+
+    def mask_mod(b, h, i, j):
+        return (owner[i] == owner[j]) & (i >= j)
+
+    tiles = dict(mask_mod=attncc.live_tiles(mask_mod, 1, 2, 600, 600, thorough)) if searched else {}
+    check(qkv(600, device=thorough), lambda: dict(mask_mod=mask_mod), deterministic=searched, **tiles)
+
+
+@pytest.mark.parametrize("block", [128, (256, 128), 64])
+def test_a_block_mask(block, thorough):
+    def mask_mod(b, h, i, j):
+        return (i >= j) & ((i - j < 150) | (j < 20 * h))
+
+    mask = create_block_mask(mask_mod, None, 2, 600, 600, thorough, BLOCK_SIZE=block)
+    ours = functools.partial(attncc.compat.flex_attention, block_mask=mask, enable_gqa=True, return_lse=True)
+    leaves = qkv(600, device=thorough, kv_heads=1)
+    assert_as_good_as_eager(ours, lambda dtype, *x: reference(*x, mask_mod=mask_mod, dtype=dtype), leaves)
+
+
+def test_unused_slots_of_a_cache_may_hold_nan(thorough):
+    (q, k, v), lengths = qkv(80, 300, thorough, batch=3), integers(300, 0, 130, device=thorough)
+    unused = (torch.arange(300, device=thorough) >= lengths[:, None])[:, None, :, None]
+
+    def attend(q, k, v):
+        k, v = (x + torch.zeros_like(x).masked_fill(unused, math.nan) for x in (k, v))
+        return attncc.attention(q, k, v, kv_lengths=lengths, return_lse=True)
+
+    def plain(dtype, q, k, v):
+        return reference(q, k, v, mask_mod=lambda b, h, i, j: j < lengths[b], dtype=dtype)
+
+    assert_as_good_as_eager(attend, plain, [q, k, v])
+
+
+def packed(q_lengths, kv_lengths, device, spare=0, **options):
+    """Ours, the plain function, and the leaves. `spare` tokens follow the last sequence."""
+    starts = [[0, *itertools.accumulate(lengths)] for lengths in (q_lengths, kv_lengths)]
+    leaves = [x[0].transpose(0, 1) for x in qkv(starts[0][-1] + spare, starts[1][-1] + spare, device, kv_heads=1)]
+
+    def attend(q, k, v, **ours):
+        offsets = (integers(*x, device=device) for x in starts)
+        out, lse = attncc.packed_attention(q, k, v, *offsets, return_lse=True, **options, **ours)
+        return out[: starts[0][-1]], lse[:, : starts[0][-1]]
+
+    def plain(dtype, *leaves):
+        results = []
+        for b in range(len(q_lengths)):
+            own = (x[s[b] : s[b + 1]].transpose(0, 1)[None] for x, s in zip(leaves, (*starts, starts[1]), strict=True))
+            results.append(reference(*own, first_batch=b, dtype=dtype, **options))
+        out, lse = (torch.cat(parts, 2)[0] for parts in zip(*results, strict=True))
+        return out.transpose(0, 1), lse
+
+    return attend, plain, leaves
+
+
+def test_a_packed_batch_with_empty_sequences(quick):
+    assert_as_good_as_eager(*packed((130, 0, 1, 40, 70), (130, 9, 200, 0, 30), quick, 7, causal=True), with_lse=True)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_packed_batch_with_mods(deterministic, thorough):
+    kept = randn(400, device=thorough) > -0.5
+    options = dict(score_mod=alibi, mask_mod=lambda b, h, i, j: kept[j] & (i + b >= j))
+    attend, plain, leaves = packed((300, 0, 129), (300, 0, 129), thorough, **options)
+    assert_as_good_as_eager(functools.partial(attend, deterministic=deterministic), plain, leaves)
+
+
+def test_nan_stays_in_its_own_sequence(quick):
+    attend, _, leaves = packed((70, 30, 90), (70, 30, 90), quick, causal=True)
+    clean = gradients(attend, leaves)
+    for x in leaves:
+        x[70:100] = math.nan
+    for before, after in zip(clean, gradients(attend, leaves), strict=True):
+        torch.testing.assert_close(after[:70], before[:70])
+        torch.testing.assert_close(after[100:], before[100:])
+
+
+def test_awkward_layouts_of_inputs_and_of_the_upstream_gradient(quick):
+    q, k, v = qkv(100, device=quick)
+    expected = torch.autograd.grad(attncc.attention(q.requires_grad_(), k, v, causal=True), q, torch.ones_like(q))[0]
+    shifted = torch.cat([q.new_zeros(1), q.detach().flatten()])[1:].view_as(q).requires_grad_()
+    attncc.attention(shifted, k.mT.contiguous().mT, v, causal=True).sum().backward()  # so its gradient is expanded
+    torch.testing.assert_close(shifted.grad, expected)
+
+
+@pytest.mark.parametrize("switch", [False, True], ids=["argument", "PyTorch's switch"])
+def test_deterministic_gradients_are_identical(switch, quick):
+    leaves = qkv(4096, device=quick, heads=8, kv_heads=2, dim=128) if quick == "cuda" else qkv(100, 300)
+    attend = functools.partial(attncc.attention, return_lse=True, deterministic=not switch)
+    with (
+        poisoned() if switch else contextlib.nullcontext(),
+        mock.patch.object(run, "plan_for", wraps=run.plan_for) as plan,
+    ):
+        first = gradients(attend, leaves)
+        for _ in range(29 if quick == "cuda" else 0):
+            assert all(map(torch.equal, first, gradients(attend, leaves)))
+    assert plan.call_args.args[1].deterministic
+    check([x[:, :, :300] for x in leaves], deterministic=True)
+
+
+def test_a_learned_tensor_under_pytorchs_switch_raises_or_warns():
+    learned = [randn(*shape, dtype=torch.float32, seed=5) for shape in ((17, 2), (2,))]
+
+    def attend(q, k, v, *rest):
+        return attncc.attention(q, k, v, return_lse=True, **t5_and_slopes(*rest))
+
+    with poisoned():
+        with pytest.warns(UserWarning, match="not deterministic"):
+            gradients(attend, [*qkv(70), *learned])
+        torch.use_deterministic_algorithms(True)
+        with pytest.raises(RuntimeError, match=r"(?s)not deterministic.*warn_only=True"):
+            gradients(attend, [*qkv(70), *learned])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "heads"), [(66_000, 1), (1, 66_000)])
+def test_more_batch_entries_or_heads_than_an_axis_of_a_grid_has(batch, heads):
+    """Through the search of a mask, the backward pass, the merging of splits and FP8's pre-pass."""
+    leaves, kept = qkv(65, 8, "cuda", batch=batch, heads=heads, dim=16), randn(batch, heads, 8, device="cuda") > -1
+    masked = dict(mask_mod=lambda b, h, i, j: kept[b, h, j])
+    ours = gradients(functools.partial(attncc.attention, return_lse=True, **masked), leaves)
+    for actual, exact in zip(
+        ours, gradients(functools.partial(reference, **masked), leaves, torch.float64), strict=True
+    ):
+        assert max(relative_error(actual, exact), relative_error(actual[-9:, -9:], exact[-9:, -9:])) < 0.01
+    for extra, limit in ((dict(splits=2), 0.01), (dict(precision="fp8"), 0.08)):
+        actual, exact = attncc.attention(*leaves, **extra), reference(*leaves)[0]
+        assert max(relative_error(actual, exact), relative_error(actual[-9:, -9:], exact[-9:, -9:])) < limit
+
+
+def test_huge_scores_give_finite_gradients(quick):
+    q, k, v = qkv(200, device=quick)
+    for gradient in gradients(functools.partial(attncc.attention, causal=True, return_lse=True), [q * 3e4, k * 3e4, v]):
+        assert gradient.isfinite().all()
+
+
+@pytest.mark.gpu
+def test_more_tiles_than_sms():
+    check(qkv(2000, device="cuda", batch=3, heads=8, kv_heads=4, dim=128), lambda: dict(causal=True))
+
+
+def test_what_has_no_derivative_raises():
+    q, k, v = qkv(8, 128)
+    paged = attncc.attention(q.requires_grad_(), k, v, page_table=integers(0, device="cpu")[None])
+    with pytest.raises(attncc.GradientError, match="paged cache"):
+        paged.sum().backward()
+    (first,) = torch.autograd.grad(attncc.attention(q, k, v, causal=True).square().sum(), q, create_graph=True)
+    with pytest.raises(attncc.GradientError, match="second derivative"):
+        first.sum().backward()

@@ -1,0 +1,1 @@
+"""The command line, the manual, the install and the layers."""

@@ -1,0 +1,1 @@
+"""The driver, launches and bundles."""
