@@ -1,0 +1,88 @@
+"""How kernels of unusual shapes are cut between consumers."""
+
+import pytest
+import torch
+import triton.language as tl
+from support.common import assert_close, box, nans, randn
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import attncc
+
+HEADS, LENGTH = 2, 256
+
+
+@attncc.jit(strict=True)
+def linear_attention(Q, K, V, O, length, CHUNK: tl.constexpr, DIM: tl.constexpr):
+    """Causal, without a softmax. The state is one matmul's accumulator and another's operand."""
+    head, state = tl.program_id(0), tl.zeros([DIM, DIM], tl.float32)
+    causal = tl.arange(0, CHUNK)[:, None] >= tl.arange(0, CHUNK)[None, :]
+    for start in range(0, length, CHUNK):
+        q = Q.load([head, start, 0]).reshape(CHUNK, DIM)
+        k = K.load([head, start, 0]).reshape(CHUNK, DIM)
+        v = V.load([head, start, 0]).reshape(CHUNK, DIM)
+        scores = tl.where(causal, tl.dot(q, k.T), 0.0)
+        out = tl.dot(scores.to(v.dtype), v, tl.dot(q, state.to(q.dtype)))
+        O.store([head, start, 0], out.to(q.dtype).reshape(1, CHUNK, DIM))
+        state = tl.dot(k.T, v, state)
+
+
+@attncc.jit(strict=True)
+def token_major(Q, K, V, O, length, ROWS: tl.constexpr):
+    """Softmax attention on tensors of [batch, token, head, dim]."""
+    start, head = tl.program_id(0) * ROWS, tl.program_id(1)
+    q = Q.load([0, start, head, 0]).reshape(ROWS, 64)
+    m, l = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, 64], tl.float32)
+    for key in range(0, length, 64):
+        s = tl.dot(q, K.load([0, key, head, 0]).reshape(64, 64).T) * 0.125
+        m_new = tl.maximum(m, tl.max(s, 1))
+        p, alpha = tl.exp(s - m_new[:, None]), tl.exp(m - m_new)
+        m, l = m_new, l * alpha + tl.sum(p, 1)
+        acc = tl.dot(p.to(q.dtype), V.load([0, key, head, 0]).reshape(64, 64), acc * alpha[:, None])
+    O.store([0, start, head, 0], (acc / l[:, None]).to(q.dtype).reshape(1, ROWS, 1, 64))
+
+
+@attncc.jit(strict=True)
+def key_usage(Q, K, V, O, usage, length):
+    """Sigmoid attention that also adds up the weight which each key gets."""
+    start, head = tl.program_id(0) * 128, tl.program_id(1)
+    q, acc = Q.load([head, start, 0]).reshape(128, 64), tl.zeros([128, 64], tl.float32)
+    for key in range(0, length, 64):
+        p = tl.sigmoid(tl.dot(q, K.load([head, key, 0]).reshape(64, 64).T) * 0.125)
+        tl.atomic_add(usage + head * length + key + tl.arange(0, 64), tl.sum(p, 0), sem="relaxed")
+        acc = tl.dot(p.to(q.dtype), V.load([head, key, 0]).reshape(64, 64), acc)
+    O.store([head, start, 0], acc.to(q.dtype).reshape(1, 128, 64))
+
+
+def inputs(device, *shape):
+    return *(randn(*shape, seed=seed, device=device) for seed in range(3)), nans(*shape, device=device)
+
+
+def run_linear_attention(device, chunk=64, dim=128, **options):
+    q, k, v, out = inputs(device, HEADS, LENGTH, dim)
+    compiled = linear_attention[(HEADS,)](*(box(x, chunk) for x in (q, k, v, out)), LENGTH, chunk, dim, **options)
+    assert_close(out, (q.double() @ k.double().mT).tril() @ v.double(), ulps=2)  # the state is rounded too
+    return compiled
+
+
+def run_token_major(device, rows=128, **options):
+    q, k, v, out = inputs(device, 1, LENGTH, HEADS, 64)
+    boxes = [TensorDescriptor.from_tensor(x, [1, n, 1, 64]) for x, n in ((q, rows), (k, 64), (v, 64), (out, rows))]
+    compiled = token_major[LENGTH // rows, HEADS](*boxes, LENGTH, rows, **options)
+    exact = torch.nn.functional.scaled_dot_product_attention(*(x.double().transpose(1, 2) for x in (q, k, v)))
+    assert_close(out, exact.transpose(1, 2))
+    return compiled
+
+
+def run_key_usage(device):
+    (q, k, v, out), usage = inputs(device, HEADS, LENGTH, 64), torch.zeros(HEADS, LENGTH, device=device)
+    compiled = key_usage[LENGTH // 128, HEADS](box(q, 128), box(k, 64), box(v, 64), box(out, 128), usage, LENGTH)
+    weights = torch.sigmoid(q.double() @ k.double().mT * 0.125)
+    assert_close(out, weights @ v.double())
+    torch.testing.assert_close(usage.double(), weights.sum(1), rtol=1e-5, atol=0)
+    return compiled
+
+
+@pytest.mark.parametrize("run", [run_linear_attention, run_token_major, run_key_usage])
+def test_values(run, any_device):
+    run(any_device)
