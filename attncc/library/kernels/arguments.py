@@ -55,7 +55,7 @@ class TileLists(NamedTuple):
 
     This is the layout of FlexAttention's `BlockMask`, with two additions. The list of cut blocks may be shorter than
     its count, and its last entry then starts a run of consecutive blocks. And it may hold whole blocks too, marked
-    with `WHOLE`. A search lists all blocks there, so that the order in which a row meets its keys is fixed.
+    with `WHOLE`. The forward pass takes all blocks there, sorted, so that a row meets its keys in a fixed order.
     """
 
     cut_counts: Value

@@ -41,14 +41,18 @@ def _attend(
 ) -> Value:
     """The online softmax of a tile of queries over its share of the keys. `h` and `q_idx` are those of its rows."""
     first, end = tiles.band_of_tile(n, work, T.rows, T.keys)
-    row, whole_count = 0, 0
-    if t.lists is not None:  # then the range counts the keys of the listed blocks
-        first = 0
-        row, whole_count, end = tiles.listed_range(t, n, work, first_head, T.list_rows, T.list_keys)
     if split is not None:
         share = tl.minimum(tl.cdiv(end - first, T.keys * n.splits) * T.keys, end)
         first = tl.maximum(first + split * share, 0)
         end = tl.minimum(first + share, end)
+    row, whole_count = 0, 0
+    if t.lists is not None:  # from here on, the range counts the keys of the listed blocks
+        row, whole_count, listed = tiles.listed_range(t, n, work, first_head, T.list_rows, T.list_keys)
+        if split is None:
+            first, end = 0, listed
+        else:  # splitting by position keeps a row's bits from depending on what other rows list
+            first = tiles.listed_before(t, n, row, listed, first, T.list_keys, T.keys)
+            end = tiles.listed_before(t, n, row, listed, end, T.list_keys, T.keys)
 
     scale = n.scale
     if t.scales is not None:

@@ -116,6 +116,19 @@ def listed_start(
 
 
 @helper
+def listed_before(
+    t: Tensors, n: Scalars, row: Value, listed: Value, position: Value, LISTED: Constant, STEP: Constant
+) -> Value:
+    """How many of the `listed` positions of a sorted list lie in steps that start before `position`."""
+    low, high = 0, listed // STEP
+    while low < high:
+        middle = (low + high) // 2
+        start, _ = listed_start(t, n, row, 0, middle * STEP, LISTED, STEP)
+        low, high = tl.where(start < position, middle + 1, low), tl.where(start < position, high, middle)
+    return low * STEP
+
+
+@helper
 def _aligned(stride: Value) -> Value:
     return tl.multiple_of(stride.to(tl.int64), 8)
 

@@ -8,8 +8,9 @@ import torch
 
 from attncc.driver.kernel import Kernel
 from attncc.driver.unscheduled import unscheduled
-from attncc.library.kernels import attention, companions
+from attncc.library.kernels import attention
 from attncc.library.kernels.arguments import Scalars, Tiling
+from attncc.library.kernels.splits import MOST_SPLITS, merge_splits
 from attncc.library.mods.helpers import Helpers, helpers_for
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.ranges import Guard, check_plain_reads, extents_of, guard_for
@@ -24,7 +25,7 @@ from attncc.library.planning.specs import (
     strides_for,
     types_of,
 )
-from attncc.library.planning.tables import ListShape, Order, Search, order_for, search_for
+from attncc.library.planning.tables import ListShape, Order, Search, Sorting, order_for, search_for, sorting_for
 
 DECODE_ROWS = 64
 _FEWEST_STEPS = 4
@@ -39,6 +40,7 @@ class Plan:
     dtype: torch.dtype
     order: Order | None = None
     search: Search | None = None
+    sorting: Sorting | None = None
     splits: int = 1
     merge: Launch | None = None
     guard: Guard | None = None
@@ -48,7 +50,7 @@ class Plan:
 
 def _choose_splits(programs: int, steps: int, sms: int) -> int:
     """The fewest that fill the SMs nearly as well as any number does."""
-    candidates = range(1, max(min(steps // _FEWEST_STEPS, companions.MOST_SPLITS.value), 1) + 1)
+    candidates = range(1, max(min(steps // _FEWEST_STEPS, MOST_SPLITS.value), 1) + 1)
     filled = [programs * splits / max(cdiv(programs * splits, sms), 1) for splits in candidates]
     return next(splits for splits, share in zip(candidates, filled, strict=True) if share >= 0.85 * max(filled))
 
@@ -96,14 +98,15 @@ def plan_for(options: Options, sms: int, bits: Shape, probing: bool, lists: int,
     longest = check_plain_reads(helpers, captured, extents)
     if probing and helpers.probes:
         helpers = Helpers(*helpers.probes)
+    sorting = sorting_for(ListShape.of(listed)) if listed and not options.searched else None
     if listed:
-        n = n._replace(lists=ListShape.of(listed).layout)
+        n = n._replace(lists=(sorting.lists if sorting else ListShape.of(listed)).layout)
     decodes = not inputs.q_offsets and (n.q_len <= DECODE_ROWS or (options.splits or 1) > 1)
     planner = functools.partial(_decode, sms=sms) if decodes else _prefill
     plan = planner(inputs, options, helpers, layouts_of(captured), n)
     if probing:
         plan = replace(plan, attend=Launch(_as_written(plan.attend.kernel), plan.attend.grid, *plan.attend.fixed))
-    return replace(plan, guard=guard_for(inputs, n, longest), probes=helpers.probes is not None)
+    return replace(plan, sorting=sorting, guard=guard_for(inputs, n, longest), probes=helpers.probes is not None)
 
 
 @functools.cache
@@ -141,7 +144,7 @@ def _decode(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape, 
     written, final = (splits * batch, *out[1:]), strides_for(out, strides)
     if splits > 1:
         merge = Launch.folded(
-            companions.merge_splits, (n.q_len, heads, batch), Scalars(None, None, splits=splits, out=final), out[3]
+            merge_splits, (n.q_len, heads, batch), Scalars(None, None, splits=splits, out=final), out[3]
         )
     n = n._replace(batch=batch, stacked=stacked, splits=splits, lse=contiguous_strides((*written[:3], 1)))
     n = n._replace(out=contiguous_strides(written) if merge else final)

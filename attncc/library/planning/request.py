@@ -8,7 +8,7 @@ import torch
 
 from attncc.errors import LaunchError
 from attncc.library.kernels import arguments
-from attncc.library.kernels.companions import MOST_SPLITS
+from attncc.library.kernels.splits import MOST_SPLITS
 from attncc.library.planning.specs import Spec, as_specs
 
 BLOCK = 128

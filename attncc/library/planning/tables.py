@@ -1,19 +1,21 @@
 """The tables that the GPU fills ahead of attention: lists of live tiles, and the order of a packed batch's work."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from attncc.library.kernels import companions, sequences
+from attncc.library.kernels import sequences
 from attncc.library.kernels.arguments import ListLayout, Numbers, Scalars, Tensors, TileLists, Work
+from attncc.library.kernels.lists import DIGESTED, MOST_DIGESTS, digest_tensors, find_live_tiles, sort_lists
 from attncc.library.mods.helpers import Helpers, helpers_for
 from attncc.library.planning.launch import Launch
-from attncc.library.planning.ranges import Extents, bits_of, check_plain_reads
-from attncc.library.planning.request import BLOCK, Inputs, beside, check_devices
-from attncc.library.planning.specs import Shape, Spec, as_specs, cdiv, contiguous_strides, layouts_of, spec_of, types_of
+from attncc.library.planning.ranges import Extents, check_plain_reads
+from attncc.library.planning.request import BLOCK, Inputs, check_devices
+from attncc.library.planning.specs import Shape, Spec, as_specs, cdiv, contiguous_strides, layouts_of, types_of
 
 LIST_WIDTH = 256
 """Entries in a list of live tiles. A fixed number keeps memory linear in the length."""
@@ -46,19 +48,19 @@ class Search:
     launch: Launch
     lists: ListShape
 
-    def __call__(self, device: torch.device, t: Any, numbers: Numbers, lists: TileLists | None = None) -> TileLists:
-        """`t` holds the tensors of either pass. It fills the `lists` that are given, or else new ones."""
-        lists = lists or self.lists.empty(device)
+    def __call__(self, device: torch.device, t: Any, numbers: Numbers) -> TileLists:
+        """`t` holds the tensors of either pass."""
+        lists = self.lists.empty(device)
         needed = Tensors(kv_lengths=t.kv_lengths, work=t.work, lists=lists, captured=t.captured)
-        self.launch(device, needed, numbers, integers=numbers.integers)
+        self.launch(device, needed, numbers, None, None, integers=numbers.integers)
         return lists
 
 
-def _search(helpers: Helpers, layouts: Shape, grid: Shape, n: Any) -> Search:
+def _search(helpers: Helpers, layouts: Shape, grid: Shape, n: Any, digests: int | None = None) -> Search:
     width = max(min(cdiv(n.kv_len, BLOCK), LIST_WIDTH), 1)
     lists = ListShape(grid[::-1], width, 0)
     scalars = Scalars(n.q_len, n.kv_len, n.before, n.after, lists.layout)
-    return Search(Launch.folded(companions.find_live_tiles, grid, layouts, scalars, helpers.mask_mod, BLOCK), lists)
+    return Search(Launch.folded(find_live_tiles, grid, digests, layouts, scalars, helpers.mask_mod, BLOCK), lists)
 
 
 def search_for(inputs: Inputs, helpers: Helpers, layouts: Shape, grid: Shape, n: Any) -> Search:
@@ -68,23 +70,65 @@ def search_for(inputs: Inputs, helpers: Helpers, layouts: Shape, grid: Shape, n:
     return _search(helpers, layouts, (blocks, heads if by_head else 1, batch if by_batch else 1), n)
 
 
+@dataclass(frozen=True)
+class Renewal:
+    """How to search a mask again, in the same lists, if the tensors that it reads hold anything new."""
+
+    search: Search
+    digest: Launch
+
+    def __call__(
+        self, captured: Sequence[torch.Tensor], numbers: Numbers, lists: TileLists, stamps: torch.Tensor
+    ) -> None:
+        device, digests = stamps.device, stamps.new_empty(self.digest.grid[0])
+        self.digest(device, digests, captured)
+        t = Tensors(lists=lists, captured=tuple(captured))
+        self.search.launch(device, t, numbers, digests, stamps, integers=numbers.integers)
+
+
+def _walk(spec: Spec) -> tuple[int, tuple[tuple[int, int], ...]]:
+    """What `digest_tensors` needs to visit a tensor's elements. Expanded dimensions go, and adjoining ones merge."""
+    dimensions: list[tuple[int, int]] = []
+    for stride, size in sorted(zip(spec.strides, spec.shape, strict=True)):
+        if size == 1 or (size and not stride):
+            continue
+        if dimensions and stride == math.prod(dimensions[-1]):
+            inner, stride = dimensions.pop()
+            size *= inner
+        dimensions.append((size, stride))
+    return math.prod(size for size, _ in dimensions), tuple(dimensions or [(1, 1)])
+
+
 @functools.lru_cache(maxsize=64)
-def _search_alone(tape: str, sizes: Shape, bits: Shape, device: torch.device, *specs: Any) -> Search:
+def renewal_for(tape: str, sizes: Shape, bits: Shape, device: torch.device, *specs: Any) -> Renewal:
+    """For a mask by itself. `sizes` are the batch, the heads, and the lengths of the queries and the keys."""
     (batch, heads, q_len, kv_len), captured = sizes, as_specs(specs)
     check_devices({"the live tiles": Spec((), (), torch.int32, device, 0)}, captured)
     grid, extents = (cdiv(q_len, BLOCK), heads, batch), Extents(batch, heads, q_len, kv_len)
     helpers = helpers_for(tape, types_of(captured), extents.widths(bits))
     check_plain_reads(helpers, captured, extents)
-    return _search(helpers, layouts_of(captured), grid, Scalars(q_len, kv_len))
+    walks = tuple(map(_walk, captured))
+    programs = min(cdiv(max((count for count, _ in walks), default=0), DIGESTED.value), MOST_DIGESTS.value)
+    search = _search(helpers, layouts_of(captured), grid, Scalars(q_len, kv_len), programs)
+    return Renewal(search, Launch(digest_tensors, (programs,), walks))
 
 
-def search_alone(
-    tape: str, captured: Sequence[torch.Tensor], numbers: Numbers, sizes: Sequence[int], device: torch.device
-) -> list[torch.Tensor]:
-    """The lists of a mask by itself. `sizes` are the batch, the heads, and the lengths of the queries and the keys."""
-    captured = beside(captured, device)
-    search = _search_alone(tape, tuple(sizes), bits_of(numbers.integers), device, *map(spec_of, captured))
-    return list(search(device, Tensors(captured=captured), numbers, search.lists.empty(device, torch.zeros)))
+@dataclass(frozen=True)
+class Sorting:
+    """How to turn the two lists of a `BlockMask` into one, in the order of the keys."""
+
+    launch: Launch
+    lists: ListShape
+
+    def __call__(self, given: TileLists) -> TileLists:
+        result = self.lists.empty(device := given.cut.device)
+        self.launch(device, result, given)
+        return result
+
+
+def sorting_for(given: ListShape) -> Sorting:
+    result = ListShape(given.counts, given.cut_width + given.whole_width, 0)
+    return Sorting(Launch(sort_lists, (math.prod(given.counts),), given.layout, result.cut_width), result)
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,8 @@ def stage(request: Request, fp8_as: torch.dtype | None = None, probing: bool = F
         k = v = q
     outputs, numbers = _outputs(plan, q, plan.splits), Numbers.of(integers, floats)
     work, listed = plan.order and plan.order(q_offsets, kv_offsets), TileLists(*lists) if lists else None
+    if plan.sorting and listed:
+        listed = plan.sorting(listed)
     tensors = Tensors(q, k, v, *outputs, sinks, kv_lengths, page_table, work, listed, captured)
     if plan.search:
         tensors = tensors._replace(lists=plan.search(device, tensors, numbers))

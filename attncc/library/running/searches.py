@@ -1,5 +1,8 @@
 """Keep the lists of a `LiveTiles` true to their mask, which may change after it has been searched.
 
+The host sees whether the mask has other ops, numbers or tensors, and then makes new lists. What the tensors hold can
+change without PyTorch's knowledge, so the device checks that at every call, and renews the lists in place.
+
 This works on lists and tapes, as an op sees them, so that it also holds in compiled and exported programs.
 """
 
@@ -9,14 +12,15 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from attncc.library.kernels.arguments import Numbers
+from attncc.library.kernels.arguments import Numbers, TileLists
 from attncc.library.mods.helpers import helpers_for
 from attncc.library.mods.tape import KEEP
-from attncc.library.planning import tables
-from attncc.library.planning.request import Request
+from attncc.library.planning.ranges import bits_of
+from attncc.library.planning.request import Request, beside
+from attncc.library.planning.specs import as_specs, spec_of, types_of
+from attncc.library.planning.tables import Renewal, renewal_for
 from attncc.runtime import cuda
 
 
@@ -27,32 +31,40 @@ class _Mask(NamedTuple):
     floats: Sequence[float]
 
 
-class _Found(NamedTuple):
-    state: Hashable
-    """That of the mask, when it was last searched."""
-    lists: Sequence[torch.Tensor] = ()
-    """What that search gave, unless it was the first."""
+class _Searched(NamedTuple):
+    identity: Hashable
+    renewal: Renewal
+    numbers: Numbers
+    lists: TileLists
+    stamps: torch.Tensor
+
+    def renew(self, captured: Sequence[torch.Tensor]) -> TileLists:
+        self.renewal(beside(captured, self.stamps.device), self.numbers, self.lists, self.stamps)
+        return self.lists
 
 
-_found = WeakTensorKeyDictionary()
-"""By the first of the lists that the first search gave."""
+_searched = WeakTensorKeyDictionary()
+"""The latest search for each `LiveTiles`, by the first of its own lists."""
 
 
 def _capture_on(device: torch.device) -> int | None:
     return cuda.capture_on(device.index) if device.type == "cuda" else None
 
 
-def _state_of(mask: _Mask, device: torch.device) -> Hashable:
-    """What is equal only while the mask keeps the same scores.
+def _identity_of(mask: _Mask, device: torch.device) -> Hashable:
+    """All of a mask but what its tensors hold. A graph may outlive any lists but its own, so a capture counts too."""
+    views = [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in mask.captured]
+    return mask.tape, *views, *mask.integers, *mask.floats, _capture_on(device)
 
-    PyTorch does not count the changes to an inference tensor. And a graph's replay reads whatever the tensors hold by
-    then, so a search serves within one capture, or outside all.
-    """
-    if any(x.is_inference() for x in mask.captured):
-        return object()
-    views = [(x.data_ptr(), x.shape, x.stride(), x.dtype, x._version) for x in mask.captured]
-    storages = [StorageWeakRef(x.untyped_storage()) for x in mask.captured]
-    return mask.tape, *views, *storages, *mask.integers, *mask.floats, _capture_on(device)
+
+def _search(mask: _Mask, sizes: Sequence[int], device: torch.device) -> _Searched:
+    specs = map(spec_of, beside(mask.captured, device))
+    renewal = renewal_for(mask.tape, tuple(sizes), bits_of(mask.integers), device, *specs)
+    lists = renewal.search.lists.empty(device, torch.zeros)
+    stamps = torch.zeros_like(lists.cut_counts, dtype=torch.int64)
+    searched = _Searched(_identity_of(mask, device), renewal, Numbers.of(mask.integers, mask.floats), lists, stamps)
+    searched.renew(mask.captured)
+    return searched
 
 
 def search(
@@ -64,8 +76,9 @@ def search(
     device: torch.device,
 ) -> list[torch.Tensor]:
     """The lists of a mask. `sizes` are the batch, the heads, and the lengths of the queries and the keys."""
-    lists = tables.search_alone(tape, captured, Numbers.of(integers, floats), sizes, device)
-    _found[lists[0]] = _Found(_state_of(_Mask(tape, captured, integers, floats), device))
+    searched = _search(_Mask(tape, captured, integers, floats), sizes, device)
+    lists = [x.detach() for x in searched.lists]  # an entry that held its own key would never be dropped
+    _searched[lists[0]] = searched
     return lists
 
 
@@ -85,14 +98,14 @@ def current_lists(request: Request) -> Sequence[torch.Tensor]:
     tape, tensors, integers, floats = _mask_in(request.options.tape)
     mask = _Mask(tape, request.captured[:tensors], request.integers[:integers], request.floats[:floats])
     q, k, table = request.inputs.q, request.inputs.k, request.inputs.page_table
-    found, state = _found.get(request.lists[0]), _state_of(mask, q.device)
-    if found is not None and found.state == state:
-        return found.lists or request.lists
+    latest = _searched.get(request.lists[0])
+    if latest is not None and latest.identity == _identity_of(mask, q.device):
+        return latest.renew(mask.captured) if mask.captured else latest.lists
 
-    depends_on = helpers_for(tape, [(x.dtype, x.shape) for x in mask.captured]).mask_inputs
+    depends_on = helpers_for(tape, types_of(as_specs(list(map(spec_of, mask.captured))))).mask_inputs
     batch, heads = (size if name in depends_on else 1 for name, size in zip("bh", q.shape, strict=False))
     sizes = batch, heads, q.shape[2], k.shape[2] * (1 if table is None else table.shape[1])
-    lists = tables.search_alone(tape, mask.captured, Numbers.of(mask.integers, mask.floats), sizes, q.device)
-    if found is not None and _capture_on(q.device) is None:  # what a capture allocates belongs to its graph
-        _found[request.lists[0]] = _Found(state, lists)
-    return lists
+    searched = _search(mask, sizes, q.device)
+    if latest is not None and _capture_on(q.device) is None:  # what a capture allocates belongs to its graph
+        _searched[request.lists[0]] = searched
+    return searched.lists

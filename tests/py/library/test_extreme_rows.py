@@ -5,10 +5,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.attention import integers, qkv, relative_error
+from support.attention import assert_attention, integers, qkv, references, relative_error
 from support.common import randn, slow_unless
+from torch.nn.attention.flex_attention import create_block_mask
 
 import attncc
+from attncc import compat
 from attncc.library.reference import reference
 
 HALVES = [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)]
@@ -157,7 +159,17 @@ def test_later_tokens_leave_earlier_rows_bit_for_bit(spoil, device):
     assert torch.equal(causal(2 * q, k, v)[:, :, :327], before[:, :, :327])
 
 
-def test_the_mask_of_later_rows_leaves_earlier_rows_bit_for_bit(device):
+def by_search(q, k, v, mask_mod):
+    return attncc.attention(q, k, v, mask_mod=mask_mod)
+
+
+def by_block_mask(q, k, v, mask_mod):
+    block_mask = create_block_mask(mask_mod, len(q), None, q.shape[2], k.shape[2], q.device)
+    return compat.flex_attention(q, k, v, block_mask=block_mask)
+
+
+@pytest.mark.parametrize("attend", [by_search, by_block_mask])
+def test_the_mask_of_later_rows_leaves_earlier_rows_bit_for_bit(attend, device):
     """A document that starts among a block's rows turns whole tiles into cut ones, and not only the first."""
     q, k, v = qkv(600, device=device, batch=2)
     owner = torch.zeros(2, 600, dtype=torch.int64, device=device)
@@ -166,9 +178,24 @@ def test_the_mask_of_later_rows_leaves_earlier_rows_bit_for_bit(device):
     def documents(b, h, i, j):
         return (owner[b, i] == owner[b, j]) & (i >= j)
 
-    before = attncc.attention(q, k, v, mask_mod=documents)
+    before = attend(q, k, v, documents)
     owner[:, 560:] = 2
-    assert torch.equal(attncc.attention(q, k, v, mask_mod=documents)[:, :, rows], before[:, :, rows])
+    assert torch.equal(attend(q, k, v, documents)[:, :, rows], before[:, :, rows])
+
+
+def test_the_live_tiles_of_other_drafts_leave_a_split_row_bit_for_bit(device):
+    q, k, v = qkv(2, 1100, device=device)
+    first_key = torch.tensor([300, 300], device=device)
+
+    def mask_mod(b, h, i, j):
+        return j >= first_key[i]
+
+    tiles = attncc.live_tiles(mask_mod, 1, 2, 2, 1100, device)
+    before = attncc.attention(q, k, v, mask_mod=tiles, splits=3, return_lse=True)
+    assert_attention(before, references(q, k, v, mask_mod=mask_mod))
+    first_key[1] = 0
+    after = attncc.attention(q, k, v, mask_mod=tiles, splits=3, return_lse=True)
+    assert all(torch.equal(x[:, :, 0], y[:, :, 0]) for x, y in zip(before, after, strict=True))
 
 
 def test_a_packed_sequence_has_the_same_bits_whatever_its_neighbours_are(device):

@@ -5,11 +5,13 @@ from unittest import mock
 import pytest
 import torch
 from support.attention import assert_attention, check, poisoned, qkv, references
+from support.common import slow_unless
 
 import attncc
+from attncc.library.api import make_request
 from attncc.library.kernels.arguments import WHOLE
-from attncc.library.planning import tables
-from attncc.library.planning.request import BLOCK
+from attncc.library.planning.request import BLOCK, Inputs
+from attncc.library.running import searches
 
 
 @pytest.mark.parametrize(("q_len", "kv_len"), [(1, 1), (131, 35 * BLOCK + 5), (BLOCK, 16 * BLOCK)])
@@ -60,13 +62,41 @@ def test_a_change_to_a_tensor_is_searched_once(compiled, device):
         return attncc.attention(*inputs, mask_mod=tiles, return_lse=True)
 
     attend = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
-    attend(*inputs)  # the compiler spells the mask in its own way, which costs one search
-    with mock.patch.object(tables, "search_alone", wraps=tables.search_alone) as search:
-        for searches in range(2):
-            for _ in range(2):
-                assert_follows(attend, *inputs, documents(owner))
-            assert search.call_count == searches
-            owner[1] //= 3
+    for _ in range(2):
+        assert_follows(attend, *inputs, documents(owner))
+        counts = searches._searched[tiles.lists[0]].lists.cut_counts
+        counts[0, 0, -1] = 0  # which a search would mend
+        assert not attend(*inputs)[0][0, 0, -1].any()
+        owner.data[1] //= 3
+
+
+VIEWS = {
+    "bool": lambda x: x > 0,
+    "transposed": lambda x: x.double().T.contiguous().T,
+    "strided": lambda x: x.bfloat16().repeat_interleave(2, 1).repeat(1, 2)[:, :400:2],
+    "expanded": lambda x: x.to(torch.int8)[:1].expand(2, -1),
+}
+
+
+@pytest.mark.parametrize("view", slow_unless(["strided"], VIEWS))
+def test_any_write_to_any_element_is_noticed(view, device):
+    """Swapping two elements keeps their sum, and `.data` hides the write from PyTorch."""
+    present = VIEWS[view](torch.zeros(2, 200, device=device))
+    storage, flag = present.data[:1] if view == "expanded" else present.data, torch.tensor(True)
+    tiles = attncc.live_tiles(lambda b, h, i, j: (present[b, j] != 0) & flag, 2, 1, 1, 200, device)
+
+    def listed():
+        request = make_request(Inputs(*qkv(1, 200, device=device, batch=2)), (None, None), None, None, None, tiles)
+        counts, entries, *_ = (x[-1, 0, 0].tolist() for x in searches.current_lists(request))
+        return entries[:counts]
+
+    assert listed() == []
+    storage[-1, -1] = 1
+    assert listed() == [1]
+    storage[-1, -1], storage[-1, 0] = 0, 1
+    assert listed() == [0]
+    flag.numpy()[...] = False
+    assert listed() == []
 
 
 def test_a_changed_closure_and_an_inference_tensor_are_followed(device):
@@ -94,7 +124,7 @@ def test_a_graph_follows_the_tensors_of_its_live_tiles(searched_inside):
     inputs, owner = qkv(600, device="cuda", batch=2), owners(150, "cuda")
     tiles = attncc.live_tiles(documents(owner), 2, 2, 600, 600, "cuda")
     attncc.attention(*inputs, mask_mod=tiles)
-    with mock.patch.object(tables, "search_alone", wraps=tables.search_alone) as search:
+    with mock.patch.object(searches, "_search", wraps=searches._search) as search:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             tiles = attncc.live_tiles(documents(owner), 2, 2, 600, 600, "cuda") if searched_inside else tiles
             results = attncc.attention(*inputs, mask_mod=tiles, return_lse=True)

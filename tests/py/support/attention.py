@@ -11,7 +11,7 @@ import triton.language as tl
 import attncc
 from attncc.driver.unscheduled import unscheduled
 from attncc.library.kernels import attention as kernels
-from attncc.library.kernels import companions, sequences
+from attncc.library.kernels import lists, sequences, splits
 from attncc.library.kernels.arguments import Numbers
 from attncc.library.mods.helpers import helpers_for
 from attncc.library.mods.record import record
@@ -65,7 +65,7 @@ def check(q, k, v, splits=None, **options):
 
 
 def compilations():
-    owners = kernels.prefill, kernels.decode, companions.find_live_tiles, sequences.order_work, companions.merge_splits
+    owners = kernels.prefill, kernels.decode, lists.find_live_tiles, sequences.order_work, splits.merge_splits
     return sum(len(kernel._variants) for kernel in owners)
 
 
