@@ -8,7 +8,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import attn, tile
 from attncc.dialects.builder import Builder, Values, named
-from attncc.dialects.control import Variable, add_variable, defining_op, find, replace, users, variables_of
+from attncc.dialects.control import Variable, add_variable, defining_op, find, replace, users, variable_of, variables_of
 from attncc.dialects.types import is_tile, shape_of, tensor
 from attncc.passes.analysis.match import number, operands
 from attncc.passes.analysis.recurrence import Sum, as_sum
@@ -216,17 +216,21 @@ class _Lowering:
         return b.select(b.map("or", dominates, b.expand(self._is_wide(b, maximum), 1)), noted, excess)
 
     def _noted(self, b: Builder, state: _State, peaks: SSAValue, maximum: SSAValue) -> SSAValue:
-        """The excess after a step in which the maximum may move. It is exact in the first step, and in a huge row."""
+        """The excess after a step in which the maximum may move. A row's first scores, and huge ones, add none."""
         finite = _finite(b, maximum)
         excess = b.map("mul_rn", state.excess, b.expand(self._rescale(b, self.op.maximum, maximum), 1))
         noted = self._with_rounding(b, excess, self._margins(b, peaks, finite), finite)
-        return b.select(state.first, 0.0, b.select(b.expand(self._is_huge(b, finite), 1), excess, noted))
+        is_exact = b.map("or", b.map("eq", self.op.maximum, -math.inf), self._is_huge(b, finite))
+        return b.select(b.expand(is_exact, 1), excess, noted)
 
     def _raised(self, b: Builder, peak: SSAValue, first: SSAValue) -> SSAValue:
         """The new maximum, given the row's largest score."""
         old = self.op.maximum
         too_far = b.map("gt", b.mul(b.sub(peak, old), self.op.unit), self.limits.slack + _VOTE_MARGIN)
-        moves = _any_of(b, too_far, self._is_huge(b, old), first, self.mode == "eager" or self.fitted)
+        # A maximum of -inf counts as huge, so this changes no row. It lets a peeled first step drop the comparisons.
+        variable = variable_of(old)
+        is_empty = first if variable and number(variable.initial) == -math.inf else False
+        moves = _any_of(b, too_far, self._is_huge(b, old), is_empty, self.mode == "eager" or self.fitted)
         return named(b.select(moves, b.map("max", old, self._target(b, peak)), old), "raised")
 
     # The parts of a step.

@@ -198,6 +198,22 @@ def test_the_live_tiles_of_other_drafts_leave_a_split_row_bit_for_bit(device):
     assert all(torch.equal(x[:, :, 0], y[:, :, 0]) for x, y in zip(before, after, strict=True))
 
 
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_row_has_the_same_bits_in_whichever_step_it_meets_its_first_key(dtype, device):
+    """The rows' neighbours, on either side, belong to documents that lie within their block or reach far beyond it."""
+    q, k, v = qkv(640, device=device, heads=1, dtype=dtype)
+    q *= magnitudes(0, 640, device).clamp(max=64).to(dtype) * 4
+    owner, rows = torch.arange(640, device=device), slice(272, 368)
+    owner[rows] = -1
+
+    def documents(b, h, i, j):
+        return owner[i] == owner[j]
+
+    before = attncc.attention(q, k, v, mask_mod=documents)
+    owner[: rows.start], owner[rows.stop :] = -2, -3
+    assert torch.equal(attncc.attention(q, k, v, mask_mod=documents)[:, :, rows], before[:, :, rows])
+
+
 def test_a_packed_sequence_has_the_same_bits_whatever_its_neighbours_are(device):
     q, k, v = (x[0].transpose(0, 1) for x in qkv(400, device=device))
     before = attncc.packed_attention(q, k, v, integers(0, 200, 400, device=device), causal=True)
