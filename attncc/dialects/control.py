@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from xdsl.dialects import scf
-from xdsl.ir import Attribute, Block, BlockArgument, Operation, OpResult, SSAValue, SSAValues, Use
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, OpResult, SSAValue, Use
+
+from attncc.dialects.internals import operands_of, retype, set_results, walk
 
 OpT = TypeVar("OpT", bound=Operation)
 Loop = scf.ForOp | scf.WhileOp
@@ -37,7 +39,7 @@ def defined_in(value: SSAValue, op: Operation) -> bool:
 
 def find(root: Operation, cls: type[OpT]) -> list[OpT]:
     """The ops of a class under `root`, in program order. The list is safe to rewrite from."""
-    return [op for op in root.walk() if isinstance(op, cls)]
+    return [op for op in walk(root) if isinstance(op, cls)]
 
 
 def users(value: SSAValue) -> list[Operation]:
@@ -48,7 +50,9 @@ def inputs_of(op: Operation) -> list[SSAValue]:
     """The operands of `op`, and the values that its regions use from outside it."""
     if not op.regions:
         return list(op.operands)
-    return [value for inner in op.walk() for value in inner.operands if not defined_in(value, op)]
+    inside = walk(op)
+    owners = {*inside[1:], *(block for inner in inside for region in inner.regions for block in region.blocks)}
+    return [value for inner in inside for value in operands_of(inner) if value.owner not in owners]
 
 
 def steering(op: Operation) -> Sequence[SSAValue]:
@@ -61,11 +65,6 @@ def steering(op: Operation) -> Sequence[SSAValue]:
         case scf.WhileOp():
             return terminator(op.before_region.block).operands[:1]
     return ()
-
-
-def retype(value: SSAValue, type_: Attribute) -> None:
-    """Change a type in place. The caller brings the value's definition and uses into line."""
-    value._type = type_  # xDSL's own way replaces the value, which would invalidate the caller's tables
 
 
 def remove_operand(op: Operation, index: int) -> None:
@@ -84,7 +83,7 @@ class Variable:
 
     @property
     def sources(self) -> list[SSAValue]:
-        return [op.operands[index] for op, index in self.ports]
+        return [operands_of(op)[index] for op, index in self.ports]
 
     @property
     def value(self) -> SSAValue:
@@ -137,9 +136,7 @@ class Variable:
                 target.block.erase_arg(target, safe_erase=False)
             else:
                 owner = defining_op(target)
-                owner.results = SSAValues(result for result in owner.results if result is not target)
-                for index, result in enumerate(owner.results):
-                    result.index = index
+                set_results(owner, [result for result in owner.results if result is not target])
 
 
 def _outgoing(op: Control, index: int) -> Variable:
@@ -181,11 +178,9 @@ def variable_fed_by(use: Use) -> Variable | None:
     """The variable that has `use` as a port."""
     op = use.operation
     owner = op.parent_op() if isinstance(op, scf.YieldOp | scf.ConditionOp) else op
-    return (
-        next((variable for variable in variables_of(owner) if (op, use.index) in variable.ports), None)
-        if owner
-        else None
-    )
+    if not isinstance(owner, Control):
+        return None
+    return next((variable for variable in variables_of(owner) if (op, use.index) in variable.ports), None)
 
 
 def add_variable(op: Control, value: SSAValue, name: str | None = None) -> Variable:
@@ -205,7 +200,7 @@ def add_variable(op: Control, value: SSAValue, name: str | None = None) -> Varia
             argument = region.block.insert_arg(value.type, len(region.block.args))
             argument.name_hint = name
             append(terminator(region.block), argument)
-    op.results = SSAValues((*op.results, OpResult(value.type, op, len(op.results))))
+    set_results(op, [*op.results, OpResult(value.type, op, len(op.results))])
     op.results[-1].name_hint = name
     return _outgoing(op, len(op.results) - 1)
 

@@ -1,4 +1,4 @@
-"""The elementwise functions of `tile.map`. Their NumPy forms define them, for the simulator and for folding."""
+"""The elementwise functions of `tile.map`. Their NumPy forms define them, for the simulator and for constants."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,9 +7,10 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from xdsl.ir import Attribute
+from xdsl.dialects.builtin import i1
+from xdsl.ir import Attribute, SSAValue
 
-from attncc.dialects.types import element_bytes, is_float, numpy_type, pointee_of
+from attncc.dialects.types import element_bytes, element_of, is_float, numpy_type, pointee_of
 
 Array = Any
 """A NumPy array or scalar."""
@@ -118,6 +119,16 @@ def unwrapped(kind: str) -> str:
     return kind.removesuffix("_wrap")
 
 
+def neutral(kind: str, result: SSAValue) -> float | None:
+    """The right operand with which the function gives back its left one."""
+    kind = unwrapped(kind)
+    if kind in ("add", "sub", "or", "xor", "shl", "shr", "shru", "offset"):
+        return 0
+    if kind in ("mul", "mul_rn", "div", "divu") or (kind == "and" and element_of(result) == i1):
+        return 1
+    return {"max": -math.inf, "max_nan": -math.inf, "min": math.inf, "min_nan": math.inf}.get(kind)
+
+
 def widened(x: Array) -> Array:
     """Floats of under 32 bits as float32, in which they are computed."""
     return x.astype(np.float32) if x.dtype.kind not in "biu" and x.itemsize < 4 else x
@@ -145,3 +156,11 @@ def evaluate(name: str, operands: Sequence[Array], result: Attribute) -> Array:
             largest = float(ml_dtypes.finfo(dtype).max)
             value = np.clip(value, -largest, largest)
     return np.asarray(value).astype(dtype, copy=False)[()]
+
+
+def evaluate_numbers(kind: str, numbers: Sequence[float], args: Sequence[SSAValue], result: SSAValue) -> float:
+    """Apply a function to Python's numbers, which stand for values with the element types of `args`."""
+    with np.errstate(all="ignore"):
+        arrays = [np.asarray(x).astype(numpy_type(arg)) for x, arg in zip(numbers, args, strict=True)]
+        value = evaluate(kind, arrays, element_of(result))
+    return float(value) if is_float(result) else int(value)

@@ -1,6 +1,6 @@
 """The textual form that all our ops share, and the way from Python values to attributes and back."""
 
-from abc import ABCMeta
+import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -11,7 +11,14 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
+from attncc.dialects.internals import PlainChecks
 from attncc.errors import SourceLine
+
+
+@functools.lru_cache(maxsize=4096)
+def _scalar_attribute(value: int | str) -> Attribute:
+    """Attributes never change, so ops can share them. That spares xDSL verifying each anew."""
+    return StringAttr(value) if isinstance(value, str) else IntegerAttr(value, i64)
 
 
 def to_attribute(value: object) -> Attribute:
@@ -20,10 +27,8 @@ def to_attribute(value: object) -> Attribute:
             return value
         case True:
             return UnitAttr()
-        case int():
-            return IntegerAttr(value, i64)
-        case str():
-            return StringAttr(value)
+        case int() | str():
+            return _scalar_attribute(value)
         case list() | tuple():
             return ArrayAttr([to_attribute(item) for item in value])
     raise TypeError(f"no attribute holds {value!r}")
@@ -70,13 +75,7 @@ def _print_bare(printer: Printer, attribute: Attribute) -> None:
         printer.print_attribute(attribute)
 
 
-class _PlainChecks(ABCMeta):
-    """No op has virtual subclasses, and looking for them would take a tenth of the passes' time."""
-
-    __instancecheck__ = type.__instancecheck__
-
-
-class Op(IRDLOperation, metaclass=_PlainChecks):
+class Op(IRDLOperation, metaclass=PlainChecks):
     """Reads and prints as `%result = dialect.op kind(%operands) <property = value, flag> : types {region}`.
 
     `kind` is the property of that name, where the op has one. Operand types are left out: they stand where the

@@ -1,5 +1,6 @@
 """The types of the dialects, and the questions that every layer asks of them."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import cast
@@ -10,6 +11,8 @@ from xdsl.dialects import builtin
 from xdsl.dialects.builtin import IntegerType, NoneAttr, TensorType
 from xdsl.ir import Attribute, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
+
+from attncc.dialects.internals import PlainChecks
 
 Shape = tuple[int, ...]
 
@@ -24,7 +27,7 @@ class PointerType(ParametrizedAttribute, TypeAttribute):
     pointee: Attribute
 
 
-class HoldsTile(ParametrizedAttribute, TypeAttribute):
+class HoldsTile(ParametrizedAttribute, TypeAttribute, metaclass=PlainChecks):
     """A type that stands for a tile kept somewhere other than in registers that may be read."""
 
     tile: TensorType
@@ -131,8 +134,14 @@ def layout_of(thing: Typed) -> Attribute | None:
     return type_.encoding if isinstance(type_, TensorType) and not isinstance(type_.encoding, NoneAttr) else None
 
 
-def tensor(element: Attribute, shape: Sequence[int], layout: Attribute | None = None) -> TensorType:
+@functools.lru_cache(maxsize=4096)
+def _tensor(element: Attribute, shape: Shape, layout: Attribute | None) -> TensorType:
+    """Types never change, so values can share them. That spares xDSL verifying each anew."""
     return TensorType(element, shape, layout or NoneAttr())
+
+
+def tensor(element: Attribute, shape: Sequence[int], layout: Attribute | None = None) -> TensorType:
+    return _tensor(element, tuple(shape), layout)
 
 
 def shaped(element: Attribute, shape: Sequence[int]) -> Attribute:

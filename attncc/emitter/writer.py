@@ -25,14 +25,17 @@ class Names:
     def __init__(self, outer: "Names | None" = None):
         self.outer = outer
         self.taken: set[str] = set()
+        self._suffixes: dict[str, int] = {}
+        """The last that each stem was given."""
 
     def fresh(self, hint: str | None) -> str:
         stem = re.sub(r"\W|^(?=\d)", "_", hint or "t", flags=re.ASCII)
-        name, suffix = stem, 0
+        name, suffix = stem, self._suffixes.get(stem, 0)
         while name in self.taken or name in _RESERVED or (self.outer and name in self.outer.taken):
             suffix += 1
             name = f"{stem}_{suffix}"
         self.taken.add(name)
+        self._suffixes[stem] = suffix
         return name
 
 

@@ -16,6 +16,12 @@ from attncc.passes.analysis.match import kind_of, number, operands
 
 Ratio = int | Fraction
 
+_DEPTH = 12
+"""How many ops a linear form looks through."""
+
+_MOST_STEPS = 200
+"""How many atoms a proof may replace before it gives up."""
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -46,38 +52,32 @@ def is_index(value: SSAValue) -> bool:
     return value.type in (i32, i64)
 
 
-def _atom(value: SSAValue) -> Linear:
-    return Linear({value: 1})
-
-
-def linear(value: SSAValue, depth: int = 12) -> Linear:
-    if (constant := number(value)) is not None:
-        return Linear({}, int(constant))
-    if isinstance(value.owner, tile.AssumeOp):
-        return linear(value.owner.source, depth)
-    args = operands(value, "add", "sub", "mul", "cast")
-    if not args or not depth or not is_index(args[0]):
-        return _atom(value)
-    left, right = linear(args[0], depth - 1), linear(args[-1], depth - 1)
-    match kind_of(value):
-        case "add":
-            return left + right
-        case "sub":
-            return left - right
-        case "mul" if not right.terms:
-            return left * right.constant
-        case "cast" if is_index(value):
-            return left
-    return _atom(value)
-
-
-class _Prover:
-    """Remembers what it learns of each atom, so it serves only while the IR stays as it is."""
+class Prover:
+    """Remembers what it learns of each value, so it serves only while nothing that it has seen is rewritten."""
 
     def __init__(self) -> None:
-        self.linear = functools.cache(linear)
-        self.bounds = functools.cache(lambda atom, lower: list(self._ways_to_bound(atom, lower)))
-        self.height = functools.cache(self._height)
+        self.linear = functools.cache(self._linear)
+        self._bounds = functools.cache(lambda atom, lower: list(self._ways_to_bound(atom, lower)))
+        self._height = functools.cache(self._find_height)
+
+    def _linear(self, value: SSAValue, depth: int = _DEPTH) -> Linear:
+        if (constant := number(value)) is not None:
+            return Linear({}, int(constant))
+        if isinstance(value.owner, tile.AssumeOp):
+            return self.linear(value.owner.source, depth)
+        args = operands(value, "add", "sub", "mul", "cast")
+        if args and depth and is_index(args[0]):
+            left, right = self.linear(args[0], depth - 1), self.linear(args[-1], depth - 1)
+            match kind_of(value):
+                case "add":
+                    return left + right
+                case "sub":
+                    return left - right
+                case "mul" if not right.terms:
+                    return left * right.constant
+                case "cast" if is_index(value):
+                    return left
+        return Linear({value: 1})
 
     def _ways_to_bound(self, atom: SSAValue, lower: bool) -> Iterator[list[Linear]]:
         """In each way, at least one of the forms is a bound."""
@@ -100,38 +100,40 @@ class _Prover:
                 yield [(dividend - (size - 1 if lower else 0)) * Fraction(1, size)]
                 yield from [[Linear({})]] if lower else ()
 
-    def _height(self, atom: SSAValue) -> int:
-        """Greater than the height of any atom that bounds this one."""
-        forms = (form for lower in (True, False) for way in self.bounds(atom, lower) for form in way)
-        return 1 + max((self.height(below) for form in forms for below in form.terms), default=0)
+    def _find_height(self, atom: SSAValue) -> int:
+        """A number that is greater than the height of any atom that bounds this one."""
+        forms = (form for lower in (True, False) for way in self._bounds(atom, lower) for form in way)
+        return 1 + max((self._height(below) for form in forms for below in form.terms), default=0)
 
     def never_negative(self, form: Linear) -> bool:
-        budget = iter(range(200))
+        """Try to prove `form >= 0`, by putting its worst case in place of one atom after another."""
+        budget = iter(range(_MOST_STEPS))
 
         def prove(form: Linear) -> bool:
             if not form.terms:
                 return form.constant > -1  # the form that we began with is a whole number
             if next(budget, None) is None:
                 return False
-            atom = max(form.terms, key=lambda value: len(form.terms) > 1 and self.height(value))
+            atom = max(form.terms, key=self._height) if len(form.terms) > 1 else next(iter(form.terms))
             factor = form.terms[atom]
             rest = Linear({other: f for other, f in form.terms.items() if other is not atom}, form.constant)
-            return any(all(prove(rest + bound * factor) for bound in way) for way in self.bounds(atom, factor > 0))
+            return any(all(prove(rest + bound * factor) for bound in way) for way in self._bounds(atom, factor > 0))
 
         return prove(form)
 
+    def compare(self, kind: str, a: SSAValue, b: SSAValue) -> bool | None:
+        """The outcome of a signed comparison, if it is the same whenever it runs."""
+        difference = self.linear(a) - self.linear(b)
+        if kind in ("eq", "ne"):
+            if difference == Linear({}):
+                return kind == "eq"
+            differ = self.never_negative(difference - 1) or self.never_negative(difference * -1 - 1)
+            return kind == "ne" if differ else None
+        slack = (difference if kind in ("gt", "ge") else difference * -1) - (kind in ("gt", "lt"))
+        if self.never_negative(slack):
+            return True
+        return False if self.never_negative(slack * -1 - 1) else None
 
-def never_negative(form: Linear) -> bool:
-    """Try to prove `form >= 0`, by putting its worst case in place of one atom after another."""
-    return _Prover().never_negative(form)
 
-
-def compare(kind: str, a: SSAValue, b: SSAValue) -> bool | None:
-    """The outcome of a signed comparison, if it is the same whenever it runs."""
-    difference, never_negative = linear(a) - linear(b), _Prover().never_negative
-    if kind in ("eq", "ne"):
-        if difference == Linear({}):
-            return kind == "eq"
-        return kind == "ne" if never_negative(difference - 1) or never_negative(difference * -1 - 1) else None
-    slack = (difference if kind in ("gt", "ge") else difference * -1) - (kind in ("gt", "lt"))
-    return True if never_negative(slack) else False if never_negative(slack * -1 - 1) else None
+def linear(value: SSAValue, depth: int = _DEPTH) -> Linear:
+    return Prover().linear(value, depth)

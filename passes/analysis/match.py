@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from xdsl.ir import SSAValue
 
+from attncc.dialects.internals import operands_of
 from attncc.dialects.tile import BroadcastOp, ConstantOp, ExpandOp, MapOp
 
 
@@ -26,7 +27,7 @@ def kind_of(value: SSAValue) -> str | None:
 
 def operands(value: SSAValue, *kinds: str) -> Sequence[SSAValue]:
     """The operands of `value` if one of these functions gives it, and otherwise nothing."""
-    return tuple(value.owner.args) if isinstance(value.owner, MapOp) and value.owner.kind.data in kinds else ()
+    return operands_of(op) if isinstance(op := value.owner, MapOp) and op.kind.data in kinds else ()
 
 
 def either_order(value: SSAValue, *kinds: str) -> Iterator[tuple[SSAValue, SSAValue]]:

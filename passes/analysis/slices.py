@@ -18,6 +18,7 @@ from attncc.dialects.control import (
     variable_of,
     variables_of,
 )
+from attncc.dialects.internals import operands_of, walk
 from attncc.dialects.pipe import RoleOp
 
 
@@ -38,7 +39,7 @@ def has_effect(op: Operation) -> bool:
 
 
 def first_effect(op: Operation) -> Operation | None:
-    return next(filter(has_effect, op.walk()), None)
+    return next(filter(has_effect, walk(op)), None)
 
 
 def needed_by(roots: Iterable[Operation | SSAValue]) -> tuple[set[Operation], set[SSAValue]]:
@@ -51,15 +52,15 @@ def needed_by(roots: Iterable[Operation | SSAValue]) -> tuple[set[Operation], se
         if isinstance(item, Operation):
             if item not in ops:
                 ops.add(item)
-                work += steering(item) if isinstance(item, Control) else item.operands
+                work += steering(item) if isinstance(item, Control) else operands_of(item)
                 if (parent := item.parent_op()) is not None:
                     work.append(parent)
                 if isinstance(item, tile.CombineOp):
                     work += item.body.ops
         elif item not in values:
             values.add(item)
-            work.append(defining_op(item))
-            if variable := variable_of(item):
+            work.append(owner := defining_op(item))
+            if isinstance(owner, Control) and (variable := variable_of(item)):
                 work += variable.sources
     return ops, values
 

@@ -6,7 +6,7 @@ from attncc.passes.base import KernelPass
 
 @dataclass(frozen=True)
 class CleanUpPass(KernelPass):
-    """Only the tidying that follows every pass: folding, common subexpressions, hoisting and dead code.
+    """Only the tidying that follows every pass: simplifying, common subexpressions, hoisting and dead code.
 
     Before:  %a = tile.broadcast(%scale)             After:  %c = tile.map mul(%scale, %log2e)
              %b = tile.map mul(%x, %a)                       %b = tile.map mul(%x, %c)

@@ -12,7 +12,7 @@ from attncc.dialects.functions import WRAPPING
 from attncc.dialects.syntax import source_line
 from attncc.dialects.types import DescriptorType, element_bytes, element_of, is_integer, shape_of, tensor
 from attncc.errors import UnsupportedError
-from attncc.passes.analysis.linear import linear, never_negative
+from attncc.passes.analysis.linear import Prover, linear
 from attncc.passes.analysis.match import kind_of, number, operands
 from attncc.passes.base import DeclinedError, KernelPass
 
@@ -85,7 +85,8 @@ def _hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operat
     added = 2 if ragged or offsets else 0
     if None in (sizes[-1], *strides) or len(ragged) > 1 or len(box) + added > _MAX_RANK:
         raise DeclinedError(op, "the host cannot work out the sizes and strides, so pointers are used")
-    if not all(never_negative(linear(access.operands[axis - len(box)])) for access in accesses for axis in ragged):
+    ragged_starts = [access.operands[axis - len(box)] for access in accesses for axis in ragged]
+    if not all(Prover().never_negative(linear(start)) for start in ragged_starts):
         raise DeclinedError(op, "a size varies by program and a box may start before 0, so pointers are used")
 
     b, argument, leading = Builder.before(op), kernel.source(base)[1], []

@@ -3,144 +3,168 @@
 A rule returns the value that replaces an op's result, or None. It builds nothing unless it returns a value.
 """
 
+import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import numpy as np
-from xdsl.dialects.builtin import UnitAttr, f32, i1
+from xdsl.dialects.builtin import f32, i1
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Operand
 from attncc.dialects.control import users
-from attncc.dialects.functions import COMPARISONS, LOG2_E, REDUCTIONS, evaluate, unwrapped
+from attncc.dialects.functions import FUNCTIONS, LOG2_E, REDUCTIONS, evaluate_numbers, neutral, unwrapped
+from attncc.dialects.internals import operands_of
 from attncc.dialects.syntax import from_attribute
-from attncc.dialects.types import element_of, is_float, is_tile, layout_of, numpy_type, shape_of
-from attncc.passes.analysis.linear import compare, is_index, linear
+from attncc.dialects.types import element_of, is_float, is_tile, layout_of, shape_of
+from attncc.passes.analysis.linear import Linear, Prover, is_index
 from attncc.passes.analysis.match import either_order, kind_of, number, operands, unbroadcast
 
-Args = Sequence[SSAValue]
-Rule = Callable[[Builder, str, Args, SSAValue], SSAValue | None]
+
+class Map(NamedTuple):
+    """What a rule is told of a `tile.map`."""
+
+    kind: str
+    args: Sequence[SSAValue]
+    result: SSAValue
+    prover: Prover
 
 
-def fold_numbers(kind: str, numbers: Sequence[float], args: Args, result: SSAValue) -> float:
-    """The function `kind` of constants that have the element types of `args`."""
-    with np.errstate(all="ignore"):
-        arrays = [np.asarray(x).astype(numpy_type(arg)) for x, arg in zip(numbers, args, strict=True)]
-        value = evaluate(kind, arrays, element_of(result))
-    return float(value) if is_float(result) else int(value)
+Rule = Callable[[Builder, Map], SSAValue | None]
+_RULES: dict[str, list[Rule]] = defaultdict(list)
+"""Those for each function. They are tried in the order in which they are written."""
 
 
-def _constants(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | None:
-    numbers = [x for arg in args if (x := number(arg)) is not None]
-    if len(numbers) == len(args) and kind not in ("offset", "bitcast"):
-        return b.constant(fold_numbers(kind, numbers, args, result), element_of(result))
+def _rule(*kinds: str) -> Callable[[Rule], None]:
+    def register(rule: Rule) -> None:
+        for kind in kinds:
+            _RULES[kind].append(rule)
+
+    return register
 
 
-def _narrowest_shape(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | None:
-    """Compute before stretching, not after."""
-    if any(isinstance(arg.owner, tile.BroadcastOp) for arg in args):
-        return b.map(kind, *map(unbroadcast, args), to=element_of(result))
-    expansions = [arg.owner for arg in args if isinstance(arg.owner, tile.ExpandOp)]
-    if len({op.axis for op in expansions}) == 1 and len(expansions) == sum(map(is_tile, args)):
-        sources = [arg.owner.source if isinstance(arg.owner, tile.ExpandOp) else arg for arg in args]
-        return b.expand(b.map(kind, *sources, to=element_of(result)), expansions[0].axis.value.data)
+@_rule(*FUNCTIONS.keys() - {"offset", "bitcast"})
+def _evaluate_constants(b: Builder, m: Map) -> SSAValue | None:
+    numbers = [x for arg in m.args if (x := number(arg)) is not None]
+    if len(numbers) == len(m.args):
+        return b.constant(evaluate_numbers(m.kind, numbers, m.args, m.result), element_of(m.result))
 
 
-def _cast_first(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | None:
-    """Transpose after a cast, where a matmul can do it."""
-    if kind == "cast" and isinstance(inner := args[0].owner, tile.PermuteOp):
-        return b.permute(b.cast(inner.source, element_of(result)), from_attribute(inner.order))
+@_rule(*FUNCTIONS)
+def _compute_before_stretching(b: Builder, m: Map) -> SSAValue | None:
+    owners = [arg.owner for arg in m.args if is_tile(arg)]
+    if any(isinstance(op, tile.BroadcastOp) for op in owners):
+        return b.map(m.kind, *map(unbroadcast, m.args), to=element_of(m.result))
+    axes = [op.axis.value.data for op in owners if isinstance(op, tile.ExpandOp)]
+    if len(axes) == len(owners) and len(set(axes)) == 1:
+        sources = [arg.owner.source if isinstance(arg.owner, tile.ExpandOp) else arg for arg in m.args]
+        return b.expand(b.map(m.kind, *sources, to=element_of(m.result)), axes[0])
 
 
-def _operand_order(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | None:
-    """Tiles come before scalars, and scalars before constants."""
-
-    def rank(value: SSAValue) -> int:
-        return 0 if is_tile(value) else 1 if number(value) is None else 2
-
-    if unwrapped(kind) in REDUCTIONS and rank(args[0]) > rank(args[1]):
-        return b.map(kind, args[1], args[0])
+@_rule("cast")
+def _cast_before_transposing(b: Builder, m: Map) -> SSAValue | None:
+    """A matmul can then do the transposing."""
+    if isinstance(inner := m.args[0].owner, tile.PermuteOp):
+        return b.permute(b.cast(inner.source, element_of(m.result)), from_attribute(inner.order))
 
 
-def neutral(kind: str, value: SSAValue) -> float | None:
-    """The right operand with which `kind` gives back its left one."""
-    kind = unwrapped(kind)
-    if kind in ("add", "sub", "or", "xor", "shl", "shr", "shru", "offset"):
-        return 0
-    if kind in ("mul", "mul_rn", "div", "divu") or (kind == "and" and element_of(value) == i1):
-        return 1
-    return {"max": -math.inf, "max_nan": -math.inf, "min": math.inf, "min_nan": math.inf}.get(kind)
+@_rule(*REDUCTIONS, "add_wrap", "mul_wrap")
+def _put_tiles_first_and_constants_last(b: Builder, m: Map) -> SSAValue | None:
+    x, y = m.args
+    if not is_tile(x) and (is_tile(y) or (number(x) is not None and number(y) is None)):
+        return b.map(m.kind, y, x)
 
 
-def _identities(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | None:
-    kind, last = unwrapped(kind), number(args[-1])
-    if kind in ("cast", "bitcast") and args[0].type == result.type:
-        return args[0]
-    if len(args) != 2:
+@_rule("cast", "cast_wrap", "bitcast")
+def _drop_idle_cast(b: Builder, m: Map) -> SSAValue | None:
+    return m.args[0] if m.args[0].type == m.result.type else None
+
+
+@_rule(*(kind for kind, function in FUNCTIONS.items() if function.arity == 2))
+def _use_identities(b: Builder, m: Map) -> SSAValue | None:
+    """Such as `x - x`, `x & x`, `x + 0` and `x * 0`."""
+    kind, (x, y) = unwrapped(m.kind), m.args
+    if x is y and kind == "sub" and is_index(x):
+        return b.constant(0, x.type)
+    if x is y and kind in ("and", "or"):
+        return x
+    if (constant := number(y)) is None:
         return None
-    if args[0] is args[1] and kind == "sub" and is_index(result):
-        return b.constant(0, result.type)
-    if (last is not None and last == neutral(kind, result)) or (args[0] is args[1] and kind in ("and", "or")):
-        return args[0]
-    if (last == 0 and kind in ("mul", "and")) or (last == 1 and kind == "or" and element_of(result) == i1):
-        return args[1]
-    if last == 1 and kind == "remu":
-        return b.constant(0, element_of(result))
-    if kind == "xor" and last is not None and (inner := operands(args[0], "xor")) and number(inner[1]) == last:
+    if constant == neutral(kind, m.result):
+        return x
+    if (constant == 0 and kind in ("mul", "and")) or (constant == 1 and kind == "or" and element_of(x) == i1):
+        return y
+    if constant == 1 and kind == "remu":
+        return b.constant(0, element_of(x))
+    if kind == "xor" and (inner := operands(x, "xor")) and number(inner[1]) == constant:
         return inner[0]
 
 
-def _selects(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | None:
-    """Every way to write a mask becomes `select(keep, x, constant)`."""
-    if kind == "select":
-        keep, x, fill = args
-        if number(keep) is not None or x is fill or (is_index(x) and linear(x) == linear(fill)):
-            return x if number(keep) else fill
-        if number(x) is not None and number(fill) is None and is_tile(fill):
-            return b.select(b.negate(keep), fill, x)
-        if (inner := operands(x, "select")) and inner[2] is fill and x.has_one_use():
-            return b.select(b.map("and", keep, inner[0]), inner[1], fill)
-        if (pair := operands(keep, "gt", "ge", "lt", "le")) and is_float(x) and set(pair) == {x, fill}:
-            extreme = "max" if (pair[0] is x) == (kind_of(keep) in ("gt", "ge")) else "min"
-            # The select passes a NaN in `fill` on. But a reduction to the extreme has already left those out.
-            is_reduction = any(isinstance(y.owner, tile.ReduceOp) and y.owner.kind.data == extreme for y in pair)
-            if is_reduction or number(fill) is not None:
-                return b.map(extreme, x, fill)
-    if kind not in ("add", "mul") or not is_float(result):
-        return None
-    for x, other in either_order(result, "add"):
+@_rule("select")
+def _normalise_select(b: Builder, m: Map) -> SSAValue | None:
+    """Drop a select whose outcome is known, put its constant last, and merge two that have the same."""
+    keep, x, fill = m.args
+    if number(keep) is not None or x is fill or (is_index(x) and m.prover.linear(x) == m.prover.linear(fill)):
+        return x if number(keep) else fill
+    if number(x) is not None and number(fill) is None and is_tile(fill):
+        return b.select(b.negate(keep), fill, x)
+    if (inner := operands(x, "select")) and inner[2] is fill and x.has_one_use():
+        return b.select(b.map("and", keep, inner[0]), inner[1], fill)
+
+
+@_rule("select")
+def _select_to_extreme(b: Builder, m: Map) -> SSAValue | None:
+    """The select passes a NaN in `fill` on. But a constant has none, nor has a reduction to the same extreme."""
+    keep, x, fill = m.args
+    if (pair := operands(keep, "gt", "ge", "lt", "le")) and is_float(x) and set(pair) == {x, fill}:
+        extreme = "max" if (pair[0] is x) == (kind_of(keep) in ("gt", "ge")) else "min"
+        is_reduction = any(isinstance(y.owner, tile.ReduceOp) and y.owner.kind.data == extreme for y in pair)
+        if is_reduction or number(fill) is not None:
+            return b.map(extreme, x, fill)
+
+
+@_rule("add", "mul")
+def _mask_to_select(b: Builder, m: Map) -> SSAValue | None:
+    """Adding 0 or minus infinity, and multiplying by 0 or 1, become `select(keep, x, constant)`."""
+    for x, other in either_order(m.result, "add"):
         choice = operands(other, "select")
         if choice and {number(choice[1]), number(choice[2])} == {0, -math.inf}:
             return b.select(b.negate(choice[0]) if number(choice[1]) else choice[0], x, -math.inf)
-    for x, other in either_order(result, "mul"):
-        if (flag := operands(other, "castu")) and element_of(flag[0]) == i1:
+    for x, other in either_order(m.result, "mul"):
+        if (flag := operands(other, "castu")) and element_of(flag[0]) == i1 and is_float(x):
             return b.select(flag[0], x, 0.0)
 
 
-def _indices(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | None:
-    if not is_index(args[0]):
-        return None
-    if kind in COMPARISONS and not COMPARISONS[kind].unsigned and (outcome := compare(kind, *args)) is not None:
+@_rule("eq", "ne", "lt", "le", "gt", "ge")
+def _decide_comparison(b: Builder, m: Map) -> SSAValue | None:
+    if is_index(m.args[0]) and (outcome := m.prover.compare(m.kind, *m.args)) is not None:
         return b.constant(outcome, i1)
-    if kind in ("min", "max"):
-        for first, second in either_order(result, kind):
-            if compare("le" if kind == "min" else "ge", first, second):
-                return first
-    if kind in ("add", "sub") and any(operands(arg, "add", "sub", "mul") for arg in args):
-        form = linear(result)
+
+
+@_rule("min", "max")
+def _decide_extreme(b: Builder, m: Map) -> SSAValue | None:
+    for first, second in either_order(m.result, m.kind):
+        smaller, larger = (first, second) if m.kind == "min" else (second, first)
+        if is_index(first) and m.prover.never_negative(m.prover.linear(larger) - m.prover.linear(smaller)):
+            return first
+
+
+@_rule("add", "sub")
+def _cancel_terms(b: Builder, m: Map) -> SSAValue | None:
+    if is_index(m.result) and any(operands(arg, "add", "sub", "mul") for arg in m.args):
+        form = m.prover.linear(m.result)
         if not form.terms or (not form.constant and list(form.terms.values()) == [1]):
-            return form.build(b, result)
-    if kind == "shr" and (bits := number(args[1])) is not None and 0 <= bits < 31:
-        form, size = linear(args[0]), 1 << int(bits)
+            return form.build(b, m.result)
+
+
+@_rule("shr")
+def _divide_terms(b: Builder, m: Map) -> SSAValue | None:
+    if is_index(m.result) and (bits := number(m.args[1])) is not None and 0 <= bits < 31:
+        form, size = m.prover.linear(m.args[0]), 1 << int(bits)
         if all(factor % size == 0 for factor in form.terms.values()):
-            return type(form)({a: f // size for a, f in form.terms.items()}, form.constant // size).build(b, result)
-
-
-def _by_scalar(value: SSAValue, kind: str) -> Args:
-    """The operands of a tile that is combined with a scalar for the sake of a single use."""
-    pair = operands(value, kind)
-    return pair if pair and not is_tile(pair[1]) and value.has_one_use() else ()
+            return Linear({x: f // size for x, f in form.terms.items()}, form.constant // size).build(b, m.result)
 
 
 def _is_quantised(value: SSAValue, depth: int = 4) -> bool:
@@ -153,55 +177,68 @@ def _is_quantised(value: SSAValue, depth: int = 4) -> bool:
     return False
 
 
-def _scales(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | None:
-    """Gather the scalars around a tile into one multiply-add, and use the exponential that the chip has."""
-    if element_of(result) != f32 or not is_tile(result):
-        return None
-    if kind == "exp":
-        return b.map("exp2", b.mul(args[0], LOG2_E))
-    if kind not in ("sub", "mul", "div") or _is_quantised(result):
-        return None
-    if kind == "sub" and number(args[0]) == 0:
-        return b.mul(args[1], -1.0)
-    if kind == "div" and not is_tile(args[0]):
-        total = operands(args[1], "add")  # as in a sigmoid: at least 1, so never subnormal
-        if total and kind_of(total[0]) == "exp2" and (number(total[1]) or 0) >= 1:
-            return b.mul(b.map("rcp", args[1]), args[0])
-    if kind == "div" and is_tile(args[1]) and shape_of(args[1]) != shape_of(result):
-        return b.mul(args[0], b.map("div", 1.0, args[1]))
-    inner = operands(args[0], "mul") if kind == "mul" and args[0].has_one_use() else ()
-    if inner and shape_of(inner[1]) == shape_of(args[1]) != shape_of(result) == shape_of(inner[0]):
-        return b.mul(inner[0], b.mul(inner[1], args[1]))  # two factors per row, or per tile
-    if len(args) != 2 or is_tile(args[1]):
-        return None
-    x, scalar = args
-    if kind == "div":
-        return b.mul(x, b.map("div_rn", 1.0, scalar))
-    if kind == "sub":
-        return b.add(x, b.mul(scalar, -1.0))
-    if kind == "mul" and (total := _by_scalar(x, "add")) and _by_scalar(total[0], "mul"):
-        return b.add(b.mul(total[0], scalar), b.mul(total[1], scalar))
+def _may_round_differently(value: SSAValue) -> bool:
+    return is_tile(value) and element_of(value) == f32 and not _is_quantised(value)
 
 
-def _accumulations(b: Builder, kind: str, args: Args, result: SSAValue) -> SSAValue | None:
+def _by_scalar(value: SSAValue, kind: str) -> Sequence[SSAValue]:
+    """The operands of a tile that is combined with a scalar for the sake of a single use."""
+    pair = operands(value, kind)
+    return pair if pair and not is_tile(pair[1]) and value.has_one_use() else ()
+
+
+@_rule("exp")
+def _exp_to_exp2(b: Builder, m: Map) -> SSAValue | None:
+    if is_tile(m.result) and element_of(m.result) == f32:
+        return b.map("exp2", b.mul(m.args[0], LOG2_E))
+
+
+@_rule("sub")
+def _subtract_by_adding(b: Builder, m: Map) -> SSAValue | None:
+    x, y = m.args
+    if (number(x) == 0 or not is_tile(y)) and _may_round_differently(m.result):
+        return b.mul(y, -1.0) if number(x) == 0 else b.add(x, b.mul(y, -1.0))
+
+
+@_rule("div")
+def _divide_by_multiplying(b: Builder, m: Map) -> SSAValue | None:
+    x, y = m.args
+    if not _may_round_differently(m.result):
+        return None
+    total = operands(y, "add")  # as in a sigmoid: at least 1, so never subnormal
+    if not is_tile(x) and total and kind_of(total[0]) == "exp2" and (number(total[1]) or 0) >= 1:
+        return b.mul(b.map("rcp", y), x)
+    if shape_of(y) != shape_of(m.result):
+        return b.mul(x, b.map("div" if is_tile(y) else "div_rn", 1.0, y))
+
+
+@_rule("mul")
+def _gather_factors(b: Builder, m: Map) -> SSAValue | None:
+    """Two factors for each row, or for the tile, become one. So do the scalars around a multiply-add."""
+    x, y = m.args
+    inner, total = operands(x, "mul") if x.has_one_use() else (), _by_scalar(x, "add")
+    if not (inner or total) or not _may_round_differently(m.result):
+        return None
+    if inner and shape_of(inner[1]) == shape_of(y) != shape_of(m.result) == shape_of(inner[0]):
+        return b.mul(inner[0], b.mul(inner[1], y))
+    if total and not is_tile(y) and _by_scalar(total[0], "mul"):
+        return b.add(b.mul(total[0], y), b.mul(total[1], y))
+
+
+@_rule("add")
+def _accumulate_in_matmul(b: Builder, m: Map) -> SSAValue | None:
     """`x + dot(a, b, 0)` becomes `dot(a, b, x)`, unless that would make the matmul wait for a load."""
-    for product, x in either_order(result, "add"):
+    for product, x in either_order(m.result, "add"):
         dot = product.owner
         if not isinstance(dot, tile.DotOp) or number(dot.accumulator) != 0 or not product.has_one_use():
             continue
-        if x.type == result.type and dot.parent is b.block and kind_of(x) != "cast":
+        if x.type == m.result.type and dot.parent is b.block and kind_of(x) != "cast":
             return b.like(dot, [dot.a, dot.b, x]).result
 
 
-_MAP_RULES: tuple[Rule, ...] = (
-    *(_constants, _narrowest_shape, _cast_first, _operand_order, _identities),
-    *(_selects, _indices, _scales, _accumulations),
-)
-
-
-def _rearranged(b: Builder, op: tile.RearrangeOp) -> SSAValue | None:
+def _merge_rearrangements(b: Builder, op: tile.RearrangeOp) -> SSAValue | None:
     source, inner, shape = op.source, op.source.owner, shape_of(op.result)
-    if source.type == op.result.type and isinstance(op, tile.BroadcastOp | tile.ReshapeOp):
+    if isinstance(op, tile.BroadcastOp | tile.ReshapeOp) and source.type == op.result.type:
         return source
     if isinstance(inner, tile.BroadcastOp) and (isinstance(op, tile.BroadcastOp) or not is_tile(inner.source)):
         return b.broadcast(inner.source, shape)
@@ -219,44 +256,44 @@ def _rearranged(b: Builder, op: tile.RearrangeOp) -> SSAValue | None:
             return b.permute(inner.source, [from_attribute(inner.order)[axis] for axis in order])
 
 
-def _dot(b: Builder, op: tile.DotOp) -> SSAValue | None:
+def _transpose_in_matmul(b: Builder, op: tile.DotOp) -> SSAValue | None:
     """The tensor cores transpose a matrix for nothing."""
     for index, flag in enumerate(("transpose_a", "transpose_b")):
         inner = op.operands[index].owner
         if isinstance(inner, tile.PermuteOp) and from_attribute(inner.order) == (1, 0):
             copy = b.like(op, op.operands)
             copy.operands[index] = inner.source
-            if copy.properties.pop(flag, None) is None:
-                copy.properties[flag] = UnitAttr()
+            copy.set_flags(**{flag: flag not in op.properties})
             return copy.result
 
 
-def fold(op: Operation) -> SSAValue | None:
+def simplify(op: Operation, prover: Prover) -> SSAValue | None:
     """A simpler value for the result of `op`, built before it. Tiles that have layouts are left alone."""
     if not isinstance(op, tile.MapOp | tile.RearrangeOp | tile.DotOp) or layout_of(op.result):
         return None
     b = Builder.before(op)
     if isinstance(op, tile.DotOp):
-        return _dot(b, op)
+        return _transpose_in_matmul(b, op)
     if isinstance(op, tile.RearrangeOp):
-        return None if layout_of(op.source) else _rearranged(b, op)
-    args = tuple(op.args)
-    for rule in _MAP_RULES:
-        if (value := rule(b, op.kind.data, args, op.result)) is not None:
+        return None if layout_of(op.source) else _merge_rearrangements(b, op)
+    m = Map(op.kind.data, operands_of(op), op.result, prover)
+    for rule in _RULES[m.kind]:
+        if (value := rule(b, m)) is not None:
             value = b.broadcast(value, shape_of(op.result))
             assert value.type == op.result.type, f"{rule.__name__} changed the type of {op}"
             return value
     return None
 
 
-class _FoldingBuilder(Builder):
+class SimplifyingBuilder(Builder):
+    """Simplifies as it builds, for a pass that must know at once whether a value is constant."""
+
+    @functools.cached_property
+    def _prover(self) -> Prover:
+        return Prover()
+
     def map(self, kind: str, *operands: Operand, to: Attribute | None = None) -> SSAValue:
         value = super().map(kind, *operands, to=to)
-        while isinstance(value.owner, tile.MapOp) and (simpler := fold(value.owner)) is not None:
+        while isinstance(value.owner, tile.MapOp) and (simpler := simplify(value.owner, self._prover)) is not None:
             value = simpler
         return value
-
-
-def simplified(b: Builder, build: Callable[[Builder], SSAValue]) -> SSAValue:
-    """Build a value and fold as it goes, for a pass that must know at once whether it is constant."""
-    return build(_FoldingBuilder(b.block, b.anchor, b.location))

@@ -1,83 +1,75 @@
-"""Folding, common subexpressions, hoisting and dead code, run to a fixed point after every pass."""
+"""Simplifying, common subexpressions, hoisting and dead code, run to a fixed point after every pass."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
+from attncc.dialects.changes import Changes
 from attncc.dialects.control import Control, defined_in, erase, replace, variables_of
+from attncc.dialects.internals import operands_of, walk
 from attncc.dialects.pipe import RoleOp, roles_of
 from attncc.dialects.types import is_tile, layout_of, shape_of
-from attncc.passes.analysis.linear import compare
+from attncc.passes.analysis.linear import Prover
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.slices import has_effect, is_pure, needed_by
-from attncc.passes.canonical.simplify import fold
+from attncc.passes.canonical.simplify import simplify
 
-Known = dict[Hashable, Operation]
+Known = dict[Hashable, tuple[Operation, ...]]
+"""The pure ops that dominate a place, by their class and operands."""
 
 
 def tidy(kernel: tile.KernelOp) -> None:
-    remove_dead_code(kernel)
-    for root in roles_of(kernel) or [kernel]:
-        while _simplify(root.body.block, {}):
-            remove_dead_code(root)
+    changes = Changes()
+    untidy = roles_of(kernel) or [kernel]
+    while untidy:
+        remove_dead_code(kernel)
+        untidy = [root for root in untidy if _Sweep(changes).run(root.body.block, {})]
     kernel.drop_unused_parameters()
 
 
 def remove_dead_code(root: tile.KernelOp | RoleOp) -> None:
     """Keep what the effects need. This also removes variables that a loop carries only for their own sake."""
-    everything = list(root.walk())
+    everything = walk(root)
     ops, values = needed_by([root, *filter(has_effect, everything)])
     for op in reversed(everything):
-        if op in ops:
+        if op not in ops and not isinstance(op, scf.YieldOp | scf.ConditionOp):
+            erase(op)
+        elif op.regions:
             for variable in reversed(variables_of(op)):
                 if values.isdisjoint(variable.targets):
                     variable.remove()
-        elif not isinstance(op, scf.YieldOp | scf.ConditionOp):
-            erase(op)
-
-
-def _inline(block: Block, op: scf.IfOp) -> None:
-    b = Builder.before(op)
-    *body, last = block.ops
-    for inner in body:
-        b.insert(inner)
-    replace(op, tuple(last.operands))
 
 
 def _erase_if_unused(op: Operation | Block) -> None:
+    """Erase a pure op with what only it used. Doing so at once keeps counts of uses true for the rules that ask."""
     if isinstance(op, Operation) and op.parent and is_pure(op) and all(r.first_use is None for r in op.results):
-        _erase_with_operands(op)
+        owners = [operand.owner for operand in op.operands]
+        erase(op)
+        for owner in owners:
+            _erase_if_unused(owner)
 
 
-def _erase_with_operands(op: Operation) -> None:
-    """Erasing at once keeps counts of uses true for the rules that ask."""
-    owners = [operand.owner for operand in op.operands]
-    erase(op)
-    for owner in owners:
-        _erase_if_unused(owner)
-
-
-def _resolve_control(op: Control) -> bool:
-    """Remove a loop or a branch whose course is known."""
-    if isinstance(op, scf.IfOp) and (taken := number(op.cond)) is not None:
-        region = op.true_region if taken else op.false_region
-        _inline(region.block, op) if region.blocks else erase(op)
-    elif isinstance(op, scf.ForOp) and compare("ge", op.lb, op.ub):
-        replace(op, tuple(op.iter_args))
-    else:
+def _resolve_branch(op: scf.IfOp) -> bool:
+    """Put the arm that is always taken in place of the branch."""
+    if (taken := number(op.cond)) is None:
         return False
+    arm = op.true_region if taken else op.false_region
+    *body, last = arm.ops if arm.blocks else [scf.YieldOp()]
+    for inner in body:
+        Builder.before(op).insert(inner)
+    replace(op, tuple(last.operands))
     return True
 
 
-def _simplify_joins(op: Control) -> bool:
+def _simplify_variables(op: Control) -> bool:
     """Bypass a variable that never changes, and carry `v[:, None]` as `v`."""
     changed = False
     for variable in variables_of(op):
         used = [target for target in variable.targets if target.first_use is not None]
-        outside = {source for source in variable.sources if source not in variable.targets}
+        outside = set(variable.sources) - set(variable.targets)
         shape = shape_of(variable.value)
         if not used:
             continue
@@ -100,64 +92,76 @@ def _hoist(loop: scf.ForOp) -> bool:
     """Move invariant scalars out of a loop. Tiles stay, since registers are scarcer than instructions."""
     changed = False
     for op in list(loop.body.block.ops):
-        scalar = is_pure(op) and not any(map(is_tile, (*op.operands, *op.results)))
-        if scalar and not any(defined_in(operand, loop) for operand in op.operands):
+        scalar = is_pure(op) and not any(map(is_tile, (*op.results, *operands_of(op))))
+        if scalar and not any(defined_in(operand, loop) for operand in operands_of(op)):
             Builder.before(loop).insert(op)
             changed = True
     return changed
 
 
-def _identity(op: Operation) -> Hashable:
-    properties = repr(op.number) if isinstance(op, tile.ConstantOp) else tuple(sorted(op.properties.items()))
-    return type(op), tuple(op.operands), properties, op.results[0].type
+def _twin_of(op: Operation, known: Known) -> Operation | None:
+    """An equal op that dominates this one. If there is none, this one becomes known."""
+    key = type(op), repr(op.number) if isinstance(op, tile.ConstantOp) else operands_of(op)
+    for twin in (candidates := known.get(key, ())):
+        if twin is not op and twin.parent and (twin.properties, twin.result_types) == (op.properties, op.result_types):
+            return twin
+    known[key] = (*candidates, op)
+    return None
 
 
-def _substitute(op: Operation, known: Known) -> bool:
-    """Replace a pure op by something simpler, or by an equal op that dominates it."""
-    if (value := fold(op)) is not None:
-        values: Sequence[SSAValue] = [value]
-        value.name_hint = value.name_hint or op.results[0].name_hint
-    elif (twin := known.get(key := _identity(op))) not in (None, op) and twin is not None and twin.parent:
-        values = twin.results
-    else:
-        known[key] = op
-        return False
-    for result, value in zip(op.results, values, strict=True):
-        result.replace_all_uses_with(value)
-    _erase_with_operands(op)
-    return True
+class _Sweep:
+    """One walk in program order. The rules are tried only on ops that have changed, and on those that use them."""
 
+    def __init__(self, changes: Changes):
+        self.changes, self.prover = changes, Prover()
+        self.affected: set[SSAValue] = set()
 
-def _simplify(block: Block, known: Known) -> bool:
-    changed = False
-    seen: set[Operation] = set()
-    op = block.first_op
-    while op is not None:
-        following = op.next_op
-        seen.add(op)
-        if is_pure(op) and not op.regions:
-            replaced = _substitute(op, known)
+    def run(self, block: Block, known: Known) -> bool:
+        """Tidy a block, and return whether anything changed."""
+        changed, op = False, block.first_op
+        seen: set[Operation] = set()
+        while op is not None:
+            following = op.next_op
+            seen.add(op)
+            replaced = self._replace(op, known)
+            changed |= replaced or (bool(op.regions) and self._run_inside(op, known))
+            op = following
+            if replaced:  # go back over what the rewrite inserted
+                earlier = following.prev_op if following else block.last_op
+                while earlier is not None and earlier not in seen:
+                    op, earlier = earlier, earlier.prev_op
+        return changed
+
+    def _replace(self, op: Operation, known: Known) -> bool:
+        """Replace an op by something simpler, or by an equal op, and return whether it is gone."""
+        is_affected = self.changes.notice(op) or not self.affected.isdisjoint(operands_of(op))
+        if is_affected:
+            self.affected.update(op.body.block.args[:1] if isinstance(op, scf.ForOp) else op.results)
+        if isinstance(op, scf.IfOp):
+            return _resolve_branch(op)
+        if isinstance(op, scf.ForOp) and self.prover.compare("ge", op.lb, op.ub):
+            replace(op, tuple(op.iter_args))
+            return True
+        if op.regions or not is_pure(op):
+            return False
+        if is_affected and (simpler := simplify(op, self.prover)) is not None:
+            values = [simpler]
+        elif twin := _twin_of(op, known):
+            values = twin.results
         else:
-            replaced = isinstance(op, Control) and _resolve_control(op)
-            if not replaced:
-                changed |= _simplify_regions(op, known)
-        changed |= replaced
-        op = following
-        if replaced:  # go back over what the rewrite inserted
-            earlier = following.prev_op if following else block.last_op
-            while earlier is not None and earlier not in seen:
-                op, earlier = earlier, earlier.prev_op
-    return changed
+            return False
+        for result, value in zip(op.results, values, strict=True):
+            result.replace_all_uses_with(value)
+        _erase_if_unused(op)
+        return True
 
-
-def _simplify_regions(op: Operation, known: Known) -> bool:
-    changed = False
-    for region in op.regions:
-        for block in region.blocks:
-            isolated = isinstance(op, tile.CombineOp)
-            changed |= _simplify(block, {} if isolated else known.copy())
-    if isinstance(op, scf.ForOp):
-        changed |= _hoist(op)
-    if isinstance(op, Control):
-        changed |= _simplify_joins(op)
-    return changed
+    def _run_inside(self, op: Operation, known: Known) -> bool:
+        changed = False
+        for region in op.regions:
+            for block in region.blocks:
+                changed |= self.run(block, {} if isinstance(op, tile.CombineOp) else known.copy())
+        if isinstance(op, scf.ForOp):
+            changed |= _hoist(op)
+        if isinstance(op, Control):
+            changed |= _simplify_variables(op)
+        return changed

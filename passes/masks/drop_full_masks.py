@@ -14,7 +14,7 @@ from attncc.passes.analysis.match import kind_of, number, operands, unbroadcast
 from attncc.passes.analysis.memory import in_loop
 from attncc.passes.analysis.slices import first_effect, recompute
 from attncc.passes.base import KernelPass
-from attncc.passes.canonical.simplify import simplified
+from attncc.passes.canonical.simplify import SimplifyingBuilder
 from attncc.passes.canonical.tidy import tidy
 from attncc.passes.masks.intervals import Intervals, masks_in
 
@@ -77,7 +77,7 @@ def _by_mask(selects: Sequence[tile.MapOp]) -> list[list[tile.MapOp]]:
 
 
 def _holds_everywhere(b: Builder, mask: SSAValue) -> SSAValue:
-    return simplified(b, lambda b: Intervals(b, lambda _: True, {}).of_mask(mask)[0])
+    return Intervals(SimplifyingBuilder(b.block, b.anchor, b.location), lambda _: True, {}).of_mask(mask)[0]
 
 
 def _terms(mask: SSAValue) -> list[tuple[SSAValue, Values]]:

@@ -8,10 +8,9 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import attn, tile
 from attncc.dialects.control import terminator
-from attncc.dialects.functions import unwrapped
+from attncc.dialects.functions import evaluate_numbers, neutral, unwrapped
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.slices import has_effect
-from attncc.passes.canonical.simplify import fold_numbers, neutral
 
 Known = SSAValue | float
 """A constant that fills the value, or a value that it equals."""
@@ -63,7 +62,7 @@ def _run_map(op: tile.MapOp, args: list[Known]) -> Known:
     kind = unwrapped(op.kind.data)
     numbers = [arg for arg in args if not isinstance(arg, SSAValue)]
     if len(numbers) == len(args) and kind != "bitcast":
-        return fold_numbers(kind, numbers, op.args, op.result)
+        return evaluate_numbers(kind, numbers, op.args, op.result)
     if kind == "select":
         return op.result if isinstance(args[0], SSAValue) and args[1] != args[2] else args[1 if args[0] else 2]
     if len(args) != 2 or not numbers:

@@ -13,7 +13,7 @@ from attncc.passes.analysis.match import number, operands
 from attncc.passes.analysis.recurrence import counts_from_zero, reindex
 from attncc.passes.analysis.slices import has_effect
 from attncc.passes.base import DeclinedError, KernelPass
-from attncc.passes.canonical.simplify import simplified
+from attncc.passes.canonical.simplify import SimplifyingBuilder
 from attncc.passes.masks.idle_steps import is_idle_without, only_adds
 from attncc.passes.masks.intervals import Intervals, masks_in
 
@@ -67,7 +67,7 @@ def _decisive_masks(loop: scf.ForOp, selects: Sequence[tile.MapOp]) -> Values:
 
     masks = list(dict.fromkeys(op.args[0] for op in decisive))
     step = loop.body.block.args[0]
-    if number(simplified(Builder.at_start(loop.body.block), lambda b: _may_hold(b, loop, masks, step, step))) == 1:
+    if number(_may_hold(SimplifyingBuilder.at_start(loop.body.block), loop, masks, step, step)) == 1:
         raise DeclinedError(decisive[0], "no tile that the loop visits is known to be empty")
     return masks
 
