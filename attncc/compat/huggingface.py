@@ -17,7 +17,7 @@ _UNSUPPORTED = ("indices", "block_indices", "head_mask", "cache")
 
 
 @dataclass(frozen=True)
-class _Mask:
+class _ModelMask:
     """What a model hands from its mask function to its layers. `generate` takes it for a 4-D mask that is ready."""
 
     mask_mod: MaskMod | LiveTiles
@@ -43,11 +43,11 @@ def _make_mask(
     q_offset: int | torch.Tensor = 0,
     kv_offset: int | torch.Tensor = 0,
     mask_function: Any = None,
-    attention_mask: torch.Tensor | _Mask | None = None,
+    attention_mask: torch.Tensor | _ModelMask | None = None,
     device: torch.device | str = "cpu",
     **hints: Any,
-) -> _Mask:
-    if isinstance(attention_mask, _Mask):
+) -> _ModelMask:
+    if isinstance(attention_mask, _ModelMask):
         return attention_mask
     # A static cache advances its offset in place, before the layer attends.
     q_offset, kv_offset = [x.clone() if isinstance(x, torch.Tensor) else x for x in (q_offset, kv_offset)]
@@ -64,7 +64,7 @@ def _make_mask(
         _, by_head, reads_tensors = mask_facts(record(None, mask_mod, torch.device(device)))
         if reads_tensors and not by_head:
             mask = live_tiles(mask_mod, batch_size, 1, q_length, kv_length, device)
-    return _Mask(mask, (batch_size, 1, q_length, kv_length))
+    return _ModelMask(mask, (batch_size, 1, q_length, kv_length))
 
 
 def _within_sequences(mask: MaskMod | LiveTiles | None, offsets: torch.Tensor, shape: tuple[int, ...]) -> MaskMod:
@@ -80,7 +80,7 @@ def _attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: _Mask | torch.Tensor | None,
+    attention_mask: _ModelMask | torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -94,7 +94,7 @@ def _attend(
     refuse(dropout=dropout != 0, output_attentions=bool(kwargs.get("output_attentions")))
     refuse(**{name: kwargs.get(name) is not None for name in _UNSUPPORTED})
     shape, band, score_mod, mask = (*query.shape[:3], key.shape[2]), (None, None), None, None
-    if isinstance(attention_mask, _Mask):
+    if isinstance(attention_mask, _ModelMask):
         mask = attention_mask.mask_mod
     elif isinstance(attention_mask, torch.Tensor) and attention_mask.ndim == 4:
         score_mod, mask = dense.mods_for("attention_mask", attention_mask[..., : shape[3]], shape)

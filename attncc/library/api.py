@@ -9,7 +9,7 @@ import torch
 from attncc.errors import LaunchError, ModError
 from attncc.library.mods.record import explain_error, mask_facts, record
 from attncc.library.mods.tape import MaskMod, ScoreMod
-from attncc.library.planning.request import BLOCK, Inputs, Options, Request
+from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs, Request
 from attncc.library.torch_ops import fp8_ops, ops
 
 
@@ -180,7 +180,7 @@ def make_request(
         mask_mod.check((*inputs.q.shape[:3], inputs.k.shape[2] * pages))
         lists, block, searched, mask_mod = mask_mod.lists, mask_mod.block, mask_mod.searched, mask_mod.mask_mod
     tape = record(score_mod, mask_mod, inputs.q.device)
-    options = Options(tape.text, scale, softcap, *band, splits, *block, searched)
+    options = AttentionOptions(tape.text, scale, softcap, *band, splits, *block, searched)
     return Request(inputs, options, lists, tape.tensors, tape.integers, tape.floats)
 
 

@@ -20,7 +20,7 @@ from attncc.library.running.backward import Results
 from attncc.library.running.forward import forward
 from attncc.library.torch_ops.autograd import gradients
 
-Tensors = Sequence[torch.Tensor]
+_Shards = Sequence[torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class _Ring:
         """The rank whose keys this one holds at a step."""
         return (dist.get_rank(self.group) - step) % len(self.kv_lengths)
 
-    def pass_on(self, tensors: Tensors, step: int) -> tuple[Tensors, list[Any]]:
+    def pass_on(self, tensors: _Shards, step: int) -> tuple[_Shards, list[Any]]:
         """Start to send what this rank holds at a step. Returns what it will hold next, and the work to wait for."""
         if len(self.kv_lengths) == 1:
             return tensors, []
@@ -47,7 +47,7 @@ class _Ring:
         ]
         return coming, dist.batch_isend_irecv(ops) if ops else []
 
-    def circulate(self, *tensors: torch.Tensor) -> Iterator[Tensors]:
+    def circulate(self, *tensors: torch.Tensor) -> Iterator[_Shards]:
         """Each rank's tensors in turn. The next travel while the caller works."""
         held = tensors
         for step in range(len(self.kv_lengths) - 1):
@@ -57,7 +57,7 @@ class _Ring:
         yield held
 
 
-def _arrived(tensors: Tensors, works: list[Any]) -> Tensors:
+def _arrived(tensors: _Shards, works: list[Any]) -> _Shards:
     for work in works:
         work.wait()
     return tensors
@@ -100,9 +100,9 @@ class _RingAttention(torch.autograd.Function):
         learned, results = [i for i, needs in enumerate(needed[4:]) if needs], Results(out, lse, residue, *upstream)
         places = [0, 1, 2, *(place for place in range(3, len(tensors)) if needed[place])]
         sums = {place: torch.zeros_like(tensors[place], dtype=torch.float32) for place in places}
-        transfer: tuple[Tensors, list[Any]] = (sums[1], sums[2]), []
+        transfer: tuple[_Shards, list[Any]] = (sums[1], sums[2]), []
         for step, (keys, request) in enumerate(zip(ring.circulate(k, v), ctx.steps, strict=True)):
-            shares: Tensors = ()
+            shares: _Shards = ()
             if request is not None:
                 request = request._replace(inputs=Inputs(q, *keys)._replace(sinks=sinks), captured=captured)
                 shares = gradients(request, results, ctx.deterministic, needed[3], learned)

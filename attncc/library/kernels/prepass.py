@@ -38,7 +38,7 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Widths:
+class PrepassTiling:
     """The constants of a compilation."""
 
     head_dim: int

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from triton.runtime.jit import JITFunction
 
 from attncc.errors import GradientError
-from attncc.library.mods.expression import Call, Element, Node, apply, constant, in_order, leaf, where
+from attncc.library.mods.expression import AtenCall, Element, Node, apply, constant, in_order, leaf, where
 from attncc.library.mods.helpers import define_helper, new_score_of
 from attncc.library.mods.replay import Replay, TensorType, Widths
 from attncc.library.mods.tape import INDICES, SCORE, UNTRACKED
@@ -83,7 +83,7 @@ def _times(x: Node, y: Node) -> Node:
     return x if y is _ONE else y if x is _ONE else apply("{0} * {1}", x, y)
 
 
-def _term(node: Node, call: Call, index: int, tangent: Node) -> Node | None:
+def _term(node: Node, call: AtenCall, index: int, tangent: Node) -> Node | None:
     """What one argument's tangent adds to that of `node`."""
 
     def spelt(text: str) -> Node:
@@ -106,7 +106,7 @@ def _derivative(graph: Sequence[Node], variable: Collection[Node]) -> Node | Non
     for node in graph:
         if node in variable:
             tangents[node] = _ONE
-        elif isinstance(call := node.origin, Call):
+        elif isinstance(call := node.origin, AtenCall):
             terms = (_term(node, call, index, tangents[x]) for index, x in enumerate(call.args) if x in tangents)
             if present := [term for term in terms if term is not None]:
                 tangents[node] = functools.reduce(functools.partial(apply, "{0} + {1}"), present)
@@ -126,9 +126,9 @@ def derivatives_for(text: str, tensors: Sequence[TensorType], widths: Widths, le
     result = new_score_of(Replay(tensors, widths).run(text))
     if result is None:
         return Derivatives()
-    graph = in_order(result, lambda node: node.origin.args if isinstance(node.origin, Call) else ())
+    graph = in_order(result, lambda node: node.origin.args if isinstance(node.origin, AtenCall) else ())
     for node in graph:
-        is_hidden = isinstance(node.origin, Call) and node.origin.name == UNTRACKED
+        is_hidden = isinstance(node.origin, AtenCall) and node.origin.name == UNTRACKED
         if is_hidden and (SCORE in node.inputs or (learned and node.reads)):
             message = "`score_mod` computes under `no_grad` or in a custom `autograd.Function`, which hides its slope"
             raise GradientError(message, way_out="write it with plain torch ops, and use `detach` to stop a gradient")

@@ -38,7 +38,7 @@ RANGES: dict[Kind, Bounds] = {
 }
 
 
-class Call(NamedTuple):
+class AtenCall(NamedTuple):
     """An ATen op on floats."""
 
     name: str
@@ -72,7 +72,7 @@ class Node:
     """The mod's arguments that it depends on."""
     reads: frozenset[Element] = frozenset()
     """The loads behind it."""
-    origin: Call | Element | None = None
+    origin: AtenCall | Element | None = None
     """What it stands for, which gives its derivative."""
 
     @property
@@ -135,7 +135,7 @@ def arithmetic(template: str, *operands: Node, bounds: Callable[..., Bounds]) ->
 
 def result_of(name: str, node: Node, *args: Node) -> Node:
     """The same value, known to come from the ATen op of that name."""
-    return replace(node, origin=Call(name, args)) if node.is_float else node
+    return replace(node, origin=AtenCall(name, args)) if node.is_float else node
 
 
 def test(template: str, *operands: Operand) -> Node:

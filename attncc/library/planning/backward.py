@@ -9,13 +9,13 @@ from attncc.errors import LaunchError
 from attncc.library.kernels import tiles
 from attncc.library.kernels.arguments import Strides
 from attncc.library.kernels.backward import companions, gradients
-from attncc.library.kernels.backward.arguments import Scalars, Tiling
+from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTiling
 from attncc.library.mods.derivatives import derivatives_for
 from attncc.library.mods.helpers import helpers_for
 from attncc.library.planning.forward import scalars_for
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.ranges import extents_of
-from attncc.library.planning.request import BLOCK, Inputs, Options, split_specs
+from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs, split_specs
 from attncc.library.planning.specs import (
     Shape,
     Spec,
@@ -58,7 +58,7 @@ class Transposition:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BackwardPlan:
     prepare: Launch
     query_grid: Shape
     padded_len: int
@@ -78,11 +78,11 @@ def _like(x: Spec) -> Strides:
     return strides_for(x.shape, output_strides(x.strides, x.shape))
 
 
-def _backward_scalars(inputs: Inputs, do: Spec, options: Options) -> Scalars:
+def _backward_scalars(inputs: Inputs, do: Spec, options: AttentionOptions) -> BackwardScalars:
     n, (_, heads, q_len, _) = scalars_for(inputs, options), inputs.q.shape
     shared = {name: getattr(n, name) for name in ("q_len", "kv_len", "before", "after", "scale", "softcap", *"qkv")}
     spare = inputs.q_offsets.shape[0] if inputs.q_offsets else 0
-    return Scalars(
+    return BackwardScalars(
         **shared,
         group=n.group if n.group > 1 else None,
         heads=heads,
@@ -92,22 +92,22 @@ def _backward_scalars(inputs: Inputs, do: Spec, options: Options) -> Scalars:
     )
 
 
-def _transposition(n: Scalars, given: ListShape, key_blocks: int, options: Options) -> Transposition:
+def _transposition(n: BackwardScalars, given: ListShape, key_blocks: int, options: AttentionOptions) -> Transposition:
     """Lists that a search has kept short stay so. A `BlockMask`'s cannot: a run would show blocks that it hides."""
     batch, heads, query_blocks = given.counts
     shortened = given.cut_width == LIST_WIDTH < cdiv(n.kv_len, options.list_keys)
     width = max(min(query_blocks, LIST_WIDTH) if shortened else query_blocks, 1)
     lists = ListShape((batch, heads, key_blocks), width, width)
-    fixed = Scalars(n.q_len, n.kv_len, lists=lists.layout), given.layout, query_blocks, options.list_keys
+    fixed = BackwardScalars(n.q_len, n.kv_len, lists=lists.layout), given.layout, query_blocks, options.list_keys
     return Transposition(Launch.folded(companions.transpose_lists, lists.counts[::-1], *fixed), lists)
 
 
-def _tilings(inputs: Inputs, options: Options, target: Target) -> tuple[Tiling, Tiling]:
+def _tilings(inputs: Inputs, options: AttentionOptions, target: Target) -> tuple[BackwardTiling, BackwardTiling]:
     """For the programs that hold keys, and for those that hold queries."""
     dims, lists = (inputs.q.shape[3], inputs.v.shape[3]), (options.list_rows, options.list_keys)
     step = 32 if min(dims) > 128 else 64
     rows = BLOCK if target.tensor_columns and max(dims) <= 128 else step
-    return Tiling(*dims, rows, BLOCK, *lists), Tiling(*dims, BLOCK, step, *lists)
+    return BackwardTiling(*dims, rows, BLOCK, *lists), BackwardTiling(*dims, BLOCK, step, *lists)
 
 
 def schedule_of_keys() -> Schedule:
@@ -119,8 +119,8 @@ def schedule_of_keys() -> Schedule:
 
 @functools.lru_cache(maxsize=256)
 def plan_for(
-    options: Options, needs: Needs, target: Target, schedule: Schedule, bits: Shape, lists: int, *specs: Any
-) -> Plan:
+    options: AttentionOptions, needs: Needs, target: Target, schedule: Schedule, bits: Shape, lists: int, *specs: Any
+) -> BackwardPlan:
     """`specs` are those of the output, its gradient and the LSE's, and then as in the forward pass."""
     (out, do, _), (inputs, listed, captured) = as_specs(specs[:3]), split_specs(lists, specs[3:])
     types, layouts = types_of(captured), layouts_of(captured)
@@ -155,4 +155,6 @@ def plan_for(
     convert = Launch.folded(companions.convert, (cdiv(n.q_len, BLOCK), heads, batch), plain, n.dq, of_queries)
     last = (None, convert) if fused else (by_queries, None)
     capped = derivatives.score_mod is None and options.softcap is not None and abs(options.softcap) <= _SMALL_CAP
-    return Plan(prepare, query_grid, n.padded_len, by_keys, *last, query_order, key_order, search, transpose, capped)
+    return BackwardPlan(
+        prepare, query_grid, n.padded_len, by_keys, *last, query_order, key_order, search, transpose, capped
+    )

@@ -14,7 +14,7 @@ from attncc.library.kernels.splits import MOST_SPLITS, merge_splits
 from attncc.library.mods.helpers import Helpers, helpers_for
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.ranges import Guard, check_plain_reads, extents_of, guard_for
-from attncc.library.planning.request import BLOCK, LONGEST, Inputs, Options, check, check_devices, split_specs
+from attncc.library.planning.request import BLOCK, LONGEST, AttentionOptions, Inputs, check, check_devices, split_specs
 from attncc.library.planning.specs import (
     Shape,
     cdiv,
@@ -33,7 +33,7 @@ _FEWEST_STEPS = 4
 
 
 @dataclass(frozen=True)
-class Plan:
+class ForwardPlan:
     attend: Launch
     out: Shape
     out_strides: Shape
@@ -55,14 +55,14 @@ def _choose_splits(programs: int, steps: int, sms: int) -> int:
     return next(splits for splits, share in zip(candidates, filled, strict=True) if share >= 0.85 * max(filled))
 
 
-def _tiling(inputs: Inputs, options: Options, helpers: Helpers, rows: int) -> Tiling:
+def _tiling(inputs: Inputs, options: AttentionOptions, helpers: Helpers, rows: int) -> Tiling:
     head_dim, value_dim = inputs.q.shape[3], inputs.v.shape[3]
     page_size = max(inputs.k.shape[2], 1) if inputs.page_table else None
     roomy = max(head_dim, value_dim) <= 128 and not helpers.reads_tiles and (page_size or 128) % 128 == 0
     return Tiling(head_dim, value_dim, rows, 128 if roomy else 64, page_size, options.list_rows, options.list_keys)
 
 
-def scalars_for(inputs: Inputs, options: Options) -> Scalars:
+def scalars_for(inputs: Inputs, options: AttentionOptions) -> Scalars:
     q, k, v, table = *inputs[:3], inputs.page_table
     before, after = (None if reach is None else min(reach, LONGEST) for reach in (options.before, options.after))
     return Scalars(
@@ -80,7 +80,9 @@ def scalars_for(inputs: Inputs, options: Options) -> Scalars:
 
 
 @functools.lru_cache(maxsize=256)
-def plan_for(options: Options, sms: int, bits: Shape, probing: bool, lists: int, *specs: Any) -> Plan | list[str]:
+def plan_for(
+    options: AttentionOptions, sms: int, bits: Shape, probing: bool, lists: int, *specs: Any
+) -> ForwardPlan | list[str]:
     """The plan, or else the names of the inputs that must first be copied. `bits` are those of the mods' integers.
 
     With `probing`, the mods make way for their probes, and the kernel is run as it is written.
@@ -120,7 +122,7 @@ def _output(inputs: Inputs) -> tuple[Shape, Shape]:
     return shape, output_strides(inputs.q.strides, shape)
 
 
-def _prefill(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape, n: Scalars) -> Plan:
+def _prefill(inputs: Inputs, options: AttentionOptions, helpers: Helpers, layouts: Shape, n: Scalars) -> ForwardPlan:
     (batch, heads, *_), order, search = inputs.q.shape, order_for(inputs, n.q_len, n.kv_len), None
     grid = order.slots if order else cdiv(n.q_len, BLOCK), heads, batch
     if helpers.mask_reads_tensors and n.lists is None:
@@ -129,10 +131,14 @@ def _prefill(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape,
     out, strides = _output(inputs)
     n = n._replace(out=strides_for(out, strides), lse=contiguous_strides((*out[:3], 1)))
     constants = helpers.score_mod, helpers.mask_mod, _tiling(inputs, options, helpers, BLOCK)
-    return Plan(Launch(attention.prefill, grid, layouts, n, *constants), out, strides, inputs.q.dtype, order, search)
+    return ForwardPlan(
+        Launch(attention.prefill, grid, layouts, n, *constants), out, strides, inputs.q.dtype, order, search
+    )
 
 
-def _decode(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape, n: Scalars, sms: int) -> Plan:
+def _decode(
+    inputs: Inputs, options: AttentionOptions, helpers: Helpers, layouts: Shape, n: Scalars, sms: int
+) -> ForwardPlan:
     (batch, heads, *_), tiling = inputs.q.shape, _tiling(inputs, options, helpers, DECODE_ROWS)
     one_list = n.lists is None or (n.lists.head_stride == 0 and n.q_len <= options.list_rows)
     stacked = max(n.group, 1) if one_list else 1
@@ -150,4 +156,4 @@ def _decode(inputs: Inputs, options: Options, helpers: Helpers, layouts: Shape, 
     n = n._replace(out=contiguous_strides(written) if merge else final)
     grid = tiles * splits, heads // stacked, batch
     attend = Launch(attention.decode, grid, layouts, n, helpers.score_mod, helpers.mask_mod, tiling)
-    return Plan(attend, out, strides, inputs.q.dtype, splits=splits, merge=merge)
+    return ForwardPlan(attend, out, strides, inputs.q.dtype, splits=splits, merge=merge)

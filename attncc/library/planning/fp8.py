@@ -8,9 +8,9 @@ import torch
 
 from attncc.library.kernels import attention, tiles
 from attncc.library.kernels.arguments import SCALED_ROWS, Scalars, Strides, Tiling, Trio
-from attncc.library.kernels.prepass import Share, Widths, quantise
+from attncc.library.kernels.prepass import PrepassTiling, Share, quantise
 from attncc.library.mods.helpers import helpers_for
-from attncc.library.planning.forward import Plan
+from attncc.library.planning.forward import ForwardPlan
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.request import require
 from attncc.library.planning.specs import Shape, Spec, as_specs, cdiv, types_of
@@ -26,7 +26,7 @@ _ENOUGH_PROGRAMS, _MOST_BLOCKS = 1024, 8
 
 @dataclass(frozen=True)
 class Fp8Plan:
-    plan: Plan
+    plan: ForwardPlan
     prepass: Launch
     targets: Trio
     """The shape of what the pre-pass writes for each input, or None if it is read where it lies."""
@@ -58,7 +58,7 @@ def _strides(shape: Shape, row: int) -> Strides:
 
 
 @functools.lru_cache(maxsize=256)
-def fp8_plan_for(plan: Plan, tape: str, *specs: Any) -> Fp8Plan:
+def fp8_plan_for(plan: ForwardPlan, tape: str, *specs: Any) -> Fp8Plan:
     """`specs` are those of q, k and v, then of their scales or None, then of the captured tensors."""
     known = as_specs(specs)
     inputs, given, captured = Trio(*known[:3]), Trio(*known[3:6]), known[6:]
@@ -78,7 +78,7 @@ def fp8_plan_for(plan: Plan, tape: str, *specs: Any) -> Fp8Plan:
     totals = [0 if x else shape[1] * shape[2] for x, shape in zip(ready, blocks, strict=True)]
     counts = [cdiv(total, min(batch * sum(totals) // _ENOUGH_PROGRAMS + 1, _MOST_BLOCKS)) for total in totals]
     shares = Trio(*(Share(sum(counts[:index]), counts[index], *shape[1:]) for index, shape in enumerate(blocks)))
-    widths = Widths(tiling.head_dim, tiling.value_dim, depth, rotated, tiling.page_size)
+    widths = PrepassTiling(tiling.head_dim, tiling.value_dim, depth, rotated, tiling.page_size)
     sources = Scalars(n.q_len, n.kv_len, pages=n.pages, table_stride=n.table_stride, q=n.q, k=n.k, v=n.v)
     prepass = Launch.folded(quantise, (sum(counts), 1, batch), sources, shares, widths)
 

@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
     kv_offsets: Any = None
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     tape: str = ""
     scale: float | None = None
     softcap: float | None = None
@@ -45,7 +45,7 @@ class Options(NamedTuple):
 
 class Request(NamedTuple):
     inputs: Inputs
-    options: Options
+    options: AttentionOptions
     lists: Sequence[torch.Tensor]
     """The four `TileLists`, or nothing."""
     captured: Sequence[torch.Tensor]
@@ -94,7 +94,7 @@ def check_devices(named: dict[str, Spec], captured: Sequence[Spec]) -> None:
     require(usable, f"the tensors must all be on one CUDA device, or all on the CPU: {listed}")
 
 
-def check(inputs: Inputs, options: Options) -> None:
+def check(inputs: Inputs, options: AttentionOptions) -> None:
     q, k, v = inputs[:3]
     dtypes = f"q, k and v must all be bfloat16 or all float16, not {q.dtype}, {k.dtype} and {v.dtype}"
     half = q.dtype == k.dtype == v.dtype and q.dtype in (torch.bfloat16, torch.float16)

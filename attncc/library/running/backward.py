@@ -7,8 +7,8 @@ import torch
 
 from attncc.driver.kernel import target_for
 from attncc.library.kernels.arguments import Numbers, TileLists
-from attncc.library.kernels.backward.arguments import Tensors
-from attncc.library.planning.backward import Needs, Plan, Transposition, plan_for, schedule_of_keys
+from attncc.library.kernels.backward.arguments import BackwardTensors
+from attncc.library.planning.backward import BackwardPlan, Needs, Transposition, plan_for, schedule_of_keys
 from attncc.library.planning.ranges import bits_of
 from attncc.library.planning.request import BLOCK, Inputs, Request, beside
 from attncc.library.planning.specs import Spec, addressable_copy, is_addressable, output_strides, spec_of
@@ -36,21 +36,25 @@ def _addressable(x: Any, name: str = "q") -> Any:
     return addressable_copy(name, x)
 
 
-def _transposed(transpose: Transposition, of_queries: Tensors, key_work: torch.Tensor | None) -> TileLists:
+def _transposed(transpose: Transposition, of_queries: BackwardTensors, key_work: torch.Tensor | None) -> TileLists:
     lists = transpose.lists.empty(device := of_queries.q.device)
-    transpose.launch(device, Tensors(work=key_work, lists=lists), of_queries.lists, of_queries.work)
+    transpose.launch(device, BackwardTensors(work=key_work, lists=lists), of_queries.lists, of_queries.work)
     return lists
 
 
-def _prepare(plan: Plan, t: Tensors, results: Results, sinks: torch.Tensor | None) -> torch.Tensor | None:
+def _prepare(
+    plan: BackwardPlan, t: BackwardTensors, results: Results, sinks: torch.Tensor | None
+) -> torch.Tensor | None:
     """Fill the scratch in `t`. With `sinks`, returns their gradient."""
     shares = None if sinks is None else t.lse.new_empty(plan.query_grid[::-1])
-    needed = Tensors(do=t.do, lse=t.lse, coarse=t.coarse, shift=t.shift, delta=t.delta, dq=t.dq, work=t.work)
+    needed = BackwardTensors(do=t.do, lse=t.lse, coarse=t.coarse, shift=t.shift, delta=t.delta, dq=t.dq, work=t.work)
     plan.prepare(t.q.device, needed, results.out, results.lse, results.residue, results.dlse, sinks, shares)
     return None if shares is None else shares.sum((0, 2))
 
 
-def stage(request: Request, results: Results, needs: Needs) -> tuple[Plan, Tensors, Tensors, Numbers, Any]:
+def stage(
+    request: Request, results: Results, needs: Needs
+) -> tuple[BackwardPlan, BackwardTensors, BackwardTensors, Numbers, Any]:
     """Do all that comes before the main kernels.
 
     Returns the plan, the tensors of the programs that hold keys and of those that hold queries, the mods' numbers,
@@ -66,7 +70,7 @@ def stage(request: Request, results: Results, needs: Needs) -> tuple[Plan, Tenso
     plan = plan_for(options, needs, target_for(device), schedule_of_keys(), bits_of(integers), len(lists), *specs)
 
     q, k, v = inputs[:3]
-    t = Tensors(
+    t = BackwardTensors(
         *((q, k, v) if k.numel() else (q, q, q)),  # without keys nothing is read, but a descriptor needs an address
         do,
         lse=lse.new_empty(rows := (*q.shape[:2], plan.padded_len)),
@@ -100,7 +104,7 @@ def backward(request: Request, results: Results, needs: Needs) -> list[torch.Ten
         left_out = {name: None for name in ("dq", "dk", "dv") if name not in group}
         launch(q.device, of_keys._replace(**left_out), numbers, integers=numbers.integers)
     if plan.convert:
-        plan.convert(q.device, Tensors(dq=of_keys.dq), dq)
+        plan.convert(q.device, BackwardTensors(dq=of_keys.dq), dq)
     if plan.by_queries:
         plan.by_queries(q.device, of_queries._replace(dq=dq, dcaptured=sums), numbers, integers=numbers.integers)
     dsinks = [dsinks.to(sinks.dtype)] if needs.sinks else []

@@ -5,7 +5,7 @@ import torch
 from attncc.errors import SimulationError
 from attncc.library.kernels.arguments import Numbers, Tensors, TileLists
 from attncc.library.mods.reads import PROBE_STEP
-from attncc.library.planning.forward import Plan, plan_for
+from attncc.library.planning.forward import ForwardPlan, plan_for
 from attncc.library.planning.ranges import bits_of, check_offsets
 from attncc.library.planning.request import Outputs, Request, beside
 from attncc.library.planning.specs import addressable_copy, spec_of
@@ -14,7 +14,9 @@ from attncc.runtime import cuda
 from attncc.simulator import settings
 
 
-def stage(request: Request, fp8_as: torch.dtype | None = None, probing: bool = False) -> tuple[Plan, Tensors, Numbers]:
+def stage(
+    request: Request, fp8_as: torch.dtype | None = None, probing: bool = False
+) -> tuple[ForwardPlan, Tensors, Numbers]:
     """Do all that comes before the attention kernel. Returns the plan, and that kernel's first two arguments.
 
     With `fp8_as`, FP8 inputs are planned for as if they had that type.
@@ -65,7 +67,7 @@ def _probe(request: Request, dtype: torch.dtype) -> None:
         raise SimulationError(message, way_out="clamp the index, or make the tensor longer")
 
 
-def _outputs(plan: Plan, q: torch.Tensor, splits: int) -> Outputs:
+def _outputs(plan: ForwardPlan, q: torch.Tensor, splits: int) -> Outputs:
     batch, heads, rows, dim = plan.out
     lse = q.new_empty(splits * batch, heads, rows, dtype=torch.float32)
     if splits > 1:
@@ -77,7 +79,7 @@ def forward(request: Request) -> Outputs:
     return finish(*stage(request))
 
 
-def finish(plan: Plan, tensors: Tensors, numbers: Numbers) -> Outputs:
+def finish(plan: ForwardPlan, tensors: Tensors, numbers: Numbers) -> Outputs:
     device, written = tensors.q.device, Outputs(tensors.out, tensors.lse, tensors.residue)
     plan.attend(device, tensors, numbers, integers=numbers.integers)
     if plan.merge is None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from attncc.library.kernels.arguments import Tensors, Trio
-from attncc.library.planning.forward import Plan
+from attncc.library.planning.forward import ForwardPlan
 from attncc.library.planning.fp8 import E4M3, fp8_plan_for
 from attncc.library.planning.request import Request, beside, require
 from attncc.library.planning.specs import spec_of
@@ -34,7 +34,7 @@ def _either(first: Trio, second: Sequence[Any]) -> list[Any]:
     return [y if x is None else x for x, y in zip(first, second, strict=True)]
 
 
-def stage(request: Request, scales: Sequence[torch.Tensor | None]) -> tuple[Plan, Tensors, Any]:
+def stage(request: Request, scales: Sequence[torch.Tensor | None]) -> tuple[ForwardPlan, Tensors, Any]:
     """As `forward.stage`, with the pre-pass."""
     inputs = request.inputs[:3]
     given = [_given_scale(*each) for each in zip(Trio._fields, inputs, scales, strict=True)]

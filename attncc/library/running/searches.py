@@ -24,7 +24,7 @@ from attncc.library.planning.tables import Renewal, renewal_for
 from attncc.runtime import cuda
 
 
-class _Mask(NamedTuple):
+class _RecordedMask(NamedTuple):
     tape: str
     captured: Sequence[torch.Tensor]
     integers: Sequence[int]
@@ -51,13 +51,13 @@ def _capture_on(device: torch.device) -> int | None:
     return cuda.capture_on(device.index) if device.type == "cuda" else None
 
 
-def _identity_of(mask: _Mask, device: torch.device) -> Hashable:
+def _identity_of(mask: _RecordedMask, device: torch.device) -> Hashable:
     """All of a mask but what its tensors hold. A graph may outlive any lists but its own, so a capture counts too."""
     views = [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in mask.captured]
     return mask.tape, *views, *mask.integers, *mask.floats, _capture_on(device)
 
 
-def _search(mask: _Mask, sizes: Sequence[int], device: torch.device) -> _Searched:
+def _search(mask: _RecordedMask, sizes: Sequence[int], device: torch.device) -> _Searched:
     specs = map(spec_of, beside(mask.captured, device))
     renewal = renewal_for(mask.tape, tuple(sizes), bits_of(mask.integers), device, *specs)
     lists = renewal.search.lists.empty(device, torch.zeros)
@@ -76,7 +76,7 @@ def search(
     device: torch.device,
 ) -> list[torch.Tensor]:
     """The lists of a mask. `sizes` are the batch, the heads, and the lengths of the queries and the keys."""
-    searched = _search(_Mask(tape, captured, integers, floats), sizes, device)
+    searched = _search(_RecordedMask(tape, captured, integers, floats), sizes, device)
     lists = [x.detach() for x in searched.lists]  # an entry that held its own key would never be dropped
     _searched[lists[0]] = searched
     return lists
@@ -96,7 +96,7 @@ def current_lists(request: Request) -> Sequence[torch.Tensor]:
     if not request.options.searched:
         return request.lists
     tape, tensors, integers, floats = _mask_in(request.options.tape)
-    mask = _Mask(tape, request.captured[:tensors], request.integers[:integers], request.floats[:floats])
+    mask = _RecordedMask(tape, request.captured[:tensors], request.integers[:integers], request.floats[:floats])
     q, k, table = request.inputs.q, request.inputs.k, request.inputs.page_table
     latest = _searched.get(request.lists[0])
     if latest is not None and latest.identity == _identity_of(mask, q.device):

@@ -8,7 +8,7 @@ import torch
 
 from attncc.errors import GradientError
 from attncc.library.planning.backward import Needs
-from attncc.library.planning.request import Inputs, Options, Outputs, Request
+from attncc.library.planning.request import AttentionOptions, Inputs, Outputs, Request
 from attncc.library.running.backward import Results, backward, new_gradient
 from attncc.library.running.forward import forward
 from attncc.library.torch_ops.watchers import is_watched
@@ -56,7 +56,7 @@ def _gradients(
     searched: bool,
     deterministic: bool,
 ) -> list[torch.Tensor]:
-    options = Options(tape, scale, softcap, before, after, None, list_rows, list_keys, searched)
+    options = AttentionOptions(tape, scale, softcap, before, after, None, list_rows, list_keys, searched)
     request = Request(Inputs(*inputs), options, lists, captured, integers, floats)
     return gradients(request, Results(out, lse, residue, do, dlse), deterministic, needs_sinks, learned)
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from attncc.errors import GradientError, LaunchError
-from attncc.library.planning.request import Inputs, Options, Request
+from attncc.library.planning.request import AttentionOptions, Inputs, Request
 from attncc.library.running import forward
 from attncc.library.running.fp8 import output_type, stage
 from attncc.library.torch_ops import ops
@@ -40,7 +40,7 @@ def _attention(
     list_keys: int,
     searched: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    options = Options(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched)
+    options = AttentionOptions(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched)
     request = Request(Inputs(q, k, v, sinks, kv_lengths, page_table), options, lists, captured, integers, floats)
     out, lse, residue = forward.finish(*stage(request, (q_scale, k_scale, v_scale)))
     return out, lse, residue

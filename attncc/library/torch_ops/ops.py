@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from attncc.library.planning import tables
-from attncc.library.planning.request import BLOCK, Inputs, Options, Outputs, Request
+from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs, Outputs, Request
 from attncc.library.planning.specs import cdiv, output_strides
 from attncc.library.running import forward, searches
 from attncc.library.torch_ops import autograd
@@ -39,7 +39,7 @@ def _attention(
     deterministic: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     inputs = Inputs(q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets)
-    options = Options(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched)
+    options = AttentionOptions(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched)
     out, lse, residue = forward.forward(Request(inputs, options, lists, captured, integers, floats))
     return out, lse, residue
 
@@ -56,7 +56,7 @@ _attention.register_fake(lambda q, k, v, *_: new_outputs(q, v, q.dtype))
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
     count = len(Inputs._fields)
     lists, captured, integers, floats, *options, deterministic = inputs[count:]
-    request = Request(Inputs(*inputs[:count]), Options(*options), lists, captured, integers, floats)
+    request = Request(Inputs(*inputs[:count]), AttentionOptions(*options), lists, captured, integers, floats)
     autograd.save(ctx, request, deterministic, output)
 
 
@@ -64,7 +64,7 @@ def _differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None,
     dinputs, dcaptured = autograd.differentiate(ctx, do, dlse)
     # PyTorch takes an empty list of numbers for one of tensors, and leaves out an argument that has its default.
     numbers = (None if x else [] for x in (ctx.request.integers, ctx.request.floats))
-    every = *dinputs, [None] * ctx.lists, dcaptured, *numbers, *[None] * (len(Options._fields) + 1)
+    every = *dinputs, [None] * ctx.lists, dcaptured, *numbers, *[None] * (len(AttentionOptions._fields) + 1)
     return every[: len(ctx.needs_input_grad)]
 
 

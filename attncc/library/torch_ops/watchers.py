@@ -8,10 +8,10 @@ from torch.autograd import forward_ad
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-Tensors = Sequence[torch.Tensor | None]
+_Arguments = Sequence[torch.Tensor | None]
 
 
-def is_traced(tensors: Tensors) -> bool:
+def is_traced(tensors: _Arguments) -> bool:
     """Whether a compiler, a mode, a transform or a tensor subclass is at work."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
@@ -21,15 +21,15 @@ def is_traced(tensors: Tensors) -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def needs_gradient(tensors: Tensors) -> bool:
+def needs_gradient(tensors: _Arguments) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
-def is_watched(tensors: Tensors) -> bool:
+def is_watched(tensors: _Arguments) -> bool:
     return is_traced(tensors) or needs_gradient(tensors)
 
 
-def has_tangent(tensors: Tensors) -> bool:
+def has_tangent(tensors: _Arguments) -> bool:
     """Whether a forward-mode derivative is wanted, which an op would drop in silence."""
     if forward_ad._current_level < 0:
         return False

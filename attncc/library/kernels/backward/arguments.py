@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from attncc.library.kernels.arguments import ListLayout, Strides, TileLists, Value
 
 
-class Tensors(NamedTuple):
+class BackwardTensors(NamedTuple):
     q: Value = None
     k: Value = None
     v: Value = None
@@ -31,7 +31,7 @@ class Tensors(NamedTuple):
     """Contiguous float32 gradients, for the captured tensors that need one."""
 
 
-class Scalars(NamedTuple):
+class BackwardScalars(NamedTuple):
     q_len: Value
     kv_len: Value
     before: Value = None
@@ -55,7 +55,7 @@ class Scalars(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tiling:
+class BackwardTiling:
     """The constants of a compilation."""
 
     head_dim: int

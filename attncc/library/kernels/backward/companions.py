@@ -6,10 +6,10 @@ from attncc.driver.unscheduled import unscheduled
 from attncc.library.kernels import tiles
 from attncc.library.kernels.arguments import WHOLE, Constant, ListLayout, Strides, TileLists, Value, helper
 from attncc.library.kernels.attention import NEVER
-from attncc.library.kernels.backward import tiles as at
-from attncc.library.kernels.backward.arguments import Scalars, Tensors
+from attncc.library.kernels.backward import places
+from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
 from attncc.library.kernels.backward.gradients import LOG2_E
-from attncc.library.kernels.backward.tiles import BLOCK
+from attncc.library.kernels.backward.places import BLOCK
 
 _COARSE = tl.constexpr(2.0**12)
 _COARSE_IN_FLOAT16 = tl.constexpr(2.0**9)
@@ -32,14 +32,14 @@ def _load_rows(x: Value, strides: Strides, work: Value, h: Value, rows: Value, D
 
 @unscheduled(warps=8, do_not_specialize=["n", "out_strides"])
 def prepare(
-    t: Tensors,
+    t: BackwardTensors,
     out: Value,
     lse: Value,
     residue: Value,
     dlse: Value,
     sinks: Value,
     dsinks: Value,
-    n: Scalars,
+    n: BackwardScalars,
     out_strides: Strides,
     T: Constant,
 ) -> None:
@@ -56,17 +56,17 @@ def prepare(
     has_keys, rest = natural != NEVER, tl.load(residue + given, rows < work.q_len, 0.0)
     delta, finite = tl.where(has_keys, delta, 0.0), tl.where(has_keys, natural, 0.0)
 
-    first, column = at.statistics_of(t, n, work, h)
-    places = first + column + rows
+    first, column = places.statistics_of(t, n, work, h)
+    entries = first + column + rows
     has_place = True if t.work is None else work.kv_len > 0  # tokens outside every sequence have none
     fused = natural
     if t.coarse is not None:
         coarse = tl.max(tl.abs(finite)) >= (_COARSE_IN_FLOAT16 if o.dtype == tl.float16 else _COARSE)
         tl.store(t.coarse + (first + column + work.first_row) // BLOCK, coarse, has_place)
-        tl.store(t.shift + places, finite, coarse & has_place)
+        tl.store(t.shift + entries, finite, coarse & has_place)
         fused = tl.where(coarse, rest, natural)
-    tl.store(t.lse + places, tl.where(has_keys, fused * LOG2_E, -NEVER), has_place)
-    tl.store(t.delta + places, delta, has_place)
+    tl.store(t.lse + entries, tl.where(has_keys, fused * LOG2_E, -NEVER), has_place)
+    tl.store(t.delta + entries, delta, has_place)
     if t.dq is not None:
         pointers, present = _rows_of(t.dq, n.dq, work, h, rows, T.head_dim)
         tl.store(pointers, 0.0, present)
@@ -76,7 +76,7 @@ def prepare(
 
 
 @unscheduled(warps=8, do_not_specialize=["n", "strides"])
-def convert(t: Tensors, dq: Value, n: Scalars, strides: Strides, T: Constant) -> None:
+def convert(t: BackwardTensors, dq: Value, n: BackwardScalars, strides: Strides, T: Constant) -> None:
     """Scale and round the sums in `t.dq`. A packed batch counts as one sequence."""
     work, h = tiles.locate(t, n, tiles.program(n.grid, 0) * BLOCK), tiles.program(n.grid, 1)
     rows = work.first_row + tl.arange(0, BLOCK)
@@ -104,13 +104,19 @@ def _ranks(chosen: Value, before: Value) -> Value:
 
 @unscheduled(warps=4, do_not_specialize=["n", "layout", "blocks"])
 def transpose_lists(
-    t: Tensors, given: TileLists, query_work: Value, n: Scalars, layout: ListLayout, blocks: Value, KEYS: Constant
+    t: BackwardTensors,
+    given: TileLists,
+    query_work: Value,
+    n: BackwardScalars,
+    layout: ListLayout,
+    blocks: Value,
+    KEYS: Constant,
 ) -> None:
     """From lists of keys for `blocks` blocks of queries, fill `t.lists` with lists of queries for each block of keys.
 
     The grid is (blocks of keys, heads, batch), without the dimensions that the lists leave out.
     """
-    work, h = at.locate_keys(t, n, tiles.program(n.grid, 0) * KEYS), tiles.program(n.grid, 1)
+    work, h = places.locate_keys(t, n, tiles.program(n.grid, 0) * KEYS), tiles.program(n.grid, 1)
     row, own, width = tiles.list_row(t, n, work, h, KEYS), work.first_row // KEYS, n.lists.cut_width
     first_row = work.b.to(tl.int64) * layout.batch_stride + h.to(tl.int64) * layout.head_stride
     if query_work is not None:  # then only the sequence's own blocks count

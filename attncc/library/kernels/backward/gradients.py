@@ -14,9 +14,8 @@ from attncc.driver.kernel import jit
 from attncc.library.kernels import tiles
 from attncc.library.kernels.arguments import Constant, Value, Work, helper
 from attncc.library.kernels.attention import FAR, UNSPECIALISED, tanh
-from attncc.library.kernels.backward import scatter
-from attncc.library.kernels.backward import tiles as at
-from attncc.library.kernels.backward.arguments import Scalars, Tensors
+from attncc.library.kernels.backward import places, scatter
+from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -40,7 +39,9 @@ def _less_shift(score: Value, shifts: Value, coarse: Value) -> Value:
 
 
 @helper
-def _weights(s: Value, lse: Value, coarse: Value, shifts: Value, n: Scalars, place: Value, score_mod: Value) -> Value:
+def _weights(
+    s: Value, lse: Value, coarse: Value, shifts: Value, n: BackwardScalars, place: Value, score_mod: Value
+) -> Value:
     """From the products `q . k`: P, the slope of the cap and the mod, and the score that the mod is given.
 
     `shifts` point at those of the queries, and are read only if the block is `coarse`.
@@ -73,24 +74,24 @@ def _over_queries(
     dv: Value,
     h: Value,
     work: Work,
-    t: Tensors,
-    n: Scalars,
+    t: BackwardTensors,
+    n: BackwardScalars,
     captured: Value,
     score_mod: Value,
     mask_mod: Value,
     T: Value,
 ) -> Value:
     """Add what the queries of one head give to a tile of keys. Scores are transposed: a row is a key."""
-    first, end = at.band_of_keys(n, work, T.rows, T.keys)
+    first, end = places.band_of_keys(n, work, T.rows, T.keys)
     row, whole_count = 0, 0
     if t.lists is not None:
         first = 0
         row, whole_count, end = tiles.listed_range(t, n, work, h, T.list_keys, T.list_rows)
     if t.kv_lengths is not None:
         end = tl.where(work.first_row < work.kv_len, end, 0)
-    queries = at.of_queries(t.q, n.q, work, h, T.rows, T.head_dim)
-    upstream = at.of_queries(t.do, n.do, work, h, T.rows, T.value_dim)
-    head, column = at.statistics_of(t, n, work, h)
+    queries = places.of_queries(t.q, n.q, work, h, T.rows, T.head_dim)
+    upstream = places.of_queries(t.do, n.do, work, h, T.rows, T.value_dim)
+    head, column = places.statistics_of(t, n, work, h)
     kv_idx = work.first_row + tl.arange(0, T.keys)[:, None]
 
     for count in range(first, end, T.rows):
@@ -98,11 +99,14 @@ def _over_queries(
         if t.lists is not None:
             start, whole = tiles.listed_start(t, n, row, whole_count, count, T.list_rows, T.rows)
         q_idx = start + tl.arange(0, T.rows)[None, :]
-        q, lse = queries.load([start, 0]), at.describe_statistic(t.lse + head, n, T.rows).load([column + start])
-        do, delta = upstream.load([start, 0]), at.describe_statistic(t.delta + head, n, T.rows).load([column + start])
-        coarse = at.is_coarse(t, work, head, column, start)
+        q, lse = queries.load([start, 0]), places.describe_statistic(t.lse + head, n, T.rows).load([column + start])
+        do, delta = (
+            upstream.load([start, 0]),
+            places.describe_statistic(t.delta + head, n, T.rows).load([column + start]),
+        )
+        coarse = places.is_coarse(t, work, head, column, start)
         s, dp = tl.dot(k, q.T), tl.dot(v, do.T)
-        keep = at.sees(n, work, q_idx, kv_idx)
+        keep = places.sees(n, work, q_idx, kv_idx)
         keep = _kept(keep, work, whole, (work.b, h, q_idx, kv_idx, captured), score_mod, mask_mod)
         place = work.b, h, q_idx, tl.minimum(kv_idx, start + FAR), captured
         p, slope, _ = _weights(s, lse[None, :], coarse, t.shift + head + column + q_idx, n, place, score_mod)
@@ -111,16 +115,16 @@ def _over_queries(
         p, ds = p.to(q.dtype), ds.to(q.dtype)
         dv, dk = tl.dot(p, do, dv), tl.dot(ds, q, dk)
         if t.dq is not None:
-            at.of_queries(t.dq, n.dq, work, h, T.rows, T.head_dim).atomic_add([start, 0], tl.dot(ds.T, k))
+            places.of_queries(t.dq, n.dq, work, h, T.rows, T.head_dim).atomic_add([start, 0], tl.dot(ds.T, k))
     return dk, dv
 
 
 @jit(strict=True, do_not_specialize=UNSPECIALISED)
 def by_keys(
-    t: Tensors,
+    t: BackwardTensors,
     numbers: Value,
     layouts: Value,
-    n: Scalars,
+    n: BackwardScalars,
     score_mod: Constant,
     mask_mod: Constant,
     T: Constant,
@@ -129,10 +133,10 @@ def by_keys(
 
     dQ is float32, starts at 0 and still lacks the scale. A gradient that is None is not computed.
     """
-    work, kv_head = at.locate_keys(t, n, tl.program_id(0) * T.keys), tl.program_id(1)
+    work, kv_head = places.locate_keys(t, n, tl.program_id(0) * T.keys), tl.program_id(1)
     captured, corner = (t.captured, layouts, numbers), [work.first_row, 0]
-    k = at.of_keys(t.k, n.k, work, kv_head, work.kv_len, T.keys, T.head_dim).load(corner)
-    v = at.of_keys(t.v, n.v, work, kv_head, work.kv_len, T.keys, T.value_dim).load(corner)
+    k = places.of_keys(t.k, n.k, work, kv_head, work.kv_len, T.keys, T.head_dim).load(corner)
+    v = places.of_keys(t.v, n.v, work, kv_head, work.kv_len, T.keys, T.value_dim).load(corner)
     dk, dv = tl.full(k.shape, 0.0, tl.float32), tl.full(v.shape, 0.0, tl.float32)
     if n.group is None:
         dk, dv = _over_queries(k, v, dk, dv, kv_head, work, t, n, captured, score_mod, mask_mod, T)
@@ -142,17 +146,17 @@ def by_keys(
 
     length = work.kv_len if t.kv_lengths is None else n.kv_len  # a cache's unused slots get zeros
     if t.dv is not None:
-        at.of_keys(t.dv, n.dv, work, kv_head, length, T.keys, T.value_dim).store(corner, dv.to(v.dtype))
+        places.of_keys(t.dv, n.dv, work, kv_head, length, T.keys, T.value_dim).store(corner, dv.to(v.dtype))
     if t.dk is not None:
-        at.of_keys(t.dk, n.dk, work, kv_head, length, T.keys, T.head_dim).store(corner, (dk * n.scale).to(k.dtype))
+        places.of_keys(t.dk, n.dk, work, kv_head, length, T.keys, T.head_dim).store(corner, (dk * n.scale).to(k.dtype))
 
 
 @jit(strict=True, do_not_specialize=UNSPECIALISED)
 def by_queries(
-    t: Tensors,
+    t: BackwardTensors,
     numbers: Value,
     layouts: Value,
-    n: Scalars,
+    n: BackwardScalars,
     score_mod: Constant,
     mask_mod: Constant,
     terms: Constant,
@@ -162,13 +166,13 @@ def by_queries(
     work, h = tiles.locate(t, n, tl.program_id(0) * T.rows), tl.program_id(1)
     captured, corner = (t.captured, layouts, numbers), [work.first_row, 0]
     rows, kv_head = work.first_row + tl.arange(0, T.rows), h if n.group is None else h // n.group
-    q = at.of_queries(t.q, n.q, work, h, T.rows, T.head_dim).load(corner)
-    do = at.of_queries(t.do, n.do, work, h, T.rows, T.value_dim).load(corner)
-    head, column = at.statistics_of(t, n, work, h)
+    q = places.of_queries(t.q, n.q, work, h, T.rows, T.head_dim).load(corner)
+    do = places.of_queries(t.do, n.do, work, h, T.rows, T.value_dim).load(corner)
+    head, column = places.statistics_of(t, n, work, h)
     lse, delta = tl.load(t.lse + head + column + rows)[:, None], tl.load(t.delta + head + column + rows)[:, None]
-    coarse, shifts = at.is_coarse(t, work, head, column, work.first_row), t.shift + head + column + rows[:, None]
-    keys = at.of_keys(t.k, n.k, work, kv_head, work.kv_len, T.keys, T.head_dim)
-    values = at.of_keys(t.v, n.v, work, kv_head, work.kv_len, T.keys, T.value_dim)
+    coarse, shifts = places.is_coarse(t, work, head, column, work.first_row), t.shift + head + column + rows[:, None]
+    keys = places.of_keys(t.k, n.k, work, kv_head, work.kv_len, T.keys, T.head_dim)
+    values = places.of_keys(t.v, n.v, work, kv_head, work.kv_len, T.keys, T.value_dim)
 
     first, end = tiles.band_of_tile(n, work, T.rows, T.keys)
     row, whole_count = 0, 0
@@ -196,5 +200,5 @@ def by_queries(
         if terms is not None:
             sums = scatter.add(terms(t.dcaptured, score, *place), tl.where(keep, ds, 0.0), sums)
 
-    at.of_queries(t.dq, n.dq, work, h, T.rows, T.head_dim).store(corner, (dq * n.scale).to(q.dtype))
+    places.of_queries(t.dq, n.dq, work, h, T.rows, T.head_dim).store(corner, (dq * n.scale).to(q.dtype))
     scatter.finish(layout, sums)

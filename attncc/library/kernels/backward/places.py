@@ -4,7 +4,7 @@ import triton.language as tl
 
 from attncc.library.kernels import tiles
 from attncc.library.kernels.arguments import Constant, Strides, Value, Work, helper
-from attncc.library.kernels.backward.arguments import Scalars, Tensors
+from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
 from attncc.library.planning import request
 
 BLOCK = tl.constexpr(request.BLOCK)
@@ -12,7 +12,7 @@ _BLOCK_BITS = tl.constexpr(request.BLOCK.bit_length() - 1)
 
 
 @helper
-def locate_keys(t: Tensors, n: Scalars, first_key: Value) -> Work:
+def locate_keys(t: BackwardTensors, n: BackwardScalars, first_key: Value) -> Work:
     """`tiles.locate` for a program that holds keys, so that its `first_row` is a key."""
     work = tiles.locate(t, n, first_key)
     if t.work is not None:
@@ -21,7 +21,7 @@ def locate_keys(t: Tensors, n: Scalars, first_key: Value) -> Work:
 
 
 @helper
-def band_of_keys(n: Scalars, work: Work, ROWS: Constant, KEYS: Constant) -> Value:
+def band_of_keys(n: BackwardScalars, work: Work, ROWS: Constant, KEYS: Constant) -> Value:
     """The range of queries that may see a tile of keys. It starts at a multiple of `ROWS`."""
     facing, first, end = work.first_row - (work.kv_len - work.q_len), 0, work.q_len
     if n.after is not None:
@@ -32,7 +32,7 @@ def band_of_keys(n: Scalars, work: Work, ROWS: Constant, KEYS: Constant) -> Valu
 
 
 @helper
-def sees(n: Scalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
+def sees(n: BackwardScalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
     """`tiles.in_band`, solved for the query. Arithmetic on a tile's columns would take a register for each."""
     facing, keep = kv_idx - (work.kv_len - work.q_len), kv_idx < work.kv_len
     if n.after is not None:
@@ -53,7 +53,7 @@ def of_keys(x: Value, strides: Strides, work: Work, h: Value, length: Value, KEY
 
 
 @helper
-def statistics_of(t: Tensors, n: Scalars, work: Work, h: Value) -> Value:
+def statistics_of(t: BackwardTensors, n: BackwardScalars, work: Work, h: Value) -> Value:
     """Where a head's `lse` and `delta` start, and the column of the sequence's first query."""
     if t.work is None:
         head, column = work.b.to(tl.int64) * n.heads + h, 0
@@ -63,7 +63,7 @@ def statistics_of(t: Tensors, n: Scalars, work: Work, h: Value) -> Value:
 
 
 @helper
-def is_coarse(t: Tensors, work: Work, head: Value, column: Value, row: Value) -> Value:
+def is_coarse(t: BackwardTensors, work: Work, head: Value, column: Value, row: Value) -> Value:
     """Whether a query lies in a block that has its LSEs in `t.shift`. A list may name a block past the end."""
     coarse = False
     if t.coarse is not None:
@@ -73,5 +73,5 @@ def is_coarse(t: Tensors, work: Work, head: Value, column: Value, row: Value) ->
 
 
 @helper
-def describe_statistic(start: Value, n: Scalars, ROWS: Constant) -> Value:
+def describe_statistic(start: Value, n: BackwardScalars, ROWS: Constant) -> Value:
     return tl.make_tensor_descriptor(start, [n.padded_len], [1], [ROWS])  # pyright: ignore[reportArgumentType]
