@@ -122,7 +122,7 @@ def _unscheduled(source: _Input, device: str) -> Sequence[torch.Tensor]:
         twin.on_stock_triton({})()
     else:
         call = twin.kernel.bind(twin.args, twin.constants)
-        imported = twin.kernel.prepare(call, target_for(torch.device(device)), {}, assemble=False)._imported
+        imported = twin.kernel.prepare(call, target_for(torch.device(device)), {}, assemble=False).imported
         simulate(kernel_of(imported), call.args, call.grid(twin.grid), Settings())
     return twin.outputs
 

@@ -37,8 +37,8 @@ def write_bundle(directory: Path, name: str, compiled: CompiledKernel, call: Cal
     stored = Manifest(
         built_with=f"Triton {triton.__version__}",
         arguments=tuple(_argument(*parameter, *how) for parameter, how in specialised),
-        written=tuple(sorted(compiled._written)),
-        overlapping=compiled._options.overlapping,
+        written=tuple(sorted(compiled.written)),
+        overlapping=compiled.options.overlapping,
         binary=compiled._built.binary,
     )
     return manifest.write(directory, name, stored, compiled.cubin)

@@ -36,8 +36,8 @@ class CompiledKernel:
     """The result of `kernel.compile`."""
 
     def __init__(self, trace: Trace, options: Options, names: Sequence[str]):
-        self._trace, self._options, self._names = trace, options, names
-        self._limits = Limits(())
+        self.trace, self.options, self._names = trace, options, names
+        self.limits = Limits(())
 
     @property
     def gluon(self) -> str:
@@ -63,19 +63,19 @@ class CompiledKernel:
     @property
     def ttir(self) -> str:
         """What Triton's front end gave."""
-        return self._trace.ttir
+        return self.trace.ttir
 
     @functools.cached_property
     def ir(self) -> dict[str, str]:
         """The IR as imported and after each pass, in order, by the name of the pass."""
         stages: dict[str, str] = {}
-        run_pipeline(self._imported, self._lowered.options, lambda name, module: stages.update({name: f"{module!s}\n"}))
+        run_pipeline(self.imported, self.lowered.options, lambda name, module: stages.update({name: f"{module!s}\n"}))
         return stages
 
-    def _prepare(self, assemble: bool) -> None:
+    def prepare(self, assemble: bool) -> None:
         """Do now what a launch needs. The simulator needs no cubin."""
         try:
-            self._limits = Limits(self._built.binary.limits if assemble else self._lowered.kernel.limit_sources)
+            self.limits = Limits(self._built.binary.limits if assemble else self.lowered.kernel.limit_sources)
         except (AttnccError, OSError, Warning):
             raise
         except Exception as error:
@@ -85,38 +85,38 @@ class CompiledKernel:
             ) from error
 
     @functools.cached_property
-    def _imported(self) -> ModuleOp:
-        return import_kernel(self._trace)
+    def imported(self) -> ModuleOp:
+        return import_kernel(self.trace)
 
     @functools.cached_property
-    def _lowered(self) -> Lowered:
-        limits.check_length(self._trace)
-        limits.check_tiles(self._imported)
-        promises.check_ops(self._imported, self._options.target)
-        return lower(self._imported, self._options)
+    def lowered(self) -> Lowered:
+        limits.check_length(self.trace)
+        limits.check_tiles(self.imported)
+        promises.check_ops(self.imported, self.options.target)
+        return lower(self.imported, self.options)
 
     @functools.cached_property
-    def _written(self) -> frozenset[int]:
+    def written(self) -> frozenset[int]:
         """The arguments that the kernel may write."""
-        written = written_arguments(kernel_of(self._imported))
+        written = written_arguments(kernel_of(self.imported))
         return frozenset(range(len(self._names))) if ANYWHERE in written else written
 
     @functools.cached_property
-    def _launcher(self) -> Launcher:
+    def launcher(self) -> Launcher:
         return Launcher(self._built.binary, self._built.cubin, self._names)
 
     @property
     def _identity(self) -> tuple[object, ...]:
         """The trace stands for the source, its helpers, closures and globals, and the argument types."""
-        return self._trace, self._options
+        return self.trace, self.options
 
     @functools.cached_property
     def _built(self) -> Built:
-        self._set_options(self._options.for_back_end)
+        self._set_options(self.options.for_back_end)
         key = cache.key_for(*self._identity)
         if record := cache.load(key):
             built = records.decode(Built, record)
-            self._set_options(replace(self._options, reserve=built.reserve))
+            self._set_options(replace(self.options, reserve=built.reserve))
             return built
         with paused_collector():
             built = self._build()
@@ -125,20 +125,20 @@ class CompiledKernel:
 
     def _build(self) -> Built:
         """The passes can only estimate the scratch memory that Triton adds, so a kernel may need a second try."""
-        lowered, target = self._lowered, self._options.target
+        lowered, target = self.lowered, self.options.target
         module = emit_gluon(lowered.kernel)
         assembly = assemble(module, lowered.kernel, target)
         report = Report.of(lowered, assembly)
         if assembly.binary.shared_bytes <= target.shared_bytes:
-            return Built(module.text, assembly.ptx, assembly.cubin, assembly.binary, report, self._options.reserve)
+            return Built(module.text, assembly.ptx, assembly.cubin, assembly.binary, report, self.options.reserve)
         scratch = assembly.binary.shared_bytes - sum(channel.bytes for channel in report.channels)
-        if scratch <= self._options.reserve:
+        if scratch <= self.options.reserve:
             needs = f"the kernel needs {assembly.binary.shared_bytes} bytes of shared memory"
             raise ResourceError(f"{needs}, and {target.name} has {target.shared_bytes}", way_out="shrink the tiles")
-        self._set_options(replace(self._options, reserve=scratch))
+        self._set_options(replace(self.options, reserve=scratch))
         return self._build()
 
     def _set_options(self, options: Options) -> None:
-        if options != self._options:
-            self._options = options
-            vars(self).pop("_lowered", None)
+        if options != self.options:
+            self.options = options
+            vars(self).pop("lowered", None)

@@ -134,9 +134,9 @@ class Kernel(JITFunction):
         if warm is not None and not warm.captures.changed():
             tensors = {i: values[i] for i in warm.tensors} | {i: values[i].base for i in warm.descriptors}
             sizes = checks.normal_grid(grid(dict(zip(self.arg_names, values, strict=True))) if callable(grid) else grid)
-            overlaps = checks.overlapping(values, tensors, warm.compiled._written)
-            if not overlaps and not warm.compiled._limits.exceeded_by(values, sizes):
-                warm.compiled._launcher(values, sizes, warm.device)
+            overlaps = checks.overlapping(values, tensors, warm.compiled.written)
+            if not overlaps and not warm.compiled.limits.exceeded_by(values, sizes):
+                warm.compiled.launcher(values, sizes, warm.device)
                 return warm.compiled
         return self._run_cold(self.bind(args, kwargs), grid, key)
 
@@ -148,10 +148,10 @@ class Kernel(JITFunction):
         if not on_gpu:
             _simulate(compiled, call, grid)
         else:
-            compiled._launcher(call.args, grid, device.index)
+            compiled.launcher(call.args, grid, device.index)
             if key is not None and not any(isinstance(value, tuple) for value in call.bound.values()):
                 plain = [index for index, tensor in tensors.items() if tensor is call.args[index]]
-                usual = self._variant(call, Options(target, call.schedule, (), compiled._options.unbounded), True)
+                usual = self._variant(call, Options(target, call.schedule, (), compiled.options.unbounded), True)
                 self._warm[key] = _Warm(*usual, device.index, plain, [index for index in tensors if index not in plain])
         return compiled
 
@@ -166,9 +166,9 @@ class Kernel(JITFunction):
         """The kernel for this call, which allows for arguments that overlap and for indices that could wrap around."""
         options = Options(target, call.schedule)
         compiled, _ = self._variant(call, options, assemble)
-        if overlapping := checks.overlapping(call.args, tensors, compiled._written):
+        if overlapping := checks.overlapping(call.args, tensors, compiled.written):
             compiled, _ = self._variant(call, options := replace(options, overlapping=overlapping), assemble)
-        while too_large := compiled._limits.exceeded_by(call.args, grid):
+        while too_large := compiled.limits.exceeded_by(call.args, grid):
             options = replace(options, unbounded=(*options.unbounded, *too_large))
             compiled, _ = self._variant(call, options, assemble)
         return compiled
@@ -195,7 +195,7 @@ class Kernel(JITFunction):
         compiled = CompiledKernel(traced, options, call.names)
         try:
             promises.check_options(call.hints)
-            compiled._prepare(assemble)
+            compiled.prepare(assemble)
         except UnsupportedError as error:
             error.where = error.where or definition_line(self)
             if self.strict and isinstance(error, ResourceError):
@@ -209,7 +209,7 @@ class Kernel(JITFunction):
 
 
 def _simulate(compiled: CompiledKernel, call: Call, grid: tuple[int, int, int]) -> None:
-    kernel = compiled._lowered.kernel
+    kernel = compiled.lowered.kernel
     for parameter, value in zip(kernel.body.block.args, parameter_values(kernel, call.args, grid, None), strict=True):
         if isinstance(parameter.type, DescriptorType):
             checks.check_descriptor(call.names[kernel.source(parameter)[1]], *value[:3])

@@ -12,8 +12,8 @@ from attncc.simulator.timeline import Timeline
 
 def model(compiled: CompiledKernel, call: Call, grid: Grid) -> Timeline:
     """Run a launch on CPU tensors, on a single simulated SM or cluster, and give the first SM's timeline."""
-    options = compiled._options.for_back_end  # the model reads the machine code
-    lowered = compiled._lowered if options == compiled._options else lower(compiled._imported, options)
+    options = compiled.options.for_back_end  # the model reads the machine code
+    lowered = compiled.lowered if options == compiled.options else lower(compiled.imported, options)
     kernel, target, trace = lowered.kernel, options.target, Trace()
     simulate(kernel, call.args, grid, Settings(sms=1), trace)
     return replay(trace, instructions_by_op(kernel, target), target)

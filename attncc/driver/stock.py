@@ -42,9 +42,7 @@ class StockKernel(CompiledKernel):
     def with_hints(self, hints: Mapping[str, Any]) -> "StockKernel":
         """The same kernel under other launch options of Triton's, such as `num_warps`."""
         if (key := repr(dict(hints))) not in self._siblings:
-            self._siblings[key] = StockKernel(
-                self._trace, self._options, self._names, self._source, hints, self._reason
-            )
+            self._siblings[key] = StockKernel(self.trace, self.options, self._names, self._source, hints, self._reason)
         return self._siblings[key]
 
     @property
@@ -54,18 +52,18 @@ class StockKernel(CompiledKernel):
     @property
     def report(self) -> Report:
         remark = Remark("driver", self._reason.where, False, self._reason.message)
-        return Report(self._source.fn.__name__, self._options.target.name, "none", (), (), 0, 0, False, (remark,))
+        return Report(self._source.fn.__name__, self.options.target.name, "none", (), (), 0, 0, False, (remark,))
 
     @functools.cached_property
     def ir(self) -> dict[str, str]:
-        return {IMPORTED: f"{self._imported!s}\n"}
+        return {IMPORTED: f"{self.imported!s}\n"}
 
     @functools.cached_property
-    def _lowered(self) -> Lowered:
-        return Lowered(kernel_of(self._imported), self._options, [])
+    def lowered(self) -> Lowered:
+        return Lowered(kernel_of(self.imported), self.options, [])
 
     @functools.cached_property
-    def _written(self) -> frozenset[int]:
+    def written(self) -> frozenset[int]:
         return frozenset()  # nothing is reordered, so overlaps do not matter
 
     @property
@@ -75,7 +73,7 @@ class StockKernel(CompiledKernel):
 
     def _build(self) -> Built:
         try:
-            assembly = assemble_stock(self._source, self._trace, self._options.target, self._hints)
+            assembly = assemble_stock(self._source, self.trace, self.options.target, self._hints)
         except ResourceError as error:
             raise TooBigError(error.message, definition_line(self._source.fn), error.way_out) from None
-        return Built("", assembly.ptx, assembly.cubin, assembly.binary, self.report, self._options.reserve)
+        return Built("", assembly.ptx, assembly.cubin, assembly.binary, self.report, self.options.reserve)

@@ -72,7 +72,7 @@ class Autotuned(KernelInterface):
         if len(candidates) < 2 or 0 in grid:
             return next(iter(candidates), self.schedules[0])
         written = [
-            tensors[index].untyped_storage() for index in next(iter(candidates.values()))._written & tensors.keys()
+            tensors[index].untyped_storage() for index in next(iter(candidates.values())).written & tensors.keys()
         ]
         saved = [storage.clone() for storage in written]
         try:
@@ -80,7 +80,7 @@ class Autotuned(KernelInterface):
                 costs = {s: model(compiled, call, grid).cycles for s, compiled in candidates.items()}
             else:
                 launches = {
-                    s: functools.partial(c._launcher, call.args, grid, device.index) for s, c in candidates.items()
+                    s: functools.partial(c.launcher, call.args, grid, device.index) for s, c in candidates.items()
                 }
                 with torch.cuda.device(device):
                     costs = timing.race(launches, "burst", rounds=3)

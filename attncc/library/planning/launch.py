@@ -51,8 +51,8 @@ class Launch:
         if (warm := self._warm) is not None:
             leaves = _flatten(args, [])
             every = leaves + self._leaves
-            if not integers or not warm._limits.exceeded_by(every, self.grid):
-                warm._launcher(every, self.grid, device.index, (self, *_identities(leaves)))
+            if not integers or not warm.limits.exceeded_by(every, self.grid):
+                warm.launcher(every, self.grid, device.index, (self, *_identities(leaves)))
                 return
         compiled = self.kernel[self.grid](*args, *self.fixed, schedule=self.schedule)
         if device.type == "cuda":

@@ -56,11 +56,11 @@ def assert_parameters_match_the_ptx(kernel, leaves, grid):
     declared = re.search(r"\.entry \w+\((.*?)\)", kernel.ptx, re.DOTALL)[1]
     sizes = [int(bits) // 8 * int(count or 1) for bits, count in re.findall(r"\.[bfus](\d+) [^,\[]*\[?(\d*)", declared)]
     expected = []
-    for parameter in kernel._launcher.binary.parameters:
+    for parameter in kernel.launcher.binary.parameters:
         rank = len(parameter.tensor_map.box) if parameter.tensor_map else 0
         expected += [128, *[4] * rank, *[8] * rank] if rank else [4 if parameter.kind.endswith("32") else 8]
     assert sizes == [*expected, 8, 8]
-    launcher = kernel._launcher
+    launcher = kernel.launcher
     launcher.layout.pack_into(launcher.buffer, 0, *launcher.evaluate(leaves, grid, torch.zeros(1)))
 
 

@@ -146,8 +146,8 @@ def simulated(name, arch):
         made.inputs["q"] *= 32  # so that accumulators are rescaled
     compiled = made.kernel.compile(*made.args, arch=arch, **made.constants)
     call, trace = made.kernel.bind(made.args, made.constants), {}
-    simulate(compiled._lowered.kernel, call.args, call.grid(made.grid), Settings(sms=1), trace)
-    return compiled.ptx, compiled._lowered.kernel, call, call.grid(made.grid), trace
+    simulate(compiled.lowered.kernel, call.args, call.grid(made.grid), Settings(sms=1), trace)
+    return compiled.ptx, compiled.lowered.kernel, call, call.grid(made.grid), trace
 
 
 QUICK = [(name, arch) for name in ("causal", "pointers", "sigmoid", "matmul") for arch in ("sm90", "sm100")]

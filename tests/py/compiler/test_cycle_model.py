@@ -36,7 +36,7 @@ def test_conditional_rescaling_relieves_the_correction_role():
 def test_instructions_are_traced_to_their_ops():
     made = problem("sigmoid")
     kernel = made.kernel.compile(*made.args, **made.constants)
-    code = instructions_by_op(kernel._lowered.kernel, SM90)
+    code = instructions_by_op(kernel.lowered.kernel, SM90)
     counts = {op: sum(opcode == "MUFU.EX2" for opcode, _ in instructions) for op, instructions in code.items()}
     exponentials = [op for op in code if isinstance(op, tile.MapOp) and op.kind.data == "exp2"]
     # Two consumers, each with its first step peeled, take 64 x 128 exponentials on 128 threads.

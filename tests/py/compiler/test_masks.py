@@ -64,7 +64,7 @@ def attend(mask, scalars, device, fill="float('-inf')", offset=0.0):
         assert_statistic(lse, scores.logsumexp(-1))
         if device == "cpu":
             trace = {}
-            simulate(compiled._lowered.kernel, args, (LENGTH // 128, 1, 1), Settings(sms=1), trace)
+            simulate(compiled.lowered.kernel, args, (LENGTH // 128, 1, 1), Settings(sms=1), trace)
             visited = sum(isinstance(event.op, hw.MmaOp) for event in trace["consumer0"]) // 2
             yield visited, keep.view(LENGTH // 128, 128, LENGTH // 64, 64).any(3).any(1).sum().item()
 

@@ -43,15 +43,15 @@ def says(pattern):
 
 
 def count(cls):
-    return lambda compiled: len(find(compiled._lowered.kernel, cls))
+    return lambda compiled: len(find(compiled.lowered.kernel, cls))
 
 
 def consumers(compiled):
-    return sum(map(pipe.is_consumer, pipe.roles_of(compiled._lowered.kernel)))
+    return sum(map(pipe.is_consumer, pipe.roles_of(compiled.lowered.kernel)))
 
 
 def slots(compiled):
-    return sum(op.slots.value.data for op in find(compiled._lowered.kernel, hw.BufferOp))
+    return sum(op.slots.value.data for op in find(compiled.lowered.kernel, hw.BufferOp))
 
 
 EFFECTS = [

@@ -119,7 +119,7 @@ def check(seed, device, arch=None):
     case = generate(seed)
     with attncc.simulation(sms=2 + seed % 2, seed=seed, arch=arch):
         compiled, memory = scheduled(case, device)
-    lowered = compiled._lowered
+    lowered = compiled.lowered
     print(*lowered.remarks, sep="\n")
     for tensor, actual, (expected, limit) in zip(case.tensors, memory, case.expected_within(), strict=True):
         error = (actual.cpu().double() - expected).abs().max()

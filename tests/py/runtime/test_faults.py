@@ -54,8 +54,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def assemblies(monkeypatch):
     """A list that grows each time that the back end runs."""
-    runs, assemble = [], compiled_module.assemble
-    monkeypatch.setattr(compiled_module, "assemble", lambda *args: runs.append(1) or assemble(*args))
+    runs, assemble = [], compiled_module.gluon_job
+    monkeypatch.setattr(compiled_module, "gluon_job", lambda *args: runs.append(1) or assemble(*args))
     return runs
 
 

@@ -44,8 +44,8 @@ def test_descriptors_of_both_kinds_under_tritons_options(hints, device):
 def test_each_launch_has_its_own_options_and_the_parameters_of_its_ptx():
     for warps in (8, 2):
         compiled = scaled_copy.compile(*arguments("cpu"), num_warps=warps)
-        binary = compiled._launcher.binary
+        binary = compiled.launcher.binary
         assert (binary.threads, binary.scratch_bytes) == (32 * warps, 128)
         kinds = [parameter.kind for parameter in binary.parameters]
         assert kinds == ["descriptor", "pointer", "pointer", "float16", "int32", "bool"]
-        assert len(set(re.findall(r"scaled_copy_param_\d+", compiled.ptx))) == len(compiled._launcher.pointers)
+        assert len(set(re.findall(r"scaled_copy_param_\d+", compiled.ptx))) == len(compiled.launcher.pointers)

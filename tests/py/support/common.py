@@ -107,4 +107,4 @@ def arch_of(device):
 
 
 def remarks(compiled):
-    return "\n".join(str(remark) for remark in compiled._lowered.remarks)
+    return "\n".join(str(remark) for remark in compiled.lowered.remarks)
