@@ -39,6 +39,6 @@ def write_bundle(directory: Path, name: str, compiled: CompiledKernel, call: Cal
         arguments=tuple(_argument(*parameter, *how) for parameter, how in specialised),
         written=tuple(sorted(compiled.written)),
         overlapping=compiled.options.overlapping,
-        binary=compiled._built.binary,
+        binary=compiled.binary,
     )
     return manifest.write(directory, name, stored, compiled.cubin)

@@ -1,7 +1,10 @@
 """A kernel compiled for one specialisation of its arguments. Each stage is worked out when it is first needed."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
@@ -9,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from attncc.abi import Binary, Limits
 from attncc.driver.lowering import Lowered, Options, kernel_of, lower, paused_collector, run_pipeline
 from attncc.driver.report import Report
-from attncc.emitter.backend import assemble, disassemble
+from attncc.emitter.backend import Assembly, Job, disassemble, gluon_job
 from attncc.emitter.gluon import emit_gluon
 from attncc.errors import AttnccError, ResourceError, UnsupportedError
 from attncc.frontend import limits, promises
@@ -32,12 +35,29 @@ class Built:
     reserve: int
 
 
-class CompiledKernel:
-    """The result of `kernel.compile`."""
+def _in_background(job: Job) -> Future[Assembly]:
+    """Run a job on a thread of its own. A pool would refuse it once the main thread has ended."""
+    future: Future[Assembly] = Future()
 
-    def __init__(self, trace: Trace, options: Options, names: Sequence[str]):
-        self.trace, self.options, self._names = trace, options, names
+    def run() -> None:
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="attncc back end").start()
+    return future
+
+
+class CompiledKernel:
+    """The result of `kernel.compile`. The members from `gluon` to `ir` are for users, and the rest for attncc."""
+
+    def __init__(self, name: str, trace: Trace, options: Options, parameters: Sequence[str]):
+        self.name, self.trace, self.options = name, trace, options
         self.limits = Limits(())
+        """On the integers of a launch. They are known after `prepare`."""
+        self._parameters = parameters
+        self._started: Future[Assembly] | None = None
 
     @property
     def gluon(self) -> str:
@@ -72,10 +92,19 @@ class CompiledKernel:
         run_pipeline(self.imported, self.lowered.options, lambda name, module: stages.update({name: f"{module!s}\n"}))
         return stages
 
+    def start(self) -> bool:
+        """Run the passes now, and leave the back end running. Returns False if the disk cache makes that needless."""
+        if self._load() is not None:
+            return False
+        # After a failure, `prepare` does the work again and says what is wrong.
+        with contextlib.suppress(Exception), paused_collector():
+            self._started = _in_background(self._job())
+        return True
+
     def prepare(self, assemble: bool) -> None:
         """Do now what a launch needs. The simulator needs no cubin."""
         try:
-            self.limits = Limits(self._built.binary.limits if assemble else self.lowered.kernel.limit_sources)
+            self.limits = Limits(self.binary.limits if assemble else self.lowered.kernel.limit_sources)
         except (AttnccError, OSError, Warning):
             raise
         except Exception as error:
@@ -99,38 +128,59 @@ class CompiledKernel:
     def written(self) -> frozenset[int]:
         """The arguments that the kernel may write."""
         written = written_arguments(kernel_of(self.imported))
-        return frozenset(range(len(self._names))) if ANYWHERE in written else written
+        return frozenset(range(len(self._parameters))) if ANYWHERE in written else written
+
+    @property
+    def binary(self) -> Binary:
+        """How the cubin is launched."""
+        return self._built.binary
 
     @functools.cached_property
     def launcher(self) -> Launcher:
-        return Launcher(self._built.binary, self._built.cubin, self._names)
+        return Launcher(self.binary, self._built.cubin, self._parameters)
 
     @property
     def _identity(self) -> tuple[object, ...]:
         """The trace stands for the source, its helpers, closures and globals, and the argument types."""
         return self.trace, self.options
 
+    def _load(self) -> Built | None:
+        """Settle the options for the back end, and look in the disk cache."""
+        self._set_options(self.options.for_back_end)
+        record = cache.load(self._cache_key)
+        return records.decode(Built, record) if record else None
+
+    @functools.cached_property
+    def _cache_key(self) -> str:
+        """It is of the options that were asked for, before any second try."""
+        return cache.key_for(*self._identity)
+
     @functools.cached_property
     def _built(self) -> Built:
-        self._set_options(self.options.for_back_end)
-        key = cache.key_for(*self._identity)
-        if record := cache.load(key):
-            built = records.decode(Built, record)
+        if built := self._load():
             self._set_options(replace(self.options, reserve=built.reserve))
             return built
         with paused_collector():
             built = self._build()
-        cache.store(key, records.encode(built))
+        cache.store(self._cache_key, records.encode(built))
         return built
+
+    def _job(self) -> Job:
+        """Do the part of the compilation that is Python, and return the rest."""
+        kernel = self.lowered.kernel
+        return gluon_job(emit_gluon(kernel), kernel, self.options.target)
+
+    def _assemble(self) -> Assembly:
+        """Wait for the back end if `start` has left it running, and otherwise run it."""
+        started, self._started = self._started, None
+        return started.result() if started else self._job()()
 
     def _build(self) -> Built:
         """The passes can only estimate the scratch memory that Triton adds, so a kernel may need a second try."""
-        lowered, target = self.lowered, self.options.target
-        module = emit_gluon(lowered.kernel)
-        assembly = assemble(module, lowered.kernel, target)
-        report = Report.of(lowered, assembly)
+        assembly, target = self._assemble(), self.options.target
+        report = Report.of(self.lowered, assembly)
         if assembly.binary.shared_bytes <= target.shared_bytes:
-            return Built(module.text, assembly.ptx, assembly.cubin, assembly.binary, report, self.options.reserve)
+            return Built(assembly.gluon, assembly.ptx, assembly.cubin, assembly.binary, report, self.options.reserve)
         scratch = assembly.binary.shared_bytes - sum(channel.bytes for channel in report.channels)
         if scratch <= self.options.reserve:
             needs = f"the kernel needs {assembly.binary.shared_bytes} bytes of shared memory"

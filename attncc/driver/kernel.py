@@ -11,6 +11,7 @@ from typing import Any, overload
 import torch
 from triton import knobs
 from triton.backends.nvidia.compiler import CUDAOptions
+from triton.compiler.compiler import ASTSource
 from triton.runtime.jit import JITCallable, JITFunction, MockTensor
 
 from attncc.dialects.types import DescriptorType
@@ -20,7 +21,7 @@ from attncc.driver.stock import StockKernel, TooBigError
 from attncc.errors import CompileError, LaunchError, ResourceError, StepDownWarning, UnsupportedError, diagnostic
 from attncc.frontend import promises
 from attncc.frontend.captures import Captures
-from attncc.frontend.trace import binder_for, definition_line, flattened, specialise, trace
+from attncc.frontend.trace import Trace, binder_for, definition_line, flattened, specialise, trace
 from attncc.runtime import checks, cuda
 from attncc.runtime.signature import classifier
 from attncc.schedule import Schedule
@@ -85,6 +86,8 @@ class Kernel(JITFunction):
         self.strict, self.schedule = strict, schedule
         self.hints: dict[str, Any] = {"debug": True} if self.debug else {}
         self._variants: dict[Any, tuple[CompiledKernel, Captures]] = {}
+        self._started: dict[Any, tuple[CompiledKernel, Captures]] = {}
+        """The variants that `start` has begun, and that no launch has asked for yet."""
         self._compiling = threading.RLock()
         self._classify = classifier(self.signature, {param.name for param in self.params if param.is_constexpr})
         self._warm: dict[Hashable, _Warm] = {}
@@ -173,9 +176,24 @@ class Kernel(JITFunction):
             compiled, _ = self._variant(call, options, assemble)
         return compiled
 
-    def _variant(self, call: Call, options: Options, assemble: bool) -> tuple[CompiledKernel, Captures]:
+    def start(self, device: torch.device, *args: Any, **kwargs: Any) -> bool:
+        """Begin to compile for a launch on a GPU, without waiting for the back end. Returns whether there was need."""
+        call = self.bind(args, kwargs)
+        options = Options(target_for(device), call.schedule)
+        if (key := self._key(call, options, True)) in self._variants:
+            return False
+        with self._compiling:
+            if key in self._variants or key in self._started:
+                return False
+            compiled, _ = self._started[key] = self._trace(call, options)
+            return compiled.start()
+
+    def _key(self, call: Call, options: Options, assemble: bool) -> Hashable:
         constants = [type(call.bound[param.name]) for param in self.params if param.is_constexpr]
-        key = (*call.specialisation, *constants, options, assemble, call.debug, promises.unkept_option(call.hints))
+        return *call.specialisation, *constants, options, assemble, call.debug, promises.unkept_option(call.hints)
+
+    def _variant(self, call: Call, options: Options, assemble: bool) -> tuple[CompiledKernel, Captures]:
+        key = self._key(call, options, assemble)
         try:
             entry = self._variants.get(key)
         except TypeError:
@@ -183,16 +201,24 @@ class Kernel(JITFunction):
         if entry is None or entry[1].changed():
             with self._compiling:
                 if self._variants.get(key) is entry:
-                    captures = Captures([self, *(arg for arg in call.args if isinstance(arg, JITCallable))])
-                    self._variants[key] = self._compile(call, options, assemble), captures
+                    started = self._started.pop(key, None)
+                    traced, captures = started if started and not started[1].changed() else self._trace(call, options)
+                    self._variants[key] = self._compile(traced, call, options, assemble), captures
                 entry = self._variants[key]
         compiled, captures = entry
         return compiled.with_hints(call.hints) if isinstance(compiled, StockKernel) else compiled, captures
 
-    def _compile(self, call: Call, options: Options, assemble: bool) -> CompiledKernel:
+    def _trace(self, call: Call, options: Options) -> tuple[CompiledKernel, Captures]:
+        """Run Triton's front end, and note what the kernel read from outside itself."""
+        captures = Captures([self, *(arg for arg in call.args if isinstance(arg, JITCallable))])
         source = specialise(self, options.target, call.bound, call.specialisation)
-        traced = trace(source, options.target, call.debug)
-        compiled = CompiledKernel(traced, options, call.names)
+        return self._wrap(trace(source, options.target, call.debug), source, call, options), captures
+
+    def _wrap(self, traced: Trace, source: ASTSource, call: Call, options: Options) -> CompiledKernel:
+        return CompiledKernel(self.__name__, traced, options, call.names)
+
+    def _compile(self, compiled: CompiledKernel, call: Call, options: Options, assemble: bool) -> CompiledKernel:
+        """Finish a traced kernel, or else step down to stock Triton."""
         try:
             promises.check_options(call.hints)
             compiled.prepare(assemble)
@@ -204,7 +230,8 @@ class Kernel(JITFunction):
                 raise
             message = f"`{self.__name__}` steps down to stock Triton: {error.message}"
             warnings.warn(diagnostic("warning", message, error.where, error.way_out), StepDownWarning, stacklevel=6)
-            return StockKernel(traced, options, call.names, source, call.hints, error)
+            source = specialise(self, options.target, call.bound, call.specialisation)
+            return StockKernel(compiled.trace, options, call.names, source, call.hints, error)
         return compiled
 
 

@@ -56,13 +56,14 @@ def kernel_of(module: ModuleOp) -> KernelOp:
 @contextlib.contextmanager
 def paused_collector() -> Iterator[None]:
     """IR is many small objects. With PyTorch loaded, Python's collector would take a third of a compilation."""
-    enabled = gc.isenabled()
+    if not gc.isenabled():  # the program or another thread has paused it, and is the one to resume it
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if enabled:
-            gc.enable()
+        gc.enable()
 
 
 def run_pipeline(

@@ -10,7 +10,7 @@ from triton.runtime.errors import OutOfResources
 from attncc.driver.compiled import Built, CompiledKernel
 from attncc.driver.lowering import IMPORTED, Lowered, Options, kernel_of
 from attncc.driver.report import Report
-from attncc.emitter.backend import assemble_stock
+from attncc.emitter.backend import Job, stock_job
 from attncc.errors import ResourceError, UnsupportedError
 from attncc.frontend.trace import Trace, definition_line
 from attncc.passes.base import Remark
@@ -30,19 +30,21 @@ class StockKernel(CompiledKernel):
         self,
         trace: Trace,
         options: Options,
-        names: Sequence[str],
+        parameters: Sequence[str],
         source: ASTSource,
         hints: Mapping[str, Any],
         reason: UnsupportedError,
     ):
-        super().__init__(trace, options, names)
+        super().__init__(source.fn.__name__, trace, options, parameters)
         self._source, self._hints, self._reason = source, dict(hints), reason
         self._siblings: dict[str, StockKernel] = {repr(self._hints): self}
 
     def with_hints(self, hints: Mapping[str, Any]) -> "StockKernel":
         """The same kernel under other launch options of Triton's, such as `num_warps`."""
         if (key := repr(dict(hints))) not in self._siblings:
-            self._siblings[key] = StockKernel(self.trace, self.options, self._names, self._source, hints, self._reason)
+            self._siblings[key] = StockKernel(
+                self.trace, self.options, self._parameters, self._source, hints, self._reason
+            )
         return self._siblings[key]
 
     @property
@@ -52,7 +54,7 @@ class StockKernel(CompiledKernel):
     @property
     def report(self) -> Report:
         remark = Remark("driver", self._reason.where, False, self._reason.message)
-        return Report(self._source.fn.__name__, self.options.target.name, "none", (), (), 0, 0, False, (remark,))
+        return Report(self.name, self.options.target.name, "none", (), (), 0, 0, False, (remark,))
 
     @functools.cached_property
     def ir(self) -> dict[str, str]:
@@ -71,9 +73,12 @@ class StockKernel(CompiledKernel):
         """The source too, since under `debug` it has checks for overflow that the trace leaves out."""
         return *super()._identity, self._source.hash(), self._hints
 
+    def _job(self) -> Job:
+        return stock_job(self._source, self.trace, self.options.target, self._hints)
+
     def _build(self) -> Built:
         try:
-            assembly = assemble_stock(self._source, self.trace, self.options.target, self._hints)
+            assembly = self._assemble()
         except ResourceError as error:
             raise TooBigError(error.message, definition_line(self._source.fn), error.way_out) from None
         return Built("", assembly.ptx, assembly.cubin, assembly.binary, self.report, self.options.reserve)

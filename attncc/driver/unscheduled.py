@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from triton.compiler.compiler import ASTSource
+
+from attncc.driver.compiled import CompiledKernel
 from attncc.driver.kernel import Call, Kernel
 from attncc.driver.lowering import Options
 from attncc.driver.stock import StockKernel
 from attncc.errors import UnsupportedError
-from attncc.frontend.trace import specialise, trace
+from attncc.frontend.trace import Trace
 from attncc.schedule import Schedule
 
 
@@ -16,10 +19,13 @@ class _Unscheduled(Kernel):
         super().__init__(fn, True, Schedule(), do_not_specialize=do_not_specialize)
         self.hints = {"num_warps": warps, "debug": True, "sanitize_overflow": False}  # to keep their assertions
 
-    def _compile(self, call: Call, options: Options, assemble: bool) -> StockKernel:
-        source = specialise(self, options.target, call.bound, call.specialisation)
+    def _wrap(self, traced: Trace, source: ASTSource, call: Call, options: Options) -> StockKernel:
         reason = UnsupportedError("the kernel has no matmul to schedule")
-        return StockKernel(trace(source, options.target, call.debug), options, call.names, source, self.hints, reason)
+        return StockKernel(traced, options, call.names, source, self.hints, reason)
+
+    def _compile(self, compiled: CompiledKernel, call: Call, options: Options, assemble: bool) -> CompiledKernel:
+        """There are no passes to refuse it, so its cubin can wait until that is needed."""
+        return compiled
 
 
 def unscheduled(warps: int, do_not_specialize: Sequence[str]) -> Callable[[Callable[..., Any]], Kernel]:

@@ -1,10 +1,16 @@
-"""Triton's back end and ptxas, stage by stage: `triton.compile` would hash all of Triton, and keep a second cache."""
+"""Triton's back end and ptxas, stage by stage: `triton.compile` would hash all of Triton, and keep a second cache.
 
+Triton's front end is Python, and changes the process's filters of warnings as it goes, so it stays on the caller's
+thread. The stages after it release the GIL. They are returned as a `Job`, which may run on any thread.
+"""
+
+import contextlib
 import linecache
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +40,7 @@ from attncc.triton_versions import PTXAS_FLAGS, make_ptx
 
 @dataclass(frozen=True)
 class Assembly:
+    gluon: str
     ptx: str
     cubin: bytes
     log: str
@@ -48,6 +55,13 @@ class Assembly:
     def serialised(self) -> bool:
         """Whether ptxas gave up on overlapping the matmuls."""
         return "serialized" in self.log
+
+
+Job = Callable[[], Assembly]
+"""What remains of a compilation after Triton's front end. It can be run once."""
+
+_WRITING_PTX = threading.Lock()
+"""That stage is steered by flags of LLVM's, which belong to the whole process."""
 
 
 def _load(module: GluonModule) -> Any:
@@ -125,15 +139,23 @@ def _binary(metadata: dict[str, Any], target: Target, parameters: Iterable[Param
     )
 
 
+def _read_gluon(module: GluonModule, target: Target) -> tuple[Any, Any]:
+    """Triton's first IR, and its options."""
+    options = backend_for(target).parse_options(module.options | OPTIONS)
+    hints = {(index,): [["tt.divisibility", n]] for index, n in enumerate(module.divisors) if n > 1}
+    return build_module(GluonASTSource(_load(module), module.signature, {}, hints), target, options), options
+
+
+def _lower_to_ptx(ir: Any, options: Any, target: Target) -> tuple[str, dict[str, Any]]:
+    backend, capability, metadata = backend_for(target), target.capability, dict(vars(options))
+    ir = backend.make_llir(backend.gluon_to_ttgir(ir, metadata, options, capability), metadata, options, capability)
+    with _WRITING_PTX:
+        return make_ptx(backend, ir, metadata, options, capability), metadata
+
+
 def to_ptx(module: GluonModule, target: Target) -> tuple[str, dict[str, Any]]:
     """The PTX, and Triton's metadata."""
-    backend, capability = backend_for(target), target.capability
-    options = backend.parse_options(module.options | OPTIONS)
-    hints = {(index,): [["tt.divisibility", n]] for index, n in enumerate(module.divisors) if n > 1}
-    metadata = dict(vars(options))
-    ir = build_module(GluonASTSource(_load(module), module.signature, {}, hints), target, options)
-    ir = backend.make_llir(backend.gluon_to_ttgir(ir, metadata, options, capability), metadata, options, capability)
-    return make_ptx(backend, ir, metadata, options, capability), metadata
+    return _lower_to_ptx(*_read_gluon(module, target), target)
 
 
 def _check_reloads(kernel: KernelOp, cubin: bytes) -> None:
@@ -145,11 +167,10 @@ def _check_reloads(kernel: KernelOp, cubin: bytes) -> None:
         raise UnsupportedError(message, source_line(narrow), "give its right operand at least 16 columns")
 
 
-def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
+@contextlib.contextmanager
+def _explaining_refusals(kernel: KernelOp) -> Iterator[None]:
     try:
-        ptx, metadata = to_ptx(module, target)
-        ptx = relocate(ptx, module, lambda op: source_line(op or kernel) or SourceLine(module.file, 0))
-        cubin, log = run_ptxas(ptx, target)
+        yield
     except (RuntimeError, triton.CompilationError) as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -159,11 +180,26 @@ def assemble(module: GluonModule, kernel: KernelOp, target: Target) -> Assembly:
         raise UnsupportedError(
             f"Triton's back end refused the scheduled kernel: {reason}", source_line(kernel), way_out
         ) from error
-    _check_reloads(kernel, cubin)
-    binary = _binary(metadata, target, parameters_of(kernel, metadata["tensordesc_meta"]))
-    binary = replace(binary, limits=kernel.limit_sources)
-    axis = kernel.properties.get("cluster")
-    return Assembly(ptx, cubin, log, binary if axis is None else replace(binary, cluster_axis=from_attribute(axis)))
+
+
+def gluon_job(module: GluonModule, kernel: KernelOp, target: Target) -> Job:
+    """Run Triton's front end on the Gluon of a lowered kernel."""
+    with _explaining_refusals(kernel):
+        ir, options = _read_gluon(module, target)
+
+    def assemble() -> Assembly:
+        with _explaining_refusals(kernel):
+            ptx, metadata = _lower_to_ptx(ir, options, target)
+            ptx = relocate(ptx, module, lambda op: source_line(op or kernel) or SourceLine(module.file, 0))
+            cubin, log = run_ptxas(ptx, target)
+        _check_reloads(kernel, cubin)
+        binary = _binary(metadata, target, parameters_of(kernel, metadata["tensordesc_meta"]))
+        binary = replace(binary, limits=kernel.limit_sources)
+        if (axis := kernel.properties.get("cluster")) is not None:
+            binary = replace(binary, cluster_axis=from_attribute(axis))
+        return Assembly(module.text, ptx, cubin, log, binary)
+
+    return assemble
 
 
 def _check_fit(metadata: dict[str, Any], target: Target) -> None:
@@ -176,16 +212,22 @@ def _check_fit(metadata: dict[str, Any], target: Target) -> None:
             raise ResourceError(message, way_out="shrink the tiles, or lower num_stages")
 
 
-def assemble_stock(source: ASTSource, trace: Trace, target: Target, hints: Mapping[str, Any]) -> Assembly:
-    """What `triton.jit` would make of the kernel."""
+def stock_job(source: ASTSource, trace: Trace, target: Target, hints: Mapping[str, Any]) -> Job:
+    """Run Triton's front end on a kernel as it is written. The job gives what `triton.jit` would make of it."""
     backend, stages = backend_for(target), dict[str, Any]()
     defaults = {"enable_fp_fusion": knobs.language.default_fp_fusion, "debug": knobs.runtime.debug}
     options = backend.parse_options(defaults | dict(hints))
     backend.add_stages(stages, options, source.language)
-    metadata, code = dict(vars(options)), build_module(source, target, options)
-    for name in ("ttir", "ttgir", "llir"):
-        code = stages[name](code, metadata)
-    _check_fit(metadata, target)
-    ptx = stages["ptx"](code, metadata)
-    binary = _binary(metadata, target, _stock_parameters(trace, metadata["tensordesc_meta"]))
-    return Assembly(ptx, stages["cubin"](ptx, metadata), "", binary)
+    ir = build_module(source, target, options)
+
+    def assemble() -> Assembly:
+        metadata, code = dict(vars(options)), ir
+        for name in ("ttir", "ttgir", "llir"):
+            code = stages[name](code, metadata)
+        _check_fit(metadata, target)
+        with _WRITING_PTX:
+            ptx = stages["ptx"](code, metadata)
+        binary = _binary(metadata, target, _stock_parameters(trace, metadata["tensordesc_meta"]))
+        return Assembly("", ptx, stages["cubin"](ptx, metadata), "", binary)
+
+    return assemble

@@ -8,6 +8,7 @@ import torch
 
 from attncc.driver.compiled import CompiledKernel
 from attncc.driver.kernel import Kernel
+from attncc.library.planning import rehearsal
 from attncc.runtime.checks import normal_grid
 from attncc.schedule import Schedule
 
@@ -48,12 +49,20 @@ class Launch:
         """The tensors must have the same specs at every call, and the `integers` among the arguments their widths."""
         if 0 in self.grid:
             return
+        if rehearsal.is_under_way():
+            self._start(device, args)
+            return
         if (warm := self._warm) is not None:
             leaves = _flatten(args, [])
             every = leaves + self._leaves
             if not integers or not warm.limits.exceeded_by(every, self.grid):
                 warm.launcher(every, self.grid, device.index, (self, *_identities(leaves)))
                 return
+        if device.type == "cuda" and self._start(device, args):
+            rehearsal.rehearse()
         compiled = self.kernel[self.grid](*args, *self.fixed, schedule=self.schedule)
         if device.type == "cuda":
             self._warm = compiled
+
+    def _start(self, device: torch.device, args: Sequence[Any]) -> bool:
+        return self.kernel.start(device, *args, *self.fixed, schedule=self.schedule)

@@ -10,6 +10,7 @@ from attncc.library.kernels.arguments import Numbers, TileLists
 from attncc.library.kernels.backward.arguments import BackwardTensors
 from attncc.library.planning.backward import BackwardPlan, Needs, Transposition, plan_for, schedule_of_keys
 from attncc.library.planning.ranges import bits_of
+from attncc.library.planning.rehearsal import side_by_side
 from attncc.library.planning.request import BLOCK, Inputs, Request, beside
 from attncc.library.planning.specs import Spec, addressable_copy, is_addressable, output_strides, spec_of
 from attncc.library.running import searches
@@ -93,6 +94,10 @@ def stage(
 
 def backward(request: Request, results: Results, needs: Needs) -> list[torch.Tensor]:
     """The gradients of q, k and v, then of the sinks and the captured tensors that need one."""
+    return side_by_side(lambda: _backward(request, results, needs))
+
+
+def _backward(request: Request, results: Results, needs: Needs) -> list[torch.Tensor]:
     (q, k, v, sinks, *_), learned = request.inputs, [request.captured[index] for index in needs.captured]
     if not q.numel():
         others: Sequence[torch.Tensor] = [sinks] * needs.sinks + learned

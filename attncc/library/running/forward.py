@@ -7,6 +7,7 @@ from attncc.library.kernels.arguments import Numbers, Tensors, TileLists
 from attncc.library.mods.reads import PROBE_STEP
 from attncc.library.planning.forward import ForwardPlan, plan_for
 from attncc.library.planning.ranges import bits_of, check_offsets
+from attncc.library.planning.rehearsal import side_by_side
 from attncc.library.planning.request import Outputs, Request, beside
 from attncc.library.planning.specs import addressable_copy, spec_of
 from attncc.library.running import searches
@@ -76,7 +77,7 @@ def _outputs(plan: ForwardPlan, q: torch.Tensor, splits: int) -> Outputs:
 
 
 def forward(request: Request) -> Outputs:
-    return finish(*stage(request))
+    return side_by_side(lambda: finish(*stage(request)))
 
 
 def finish(plan: ForwardPlan, tensors: Tensors, numbers: Numbers) -> Outputs:

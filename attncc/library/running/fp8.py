@@ -8,7 +8,8 @@ import torch
 from attncc.library.kernels.arguments import Tensors, Trio
 from attncc.library.planning.forward import ForwardPlan
 from attncc.library.planning.fp8 import E4M3, fp8_plan_for
-from attncc.library.planning.request import Request, beside, require
+from attncc.library.planning.rehearsal import side_by_side
+from attncc.library.planning.request import Outputs, Request, beside, require
 from attncc.library.planning.specs import spec_of
 from attncc.library.running import forward
 
@@ -46,3 +47,7 @@ def stage(request: Request, scales: Sequence[torch.Tensor | None]) -> tuple[Forw
     own.prepass(tensors.q.device, needed, targets)
     q, k, v = _either(targets, tensors[:3])
     return own.plan, tensors._replace(q=q, k=k, v=v, scales=Trio(*_either(written, given))), numbers
+
+
+def forward_in_fp8(request: Request, scales: Sequence[torch.Tensor | None]) -> Outputs:
+    return side_by_side(lambda: forward.finish(*stage(request, scales)))

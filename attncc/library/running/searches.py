@@ -17,6 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from attncc.library.kernels.arguments import Numbers, TileLists
 from attncc.library.mods.helpers import helpers_for
 from attncc.library.mods.tape import KEEP
+from attncc.library.planning import rehearsal
 from attncc.library.planning.ranges import bits_of
 from attncc.library.planning.request import Request, beside
 from attncc.library.planning.specs import as_specs, spec_of, types_of
@@ -39,7 +40,8 @@ class _Searched(NamedTuple):
     stamps: torch.Tensor
 
     def renew(self, captured: Sequence[torch.Tensor]) -> TileLists:
-        self.renewal(beside(captured, self.stamps.device), self.numbers, self.lists, self.stamps)
+        captured = beside(captured, self.stamps.device)
+        rehearsal.side_by_side(lambda: self.renewal(captured, self.numbers, self.lists, self.stamps))
         return self.lists
 
 
@@ -106,6 +108,7 @@ def current_lists(request: Request) -> Sequence[torch.Tensor]:
     batch, heads = (size if name in depends_on else 1 for name, size in zip("bh", q.shape, strict=False))
     sizes = batch, heads, q.shape[2], k.shape[2] * (1 if table is None else table.shape[1])
     searched = _search(mask, sizes, q.device)
-    if latest is not None and _capture_on(q.device) is None:  # what a capture allocates belongs to its graph
+    # What a capture allocates belongs to its graph, and a rehearsal fills no lists.
+    if latest is not None and _capture_on(q.device) is None and not rehearsal.is_under_way():
         _searched[request.lists[0]] = searched
     return searched.lists

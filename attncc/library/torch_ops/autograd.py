@@ -8,6 +8,7 @@ import torch
 
 from attncc.errors import GradientError
 from attncc.library.planning.backward import Needs
+from attncc.library.planning.rehearsal import side_by_side
 from attncc.library.planning.request import AttentionOptions, Inputs, Outputs, Request
 from attncc.library.running.backward import Results, backward, new_gradient
 from attncc.library.running.forward import forward
@@ -71,14 +72,20 @@ def _(*args: Any) -> list[torch.Tensor]:
 _gradients.register_autograd(lambda *_: refuse("attention has no second derivative", "use eager attention for it"))
 
 
+def _learned_in(request: Request) -> tuple[bool, tuple[int, ...]]:
+    """Whether the sinks need a gradient, and which of the captured tensors do."""
+    sinks, learned = request.inputs.sinks, (index for index, x in enumerate(request.captured) if x.requires_grad)
+    return sinks is not None and sinks.requires_grad, tuple(learned)
+
+
 def save(ctx: Any, request: Request, deterministic: bool, output: Sequence[torch.Tensor]) -> None:
     inputs, _, lists, captured, *_ = request
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(Outputs(*output).residue)
     ctx.save_for_backward(*output, *inputs, *lists, *captured)
     ctx.request, ctx.lists = request._replace(inputs=None, lists=(), captured=()), len(lists)
-    ctx.deterministic, ctx.needs_sinks = deterministic, inputs.sinks is not None and inputs.sinks.requires_grad
-    ctx.learned = [index for index, x in enumerate(captured) if x.requires_grad]
+    ctx.deterministic = deterministic
+    ctx.needs_sinks, ctx.learned = _learned_in(request)
 
 
 def differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None) -> tuple[Inputs, list[Any]]:
@@ -90,7 +97,7 @@ def differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None) 
     if is_watched((*results, *saved)):
         options = (x for name, x in request.options._asdict().items() if name != "splits")
         tensors = results.do, dlse, out, lse, residue, inputs, lists, captured
-        others = ctx.needs_sinks, ctx.learned, request.integers, request.floats, *options, ctx.deterministic
+        others = ctx.needs_sinks, list(ctx.learned), request.integers, request.floats, *options, ctx.deterministic
         dq, dk, dv, *rest = _gradients(*tensors, *others)
     else:
         dq, dk, dv, *rest = gradients(request, results, ctx.deterministic, ctx.needs_sinks, ctx.learned)
@@ -99,12 +106,21 @@ def differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None) 
     return dinputs, [learned.get(index) for index in range(len(captured))]
 
 
+def _both_passes(request: Request, deterministic: bool) -> None:
+    """The forward pass, and the backward pass that is likely to follow: one in which the LSE has no gradient."""
+    out, lse, residue = forward(request)
+    if request.inputs.page_table is None:
+        needs = Needs(deterministic or torch.are_deterministic_algorithms_enabled(), *_learned_in(request))
+        backward(request, Results(out, lse, residue, do=out), needs)
+
+
 class Attention(torch.autograd.Function):
     """For a call that only autograd watches. Its last arguments are q, k, v, the sinks and the captured tensors."""
 
     @staticmethod
     def forward(ctx: Any, request: Request, deterministic: bool, *_: Any) -> Any:
-        save(ctx, request, deterministic, output := forward(request))
+        output = side_by_side(lambda: forward(request), script=lambda: _both_passes(request, deterministic))
+        save(ctx, request, deterministic, output)
         return tuple(output)
 
     @staticmethod

@@ -7,8 +7,7 @@ import torch
 
 from attncc.errors import GradientError, LaunchError
 from attncc.library.planning.request import AttentionOptions, Inputs, Request
-from attncc.library.running import forward
-from attncc.library.running.fp8 import output_type, stage
+from attncc.library.running.fp8 import forward_in_fp8, output_type
 from attncc.library.torch_ops import ops
 from attncc.library.torch_ops.watchers import has_tangent, is_watched
 
@@ -42,7 +41,7 @@ def _attention(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     options = AttentionOptions(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched)
     request = Request(Inputs(q, k, v, sinks, kv_lengths, page_table), options, lists, captured, integers, floats)
-    out, lse, residue = forward.finish(*stage(request, (q_scale, k_scale, v_scale)))
+    out, lse, residue = forward_in_fp8(request, (q_scale, k_scale, v_scale))
     return out, lse, residue
 
 
@@ -105,4 +104,4 @@ def attention(request: Request, scales: Sequence[Scale]) -> Sequence[torch.Tenso
         _refuse()
     if is_watched(tensors):
         return _attention(*inputs[:6], *given, list(lists), captured, integers, floats, *options)
-    return forward.finish(*stage(request, given))
+    return forward_in_fp8(request, given)
