@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from xdsl.dialects.builtin import ModuleOp
 
 from attncc.abi import Binary, Limits
+from attncc.driver import progress
 from attncc.driver.lowering import Lowered, Options, kernel_of, lower, paused_collector, run_pipeline
 from attncc.driver.report import Report
 from attncc.emitter.backend import Assembly, Job, disassemble, gluon_job
@@ -97,14 +98,15 @@ class CompiledKernel:
         if self._load() is not None:
             return False
         # After a failure, `prepare` does the work again and says what is wrong.
-        with contextlib.suppress(Exception), paused_collector():
+        with contextlib.suppress(Exception), progress.compiling(self.name), paused_collector():
             self._started = _in_background(self._job())
         return True
 
     def prepare(self, assemble: bool) -> None:
         """Do now what a launch needs. The simulator needs no cubin."""
         try:
-            self.limits = Limits(self.binary.limits if assemble else self.lowered.kernel.limit_sources)
+            with progress.compiling(self.name):
+                self.limits = Limits(self.binary.limits if assemble else self.lowered.kernel.limit_sources)
         except (AttnccError, OSError, Warning):
             raise
         except Exception as error:
@@ -160,7 +162,7 @@ class CompiledKernel:
         if built := self._load():
             self._set_options(replace(self.options, reserve=built.reserve))
             return built
-        with paused_collector():
+        with progress.compiling(self.name), paused_collector():
             built = self._build()
         cache.store(self._cache_key, records.encode(built))
         return built
