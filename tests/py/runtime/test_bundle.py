@@ -49,7 +49,7 @@ def test_a_new_bundle_says_what_it_was_specialised_for(tmp_path, capsys):
 
 
 def test_a_constexpr_tuple_does_not_shift_later_arguments(device):
-    from bundle_format_1.product import kernel
+    from .bundle_format_1.product import kernel
 
     x, (w, y), *rest = arguments(device).values()
     kernel[(4,)](TensorDescriptor.from_tensor(x, [64, 64]), (64, 64), (w, y), *rest, None)
