@@ -1,13 +1,13 @@
 """Writing IR: infers result types, makes constants of Python numbers, and gives every op the user's location."""
 
 from collections.abc import Callable, Sequence
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import LocationAttr, f32, i1, i32
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from attncc.dialects import tile
+from attncc.dialects import attn, tile
 from attncc.dialects.functions import COMPARISONS
 from attncc.dialects.syntax import to_properties
 from attncc.dialects.types import Shape, element_of, shape_of, shaped
@@ -15,6 +15,7 @@ from attncc.dialects.types import Shape, element_of, shape_of, shaped
 Operand = SSAValue | float
 OpT = TypeVar("OpT", bound=Operation)
 Values = Sequence[SSAValue]
+Record = TypeVar("Record", bound=NamedTuple)
 
 
 class Builder:
@@ -38,6 +39,10 @@ class Builder:
         owner = block.parent_op()
         assert owner is not None
         return cls(block, block.first_op, owner.location)
+
+    @classmethod
+    def at_end(cls, block: Block) -> Self:
+        return cls(block, None, cls.at_start(block).location)
 
     @classmethod
     def after_definition(cls, value: SSAValue) -> Self:
@@ -134,6 +139,11 @@ class Builder:
     def negate(self, condition: SSAValue) -> SSAValue:
         return self.map("xor", condition, True)
 
+    def any_of(self, condition: SSAValue, *others: SSAValue | bool) -> SSAValue:
+        for other in others:
+            condition = self.map("or", condition, other)
+        return condition
+
     def cast(self, value: SSAValue, element: Attribute) -> SSAValue:
         return value if element_of(value) == element else self.map("cast", value, to=element)
 
@@ -167,6 +177,10 @@ class Builder:
         type_ = shaped(element_of(value), shape[:axis] + shape[axis + 1 :])
         return self.value(tile.ReduceOp, type_, value, kind=kind, axis=axis)
 
+    def fold(self, kind: str, value: SSAValue) -> SSAValue:
+        type_ = shaped(element_of(value), (shape_of(value)[0], attn.FOLDED_COLUMNS))
+        return self.value(attn.FoldOp, type_, value, kind=kind)
+
     def if_(
         self, condition: SSAValue, then: Callable[["Builder"], Values], otherwise: Callable[["Builder"], Values]
     ) -> Values:
@@ -174,6 +188,17 @@ class Builder:
         yields = [arm.create(scf.YieldOp, *fill(arm)) for arm, fill in zip(arms, (then, otherwise), strict=True)]
         blocks = [arm.block for arm in arms]
         return self.create(scf.IfOp, condition, types=yields[0].operand_types, blocks=blocks).results
+
+    def choose(self, condition: SSAValue, then: Callable[["Builder"], Record], otherwise: Record) -> Record:
+        """A branch between two named tuples, whose fields are values or sequences of values."""
+
+        def flat(record: Record) -> Values:
+            return [value for field in record for value in ([field] if isinstance(field, SSAValue) else field)]
+
+        results = iter(self.if_(condition, lambda b: flat(then(b)), lambda _: flat(otherwise)))
+        return otherwise._make(
+            next(results) if isinstance(field, SSAValue) else [next(results) for _ in field] for field in otherwise
+        )
 
     def for_(
         self, start: Operand, stop: Operand, inits: Values, body: Callable[["Builder", SSAValue, Values], Values]

@@ -1,6 +1,6 @@
 """One view of `scf.for`, `scf.while` and `scf.if`: values flow through variables, and scalars steer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -31,6 +31,20 @@ def ancestors(op: Operation) -> Iterator[Operation]:
     while (parent := op.parent_op()) is not None:
         yield parent
         op = parent
+
+
+def ops_before(op: Operation) -> Iterator[Operation]:
+    """The earlier ops of its block, nearest first."""
+    while op.prev_op is not None:
+        op = op.prev_op
+        yield op
+
+
+def ops_after(op: Operation) -> Iterator[Operation]:
+    """The later ops of its block, nearest first."""
+    while op.next_op is not None:
+        op = op.next_op
+        yield op
 
 
 def defined_in(value: SSAValue, op: Operation) -> bool:
@@ -203,6 +217,12 @@ def add_variable(op: Control, value: SSAValue, name: str | None = None) -> Varia
     set_results(op, [*op.results, OpResult(value.type, op, len(op.results))])
     op.results[-1].name_hint = name
     return _outgoing(op, len(op.results) - 1)
+
+
+def wrap_uses(value: SSAValue, wrap: Callable[[SSAValue], SSAValue]) -> None:
+    """Give `wrap(value)` to all that now uses `value`."""
+    uses = set(value.uses)
+    value.replace_uses_with_if(wrap(value), uses.__contains__)
 
 
 def erase(op: Operation) -> None:

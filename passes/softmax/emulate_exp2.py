@@ -3,14 +3,14 @@ from dataclasses import dataclass
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import f32, i32
-from xdsl.ir import SSAValue
+from xdsl.ir import SSAValue, Use
 
 from attncc.dialects import attn, hw, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import find, replace, variable_fed_by
-from attncc.dialects.types import element_bytes, element_of, is_float, shape_of, tensor
-from attncc.passes.analysis.match import kind_of
+from attncc.dialects.control import find, replace
+from attncc.dialects.types import element_of, shape_of, tensor
 from attncc.passes.base import KernelPass
+from attncc.passes.softmax.limits import is_narrowing
 
 _CUBIC = (0.05500895, 0.24221101, 0.6932829, 1.0)
 """2^x on [-1/2, 1/2], from the highest power down: the minimax fit, by relative error, that is exact at 0."""
@@ -40,7 +40,7 @@ class EmulateExp2Pass(KernelPass):
             shape = shape_of(op.result)
             if op.kind.data != "exp2" or element_of(op.result) != f32 or len(shape) != 2 or shape[1] < 4 * _RUN:
                 continue
-            if not _tolerates_error(op.result):
+            if not all(map(_tolerates_error, op.result.uses)):
                 self.remark(op, "this exponential is not just rounded to 16 bits or summed, so it stays exact", False)
                 continue
             b, group = Builder.before(op), min(shape[1] // _RUN, 8)
@@ -63,23 +63,15 @@ def polynomial_exp2(b: Builder, x: SSAValue, bounded: bool) -> SSAValue:
     return b.map("bitcast", b.add(b.map("bitcast", power, to=i32), exponent), to=f32)
 
 
-def _tolerates_error(value: SSAValue) -> bool:
-    """Whether only scaling and masking lie between a value and its roundings and sums. A difference could cancel."""
-    for use in value.uses:
-        op, variable = use.operation, variable_fed_by(use)
-        if isinstance(op, attn.FoldOp | tile.ReduceOp) and op.kind.data == "add":
-            continue
-        result = op.results[0] if op.results else None
-        if result and kind_of(result) == "cast" and is_float(result) and element_bytes(result) < 4:
-            continue
-        if variable and isinstance(op.parent_op(), scf.IfOp) and isinstance(op, scf.YieldOp):
-            result = variable.value
-        elif (
-            variable
-            or result is None
-            or not (kind_of(result) in ("mul", "select") or isinstance(op, hw.PinOp | tile.PieceOp))
-        ):
-            return False
-        if not _tolerates_error(result):
-            return False
-    return True
+def _tolerates_error(use: Use) -> bool:
+    """Whether only scaling and masking lie between a use and its roundings and sums. A difference could cancel."""
+    match op := use.operation:
+        case attn.FoldOp() | tile.ReduceOp():
+            return op.kind.data == "add"
+        case tile.MapOp() if op.kind.data not in ("mul", "select"):
+            return is_narrowing(op.result)
+        case tile.MapOp() | hw.PinOp() | tile.PieceOp():
+            return all(map(_tolerates_error, op.result.uses))
+        case scf.YieldOp() if isinstance(branch := op.parent_op(), scf.IfOp):
+            return all(map(_tolerates_error, branch.results[use.index].uses))
+    return False

@@ -5,11 +5,11 @@ from xdsl.dialects import scf
 
 from attncc.dialects import attn, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import find
+from attncc.dialects.control import find, variables_of, wrap_uses
 from attncc.dialects.types import is_tile
 from attncc.passes.analysis.match import number, operands
 from attncc.passes.base import KernelPass
-from attncc.passes.softmax.online_softmax import OnlineSoftmax, guard, recognise, running_maxima
+from attncc.passes.softmax.online_softmax import OnlineSoftmax, as_guard, recognise
 from attncc.passes.softmax.shift_invariance import check_shift_invariance
 from attncc.passes.softmax.symbolic import Factor
 
@@ -30,9 +30,10 @@ class FindSoftmaxPass(KernelPass):
     def run(self, kernel: tile.KernelOp) -> None:
         found: list[OnlineSoftmax] = []
         for loop in find(kernel, scf.ForOp):
-            for candidate in running_maxima(loop):
+            for variable in variables_of(loop):
                 with self.unless_declined():
-                    found.append(recognise(loop, *candidate))
+                    if softmax := recognise(loop, variable):
+                        found.append(softmax)
         stale: list[OnlineSoftmax] = []
         for softmax in found:
             with self.unless_declined():
@@ -49,11 +50,9 @@ def _rewrite(softmax: OnlineSoftmax, stale: bool) -> attn.SoftmaxOp:
     loop, maximum, scores, gain = softmax.loop, softmax.maximum, softmax.scores, softmax.gain
     while (product := operands(scores, "mul")) and not is_tile(product[1]):
         scores, gain = product[0], gain * Factor.of(product[1])
-    if kept := guard(maximum.yielded, [softmax.raised]):
-        b, result = Builder.after(loop), maximum.result
-        uses = set(result.uses)
-        guarded = b.select(b.map("ne", result, -math.inf), result, kept[1])
-        result.replace_uses_with_if(guarded, uses.__contains__)
+    if guard := as_guard(maximum.yielded, [softmax.raised]):  # What follows the loop expects the guarded maximum.
+        b = Builder.after(loop)
+        wrap_uses(maximum.result, lambda result: b.select(b.map("ne", result, -math.inf), result, guard.fallback))
 
     b = Builder.after_definition(softmax.raised)
     b.location = Builder.after_definition(softmax.weights[0]).location
@@ -68,7 +67,7 @@ def _rewrite(softmax: OnlineSoftmax, stale: bool) -> attn.SoftmaxOp:
     # From -inf, the first step multiplies the sums by 0. Doing that now lets later passes skip the first step.
     b = Builder.before(loop)
     for total in softmax.sums:
-        first, yielded = total.variable.sources
-        if number(maximum.initial) == -math.inf and number(first) != 0:
-            total.variable.set_sources([b.select(b.map("lt", loop.lb, loop.ub), 0.0, first), yielded])
+        initial, yielded = total.variable.initial, total.variable.yielded
+        if number(maximum.initial) == -math.inf and number(initial) != 0:
+            total.variable.set_sources([b.select(b.map("lt", loop.lb, loop.ub), 0.0, initial), yielded])
     return op

@@ -17,11 +17,11 @@ from attncc.passes.analysis.slices import dependents
 from attncc.schedule import Rescale
 
 WIDE = 12
-"""A maximum of this magnitude suggests scores that vary widely, and so rows in which a few weights dominate."""
+"""A row is wide if its maximum has this magnitude. Its scores then tend to vary widely, and a few to dominate."""
 
-OVERSTATED, HEADROOM = (64, 2**12), 48
-"""bf16 has range to spare below 1 too. A maximum of a magnitude in the first is overstated by the second, to move less
-often. A larger one would round the sum, and the largest weight would no longer be a power of 2."""
+VERY_WIDE_FROM, VERY_WIDE_TO, HEADROOM = 64, 2**12, 48
+"""bf16 has range to spare below 1 too, so a very wide row's maximum is overstated by the headroom, to move less often.
+A larger maximum would round that sum, and the largest weight would no longer be a power of 2."""
 
 DOMINANT = 8
 """A weight that is this far above the rest of its row is all of it, to within 16 bits. The output should then be its
@@ -30,8 +30,8 @@ value exactly, which the gradients rely on. So its rounding is undone, or else t
 _ROOM = {f16: 14, bf16: 40}
 """How large a weight may grow if its rounding is undone. For bf16 the limit is the float32 sums."""
 
-_E4M3_LARGEST, _E4M3_PEAK, _E4M3_MASS = 448.0, 256.0, 320.0
-"""e4m3 spans only 2^18, so all of it is used: the largest weight is put at the second, or their sum under the third."""
+_E4M3_LARGEST, _E4M3_PEAK, _E4M3_SUM = 448.0, 256.0, 320.0
+"""e4m3 spans only 2^18, so all of it is used: the largest weight is put at the peak, or a row's total under the sum."""
 
 
 @dataclass(frozen=True)
@@ -39,17 +39,18 @@ class Limits:
     narrowest: Attribute
     """The type with the least range among those that the weights are rounded to."""
     slack: float
-    """How far a score may be above the maximum before a look at the scores moves it."""
-    mass: float
-    """The most that a thread's part of a row's weights may add up to, in a step that does not look."""
+    """How far a score may be above the maximum before a check of the scores moves it."""
+    thread_sum: float
+    """The most that a thread's weights of a row may add up to, in a step that does not check the scores."""
     overstates: bool = False
     """Whether a very wide row gets `HEADROOM`."""
-    lift: float | None = None
-    """For weights that are fitted to e4m3, by how much the maximum is understated."""
+    fitted: bool = False
+    """Whether the weights are fitted to e4m3, by understating the maximum by `lift`."""
+    lift: float = 0.0
 
     @property
-    def fusable(self) -> float:
-        """Past this magnitude of the maximum, `fma(score, scale, -maximum)` is off by a rounding of the weights."""
+    def huge_from(self) -> float:
+        """A maximum is huge past this magnitude: `fma(score, scale, -maximum)` is off by a rounding of the weights."""
         return 2.0**11 if self.narrowest == f16 else 2.0**14
 
 
@@ -58,10 +59,11 @@ def limits_for(op: attn.SoftmaxOp, undoes_rounding: bool) -> Limits:
     narrowest = min(map(element_of, narrowings), key=lambda type_: _ROOM.get(type_, 0), default=bf16)
     multiples = [_multiple(value, op.weights) for value in narrowings if element_of(value) == e4m3]
     if multiples and op.stale is not None and (most := max(multiples)) <= _E4M3_LARGEST:
-        return Limits(narrowest, math.log2(_E4M3_LARGEST / most), _E4M3_MASS / most, lift=math.log2(_E4M3_PEAK / most))
+        slack, lift = math.log2(_E4M3_LARGEST / most), math.log2(_E4M3_PEAK / most)
+        return Limits(narrowest, slack, thread_sum=_E4M3_SUM / most, fitted=True, lift=lift)
     if undoes_rounding and narrowest in _ROOM:
-        return Limits(narrowest, _ROOM[narrowest], 2.0 ** _ROOM[narrowest], overstates=narrowest == bf16)
-    return Limits(narrowest, DOMINANT, 2.0**DOMINANT)
+        return Limits(narrowest, _ROOM[narrowest], thread_sum=2.0 ** _ROOM[narrowest], overstates=narrowest == bf16)
+    return Limits(narrowest, DOMINANT, thread_sum=2.0**DOMINANT)
 
 
 def laziest_mode(op: attn.SoftmaxOp, in_registers: bool) -> tuple[Rescale, str]:
@@ -77,10 +79,13 @@ def laziest_mode(op: attn.SoftmaxOp, in_registers: bool) -> tuple[Rescale, str]:
     return "optimistic", ""
 
 
+def is_narrowing(value: SSAValue) -> bool:
+    """Whether it is a cast to a float of fewer than 32 bits."""
+    return kind_of(value) == "cast" and is_float(value) and element_bytes(value) < 4
+
+
 def _narrowings(op: attn.SoftmaxOp) -> list[SSAValue]:
-    """The casts of the weights, or of what is computed from them, to fewer than 32 bits."""
-    derived = dependents([op.weights], within=op.parent_op())
-    return [value for value in derived if kind_of(value) == "cast" and is_float(value) and element_bytes(value) < 4]
+    return list(filter(is_narrowing, dependents([op.weights], within=op.parent_op())))
 
 
 def _multiple(value: SSAValue, weights: SSAValue) -> float:
@@ -95,4 +100,5 @@ def _multiple(value: SSAValue, weights: SSAValue) -> float:
 
 
 def _packs(op: Operation) -> bool:
+    """Whether it is a fold or a cast, whose result takes fewer registers than the weights."""
     return isinstance(op, attn.FoldOp) or (isinstance(op, tile.MapOp) and op.kind.data == "cast")

@@ -1,8 +1,9 @@
 """Recognise the online-softmax recurrence in a loop, from its dataflow."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import f32
@@ -10,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.attn import FOLDED_COLUMNS
-from attncc.dialects.control import Variable, defined_in, inputs_of, variables_of
+from attncc.dialects.control import Variable, defined_in, defining_op, inputs_of, variables_of
 from attncc.dialects.types import element_of, is_float, is_tile, shape_of
 from attncc.passes.analysis.match import either_order, kind_of, number, operands, per_row
 from attncc.passes.analysis.recurrence import Sum, as_sum
@@ -21,7 +22,7 @@ from attncc.passes.softmax.symbolic import ONE, Factor, same_terms, terms_of
 
 @dataclass(frozen=True)
 class OnlineSoftmax:
-    """The parts of a recurrence, named as in `attn.softmax`."""
+    """The values of a recurrence, named as in `attn.softmax`."""
 
     loop: scf.ForOp
     maximum: Variable
@@ -35,66 +36,80 @@ class OnlineSoftmax:
 
     def is_denominator(self, total: Sum) -> bool:
         """Whether it adds up the weights themselves, and so is 0 only in rows that have seen no score."""
-        sources = [term.owner.source for term in total.terms if isinstance(term.owner, tile.ReduceOp)]
-        while sources and (narrowed := operands(sources[0], "cast")):
-            sources[0] = narrowed[0]
-        return len(total.inputs) == len(sources) == 1 and sources[0] in self.weights
+        if total.products or len(total.terms) != 1 or not isinstance(reduction := total.terms[0].owner, tile.ReduceOp):
+            return False
+        source = reduction.source
+        while cast := operands(source, "cast"):
+            (source,) = cast
+        return source in self.weights
 
 
-def tested_against(condition: SSAValue, floor: float) -> tuple[SSAValue, bool] | None:
-    """If `condition` asks whether a vector is at its floor: the vector, and the outcome where it is."""
+class FloorTest(NamedTuple):
+    """A condition that asks whether a vector is at its least possible value, and its outcome where it is."""
+
+    vector: SSAValue
+    at_floor: bool
+
+
+def as_floor_test(condition: SSAValue, floor: float) -> FloorTest | None:
     condition = per_row(condition)
     if (negation := operands(condition, "xor")) and number(negation[1]) == 1:
-        inner = tested_against(negation[0], floor)
-        return inner and (inner[0], not inner[1])
-    for side, (tested, bound) in enumerate(either_order(condition, "eq", "ne", "lt", "le", "gt", "ge")):
-        outcomes = {"eq": True, "ne": False, ("le", "ge")[side]: True, ("gt", "lt")[side]: False}
-        if number(bound) == floor and (kind := kind_of(condition)) in outcomes:
-            return per_row(tested), outcomes[kind]
+        inner = as_floor_test(negation[0], floor)
+        return inner and FloorTest(inner.vector, not inner.at_floor)
+    sides = either_order(condition, "eq", "ne", "lt", "le", "gt", "ge")
+    for (vector, bound), (at_most, above) in zip(sides, [("le", "gt"), ("ge", "lt")], strict=False):
+        if number(bound) == floor and (kind := kind_of(condition)) in ("eq", "ne", at_most, above):
+            return FloorTest(per_row(vector), at_floor=kind in ("eq", at_most))
     return None
 
 
-def guard(value: SSAValue, maxima: Collection[SSAValue]) -> tuple[SSAValue, float] | None:
-    """If `value` is `x` except for a finite constant where one of the maxima is -inf: `x` and the constant."""
-    choice = operands(value, "select")
-    test = choice and tested_against(choice[0], -math.inf)
-    if test and test[0] in maxima:
-        fallback = number(choice[1 if test[1] else 2])
-        if fallback is not None and math.isfinite(fallback):
-            return choice[2 if test[1] else 1], fallback
+class Guard(NamedTuple):
+    """A choice that gives `guarded`, except for a finite `fallback` in the rows where a maximum is -inf."""
+
+    guarded: SSAValue
+    fallback: float
+
+
+def as_guard(value: SSAValue, maxima: Collection[SSAValue]) -> Guard | None:
+    if choice := operands(value, "select"):
+        condition, *arms = choice
+        if (test := as_floor_test(condition, -math.inf)) and test.vector in maxima:
+            fill, guarded = arms if test.at_floor else reversed(arms)
+            if (fallback := number(fill)) is not None and math.isfinite(fallback):
+                return Guard(guarded, fallback)
     return None
 
 
-def _row_maximum(value: SSAValue) -> tuple[SSAValue, Factor] | None:
-    """The scores and the gain, if `value` is `rowmax(scores) * gain`."""
-    (atom, gain), *others = terms_of(value, lambda same: same)
-    op = atom and atom.owner
-    if others or not isinstance(op, tile.ReduceOp) or op.kind.data not in ("max", "max_nan"):
+def row_reduction(value: SSAValue, *kinds: str) -> tile.ReduceOp | None:
+    """The op that gives `value`, if it reduces the rows of a matrix that is wide enough to fold, by one of `kinds`."""
+    op = value.owner
+    if not isinstance(op, tile.ReduceOp) or op.kind.data not in kinds or op.axis.value.data != 1:
         return None
-    shape = shape_of(op.source)
-    return (op.source, gain) if op.axis.value.data == 1 and len(shape) == 2 and shape[1] >= FOLDED_COLUMNS else None
+    return op if len(shape := shape_of(op.source)) == 2 and shape[1] >= FOLDED_COLUMNS else None
 
 
-def running_maxima(loop: scf.ForOp) -> Iterator[tuple[Variable, SSAValue, SSAValue, Factor]]:
-    """Each variable that the loop raises to a tile's row maxima, with its new value, the scores and their gain."""
-    for variable in variables_of(loop):
-        argument, yielded = variable.argument, variable.yielded
-        arms = operands(yielded, "select")[1:]
-        raised = next((arm for arm in arms if (found := guard(yielded, [arm])) and found[0] is arm), yielded)
-        for own, other in either_order(raised, "max", "max_nan"):
-            if own is argument and element_of(own) == f32 and (found := _row_maximum(other)):
-                yield variable, raised, *found
+def recognise(loop: scf.ForOp, variable: Variable) -> OnlineSoftmax | None:
+    """The softmax of a variable that each step raises to `rowmax(scores) * gain`, and then perhaps guards."""
+    raised = variable.yielded
+    for arm in operands(variable.yielded, "select")[1:]:
+        if (guard := as_guard(variable.yielded, [arm])) and guard.guarded is arm:
+            raised = arm
+    for own, other in either_order(raised, "max", "max_nan"):
+        if own is variable.argument and element_of(own) == f32:
+            (atom, gain), *others = terms_of(other, lambda same: same)
+            if atom and not others and (reduction := row_reduction(atom, "max", "max_nan")):
+                return _check(loop, variable, raised, reduction.source, gain)
+    return None
 
 
-def recognise(loop: scf.ForOp, maximum: Variable, raised: SSAValue, scores: SSAValue, gain: Factor) -> OnlineSoftmax:
-    """Check that the loop uses a running maximum only as an online softmax does."""
-    old, at = maximum.argument, raised.owner
-    assert isinstance(at, tile.MapOp)
+def _check(loop: scf.ForOp, maximum: Variable, raised: SSAValue, scores: SSAValue, gain: Factor) -> OnlineSoftmax:
+    """Raise `DeclinedError` unless the loop uses a running maximum only as an online softmax does."""
+    old, at = maximum.argument, defining_op(raised)
     tainted = dependents([old], within=loop)
 
     def unguarded(value: SSAValue) -> SSAValue:
-        found = guard(value, [raised])
-        return found[0] if found and [atom for atom, _ in terms_of(found[0], unguarded)] == [raised] else value
+        guard = as_guard(value, [raised])
+        return guard.guarded if guard and [x for x, _ in terms_of(guard.guarded, unguarded)] == [raised] else value
 
     weights: list[SSAValue] = []
     rescales: list[SSAValue] = []
@@ -111,9 +126,9 @@ def recognise(loop: scf.ForOp, maximum: Variable, raised: SSAValue, scores: SSAV
             elif same_terms(terms, [*terms_of(scores, unguarded, unit * gain), (raised, unit * -1.0)]):
                 weights.append(op.result)
                 units.append(unit)
-        elif (found := guard(op.result, [raised])) and found[0] in weights and found[1] == 0:
+        elif (guard := as_guard(op.result, [raised])) and guard.guarded in weights and guard.fallback == 0:
             weights.append(op.result)
-        elif (found := guard(op.result, [old, raised])) and found[0] in rescales and found[1] == 0:
+        elif (guard := as_guard(op.result, [old, raised])) and guard.guarded in rescales and guard.fallback == 0:
             rescales.append(op.result)
         elif _masks_again(op.result, weights, scores):
             weights.append(op.result)
@@ -129,11 +144,10 @@ def recognise(loop: scf.ForOp, maximum: Variable, raised: SSAValue, scores: SSAV
             raise DeclinedError(effect, "a value that depends on the running maximum is written inside the loop")
 
     sums = []
-    degrees = _Degrees(tainted, weights)
     for variable in variables_of(loop):
         if variable != maximum and variable.yielded in tainted:
             total = as_sum(variable)
-            if total is None or total.factor not in rescales or not degrees.is_linear(total):
+            if total is None or total.factor not in rescales or not _is_linear(total, tainted, weights):
                 owner = variable.yielded.owner
                 reason = "a carried value is not a rescaled sum that is linear in the weights"
                 raise DeclinedError(owner if isinstance(owner, Operation) else at, reason)
@@ -149,32 +163,30 @@ def _masks_again(value: SSAValue, weights: Collection[SSAValue], scores: SSAValu
     return number(second[2]) == 0 and number(first[2]) == -math.inf
 
 
-class _Degrees:
-    """Finds the values that scale by c when each row of the weights does."""
+def _is_linear(total: Sum, tainted: Collection[SSAValue], weights: Collection[SSAValue]) -> bool:
+    """Whether all that a step adds to the sum scales by c when a row of the weights does."""
 
-    def __init__(self, tainted: Collection[SSAValue], weights: Collection[SSAValue]):
-        self.tainted, self.weights = tainted, weights
+    def is_linear_product(dot: tile.DotOp) -> bool:
+        return dot.transpose_a is None and is_linear(dot.a) and dot.b not in tainted
 
-    def is_linear(self, total: Sum) -> bool:
-        return all(map(self._linear, total.terms)) and all(map(self._linear_product, total.products))
-
-    def _linear_product(self, dot: tile.DotOp) -> bool:
-        return dot.transpose_a is None and self._linear(dot.a) and dot.b not in self.tainted
-
-    def _linear(self, value: SSAValue) -> bool:
+    def is_linear(value: SSAValue) -> bool:
         op = value.owner
-        if value in self.weights or number(value) == 0:
+        if value in weights or number(value) == 0:
             return True
-        if value not in self.tainted or not is_tile(value) or not is_float(value):
+        if value not in tainted or not is_tile(value) or not is_float(value):
             return False
         if isinstance(op, tile.DotOp):
-            return self._linear_product(op) and self._linear(op.accumulator)
+            return is_linear_product(op) and is_linear(op.accumulator)
         if isinstance(op, tile.ReduceOp | tile.ExpandOp):
             adds = isinstance(op, tile.ExpandOp) or op.kind.data == "add"
-            return adds and op.axis.value.data == 1 and self._linear(op.source)
-        if args := operands(value, "add", "sub", "cast"):
-            return all(map(self._linear, args))
-        if args := operands(value, "select"):
-            return args[0] not in self.tainted and all(map(self._linear, args[1:]))
-        pairs = [*either_order(value, "mul"), *list(either_order(value, "div"))[:1]]
-        return any(other not in self.tainted and self._linear(own) for own, other in pairs)
+            return adds and op.axis.value.data == 1 and is_linear(op.source)
+        match kind_of(value), *defining_op(value).operands:
+            case "add" | "sub" | "cast", *args:
+                return all(map(is_linear, args))
+            case "select", condition, *arms:
+                return condition not in tainted and all(map(is_linear, arms))
+            case "div", dividend, divisor:
+                return divisor not in tainted and is_linear(dividend)
+        return any(other not in tainted and is_linear(own) for own, other in either_order(value, "mul"))
+
+    return all(map(is_linear, total.terms)) and all(map(is_linear_product, total.products))

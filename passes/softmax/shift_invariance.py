@@ -19,7 +19,7 @@ from attncc.dialects.control import Control, Variable, variables_of
 from attncc.dialects.types import element_of, is_tile, shape_of
 from attncc.passes.analysis.match import number
 from attncc.passes.base import DeclinedError
-from attncc.passes.softmax.online_softmax import OnlineSoftmax, tested_against
+from attncc.passes.softmax.online_softmax import OnlineSoftmax, as_floor_test
 from attncc.passes.softmax.symbolic import Factor
 
 
@@ -63,10 +63,12 @@ def check_shift_invariance(softmax: OnlineSoftmax, others: Sequence[OnlineSoftma
         for op in kernel.walk():
             tracer.visit(op)
     for op in kernel.walk():
-        tracer.check_joins(op)
+        tracer.check_variables(op)
 
 
 class _Tracer:
+    """Follows the drift forward from a softmax's loop. A value that has none is not in `drifts`."""
+
     def __init__(self, recurrences: Sequence[OnlineSoftmax]):
         self.recurrences = recurrences
         self.drifts: dict[SSAValue, Shifted | Scaled] = {}
@@ -80,7 +82,7 @@ class _Tracer:
         self.drifts.update({variable.result: drift for variable, drift in self._state(softmax, origin)})
 
     def _pass_through(self, softmax: OnlineSoftmax) -> None:
-        """A later recurrence may take over the state, if it takes all of it."""
+        """Carry the drift through a later softmax, which must take over all of the state or none."""
         incoming = self.drifts.get(softmax.maximum.initial)
         origin = next(iter(incoming.rates)) if isinstance(incoming, Shifted) else softmax.raised
         state = [(variable.initial, drift) for variable, drift in self._state(softmax, origin)]
@@ -88,7 +90,8 @@ class _Tracer:
             self._agree(softmax.loop, state)
             self.leave(softmax, origin)
 
-    def _plain_joins(self, op: Operation) -> list[Variable]:
+    def _other_variables(self, op: Operation) -> list[Variable]:
+        """The variables of `op` that are not the state of a softmax."""
         owned = [variable for softmax in self.recurrences for variable, _ in self._state(softmax, softmax.raised)]
         return [variable for variable in variables_of(op) if variable not in owned]
 
@@ -97,7 +100,7 @@ class _Tracer:
             for softmax in self.recurrences:
                 if softmax.loop is op:
                     self._pass_through(softmax)
-            for variable in self._plain_joins(op):
+            for variable in self._other_variables(op):
                 if drift := next(filter(None, map(self.drifts.get, variable.sources)), None):
                     self.drifts.update(dict.fromkeys(variable.targets, drift))
         elif isinstance(op, scf.YieldOp | scf.ConditionOp) or self.drifts.keys().isdisjoint(op.operands):
@@ -105,10 +108,10 @@ class _Tracer:
         elif drift := self._through(op):
             self.drifts[op.results[0]] = drift
 
-    def check_joins(self, op: Operation) -> None:
-        """Each way into a loop or out of a branch brings the whole state, or none of it, which is d = 0."""
+    def check_variables(self, op: Operation) -> None:
+        """Check that each way into a loop or out of a branch brings the whole state, or none of it, which is d = 0."""
         ways: dict[Operation, list[tuple[SSAValue, Drift]]] = {}
-        for variable in self._plain_joins(op):
+        for variable in self._other_variables(op):
             if drift := self.drifts.get(variable.value):
                 for user, index in variable.ports:
                     ways.setdefault(user, []).append((user.operands[index], drift))
@@ -122,25 +125,26 @@ class _Tracer:
                 raise DeclinedError(op, "the maximum and the sums do not stay together")
 
     def _through(self, op: Operation) -> Drift:
-        first, *rest = (self.drifts.get(operand) for operand in op.operands)
+        """The drift of an op's result, given that an operand has one."""
         if isinstance(op, tile.MapOp):
-            return self._through_map(op, [first, *rest])
+            return self._through_map(op)
+        first = self.drifts.get(op.operands[0])
         by_rows = bool(op.results) and shape_of(op.results[0])[:1] == shape_of(op.operands[0])[:1]
         if by_rows and (isinstance(op, tile.BroadcastOp) or (isinstance(op, tile.ExpandOp) and op.axis.value.data)):
             return first
         if isinstance(op, tile.ReduceOp) and op.axis.value.data and op.kind.data == "add" and isinstance(first, Scaled):
             return Scaled(first.powers)
         if isinstance(op, tile.DotOp) and isinstance(first, Scaled):
-            adds_alike = rest[1] == first or number(op.accumulator) == 0
-            if adds_alike and rest[0] is None and not op.transpose_a:
+            adds_alike = self.drifts.get(op.accumulator) == first or number(op.accumulator) == 0
+            if adds_alike and op.b not in self.drifts and not op.transpose_a:
                 return Scaled(first.powers)
         raise DeclinedError(op, "the maximum, or a sum that is relative to it, is needed as it is")
 
-    def _through_map(self, op: tile.MapOp, drifts: Sequence[Drift]) -> Drift:
+    def _through_map(self, op: tile.MapOp) -> Drift:
         kind, args = op.kind.data, op.args
-        if self._is_emptiness_test(op.result):
+        if self._emptiness(op.result) is not None:
             return None
-        match kind, *drifts:
+        match kind, *map(self.drifts.get, args):
             case "cast", Scaled() as a if element_of(op.result) in (f32, bf16):
                 return a
             case "add" | "sub", Shifted() | None as a, Shifted() | None as b:
@@ -148,33 +152,26 @@ class _Tracer:
                 if all(ours[origin].close_to(theirs[origin] * -1.0) for origin in ours.keys() & theirs.keys()):
                     rates = {origin: ours.get(origin) or theirs[origin] for origin in ours.keys() ^ theirs.keys()}
                     return Shifted(rates) if rates else None
-            case ("max" | "max_nan", Shifted() as a, None) | ("max" | "max_nan", None, Shifted() as a) if (
-                len(a.rates) == 1
-            ):
-                return Shifted({op.result: next(iter(a.rates.values()))})
+            case ("max" | "max_nan", Shifted(rates), None) | ("max" | "max_nan", None, Shifted(rates)):
+                if len(rates) == 1:
+                    return Shifted({op.result: next(iter(rates.values()))})
             case "add" | "sub", Scaled() as a, Scaled() as b if a == b:
                 return Scaled(a.powers, a.denominator and kind == "add")
             case "mul", Shifted() as a, None if not is_tile(args[1]):
                 return a * Factor.of(args[1])
             case "mul" | "div" | "div_rn", Scaled() | None as a, Scaled() | None as b:
                 powers = Counter(a.powers if a else {})
-                (powers.update if kind == "mul" else powers.subtract)(b.powers if b else {})
-                if all(abs(power) <= 1 for power in powers.values()):
-                    left = {origin: power for origin, power in powers.items() if power}
-                    return (
-                        Scaled(left, bool(a and b and kind == "mul" and (a.denominator or b.denominator)))
-                        if left
-                        else None
-                    )
+                powers.update({x: power if kind == "mul" else -power for x, power in (b.powers if b else {}).items()})
+                left = {origin: power for origin, power in powers.items() if power}
+                is_denominator = bool(kind == "mul" and a and b and (a.denominator or b.denominator))
+                if all(abs(power) == 1 for power in left.values()):
+                    return Scaled(left, is_denominator) if left else None
             case "log" | "log2", Scaled() as a:
-                return Shifted({origin: Factor(-power) for origin, power in a.powers.items()}) * (
-                    math.log(2) if kind == "log" else 1
-                )
-            case "exp2", Shifted() as a:
-                powers = {origin: -round(rate.constant) for origin, rate in a.rates.items()}
-                if all(
-                    abs(power) == 1 and a.rates[origin].close_to(Factor(-power)) for origin, power in powers.items()
-                ):
+                log_of_2 = math.log(2) if kind == "log" else 1
+                return Shifted({origin: Factor(-power * log_of_2) for origin, power in a.powers.items()})
+            case "exp2", Shifted(rates):
+                powers = {origin: -1 if rate.constant > 0 else 1 for origin, rate in rates.items()}
+                if all(rates[origin].close_to(Factor(-power)) for origin, power in powers.items()):
                     return Scaled(powers)
             case "select", None, a, b:
                 test = self._emptiness(args[0])
@@ -184,11 +181,8 @@ class _Tracer:
 
     def _emptiness(self, condition: SSAValue) -> bool | None:
         """The outcome of `condition` in rows that have seen no score, if that is what it asks."""
-        if (test := tested_against(condition, -math.inf)) and isinstance(self.drifts.get(test[0]), Shifted):
-            return test[1]
-        test = tested_against(condition, 0)
-        drift = test and self.drifts.get(test[0])
-        return test[1] if test and isinstance(drift, Scaled) and drift.denominator else None
-
-    def _is_emptiness_test(self, value: SSAValue) -> bool:
-        return self._emptiness(value) is not None
+        if (test := as_floor_test(condition, -math.inf)) and isinstance(self.drifts.get(test.vector), Shifted):
+            return test.at_floor
+        test = as_floor_test(condition, 0)
+        drift = test and self.drifts.get(test.vector)
+        return test.at_floor if test and isinstance(drift, Scaled) and drift.denominator else None

@@ -71,10 +71,11 @@ def terms_of(value: SSAValue, see_through: Callable[[SSAValue], SSAValue], facto
 
 
 def same_terms(first: Terms, second: Terms) -> bool:
+    """Whether two sums have the same terms, in any order."""
     rest = list(second)
     for atom, factor in first:
-        twin = next((term for term in rest if term[0] is atom and term[1].close_to(factor)), None)
-        if twin is None:
+        twins = [(other, its_factor) for other, its_factor in rest if other is atom and its_factor.close_to(factor)]
+        if not twins:
             return False
-        rest.remove(twin)
+        rest.remove(twins[0])
     return not rest

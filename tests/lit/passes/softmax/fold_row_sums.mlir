@@ -12,7 +12,7 @@
 // CHECK-NEXT:   tile.map add(%[[KEPT]], %[[FOLDED]])
 // CHECK:      %[[TOTAL:.*]] = tile.reduce add(%[[PARTS]]) <axis = 1>
 // CHECK-NEXT: tile.store(%out, %[[TOTAL]])
-// REMARK: attn-fold-row-sums: each thread keeps its own part of this sum until the loop ends
+// REMARK: attn-fold-row-sums: each thread sums its own columns until the loop ends
 !rows = tensor<4xf32>
 tile.kernel rescaled() {
 ^bb0(%p: tensor<4x16xf32>, %init: !rows, %lo: i32, %hi: i32, %by: i32, %out: tensor<4x!tile.ptr<f32>>, %alpha: !rows):

@@ -9,7 +9,7 @@
 // CHECK:      %[[SUMS:.*]] = attn.fold add(%[[P]])
 // CHECK:      attn.any_above(%[[SUMS]],
 // CHECK:      scf.if
-// CHECK:        scf.if %failed
+// CHECK:        scf.if %redoes
 // CHECK:          tile.reduce max
 // CHECK:          tile.map exp2({{.*}}) : tensor<4x16xf32>
 // CHECK:        %rescale = tile.map exp2
@@ -23,11 +23,11 @@
 // LAZY-LABEL: tile.kernel optimistic
 // LAZY:       attn.fold max(%s)
 // LAZY:       attn.any_above
-// LAZY:       scf.if %grew
+// LAZY:       scf.if %moves
 // LAZY:         tile.reduce max
 // LAZY:       tile.map exp2({{.*}}) attributes {attn.bounded} : tensor<4x16xf32>
 // LAZY-NOT:   tile.reduce max
-// LAZY:       scf.if %grew
+// LAZY:       scf.if %moves
 // LAZY:         tile.map mul(%acc,
 // LAZY:       tile.dot
 // LAZY:       remark: attn-lower-softmax: rescaling is lazy{{$}}
@@ -53,10 +53,10 @@ tile.kernel optimistic() {
 // Each row moves by itself: here at 2^8, since there is no denominator through which a rounding could be undone.
 // CHECK-LABEL: tile.kernel half
 // CHECK:      tile.constant 256.0 : f32
-// CHECK-NEXT: %mass = tile.broadcast
+// CHECK-NEXT: %sum_limit = tile.broadcast
 // CHECK:      %[[SUMS:.*]] = attn.fold add
-// CHECK:      attn.any_above(%[[SUMS]], %mass
-// CHECK:      scf.if %failed
+// CHECK:      attn.any_above(%[[SUMS]], %sum_limit
+// CHECK:      scf.if %redoes
 // CHECK:        tile.constant 8.25{{.*}} : f32
 // CHECK:        %raised{{.*}} = tile.map select({{.*}}, %m) : tensor<4xf32>
 // REMARK-NEXT: rescaling is optimistic{{$}}
@@ -82,7 +82,7 @@ tile.kernel half() {
 // Weights that are masked before they are narrowed would have to be kept for a redo.
 // CHECK-LABEL: tile.kernel dropout
 // CHECK-NOT:  attn.fold add
-// CHECK:      scf.if %grew
+// CHECK:      scf.if %moves
 // CHECK-NOT:  attn.fold add
 // CHECK:      tile.dot
 // REMARK-NEXT: rescaling is lazy, because redoing a tile would keep the weights in registers beside the scores
@@ -110,7 +110,7 @@ tile.kernel dropout() {
 // Without `stale`, every step rescales, whether or not the maximum has grown.
 // CHECK-LABEL: tile.kernel exact
 // CHECK-NOT:  attn.softmax
-// CHECK-NOT:  scf.if {{%grew|%failed}}
+// CHECK-NOT:  scf.if {{%moves|%redoes}}
 // CHECK:      %rescale = tile.map exp2
 // CHECK-NOT:  attn.softmax
 // CHECK:      tile.dot
@@ -137,7 +137,7 @@ tile.kernel exact() {
 // Nothing bounds weights that are scaled before they are narrowed to f16.
 // CHECK-LABEL: tile.kernel scaled_half
 // CHECK-NOT:  attn.softmax
-// CHECK-NOT:  scf.if {{%grew|%failed}}
+// CHECK-NOT:  scf.if {{%moves|%redoes}}
 // CHECK:      %rescale = tile.map exp2
 // CHECK-NOT:  attn.softmax
 // CHECK:      tile.dot
@@ -165,7 +165,7 @@ tile.kernel scaled_half() {
 // e5m2 is not fitted.
 // CHECK-LABEL: tile.kernel eight_bits
 // CHECK-NOT:  attn.softmax
-// CHECK-NOT:  scf.if {{%grew|%failed}}
+// CHECK-NOT:  scf.if {{%moves|%redoes}}
 // CHECK:      %rescale = tile.map exp2
 // CHECK-NOT:  attn.softmax
 // CHECK:      tile.dot
@@ -221,7 +221,7 @@ tile.kernel scale_under_mask() {
 // CHECK-LABEL: tile.kernel fitted
 // CHECK:      %[[LIMIT:.*]] = tile.constant 320.0 : f32
 // CHECK:      attn.any_above(%{{.*}}, %[[LIMIT]])
-// CHECK:      scf.if %failed
+// CHECK:      scf.if %redoes
 // CHECK:        tile.reduce max
 // CHECK:        tile.constant 8.0 : f32
 // CHECK:        tile.reduce add
