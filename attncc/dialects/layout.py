@@ -22,15 +22,15 @@ from attncc.dialects.functions import Array
 from attncc.dialects.pipe import verify_same_tile
 from attncc.dialects.syntax import Op, from_attribute, to_attribute
 from attncc.dialects.tile import RearrangeOp
-from attncc.dialects.types import Shape
+from attncc.dialects.types import Shape, layout_of
 
-INTERLEAVED = (0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15)
-"""Each 16 columns of an accumulator, thread by thread."""
+THREAD_ORDER = (0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15)
+"""Each 16 columns of an accumulator, thread by thread. An FP8 operand in this order needs no shuffles."""
 
 
-def interleaved(matrix: Array, axis: int) -> Array:
-    starts = np.arange(0, matrix.shape[axis], len(INTERLEAVED))
-    return matrix.take(np.add.outer(starts, INTERLEAVED).ravel(), axis)
+def to_thread_order(matrix: Array, axis: int) -> Array:
+    starts = np.arange(0, matrix.shape[axis], len(THREAD_ORDER))
+    return matrix.take(np.add.outer(starts, THREAD_ORDER).ravel(), axis)
 
 
 class Layout(ParametrizedAttribute):
@@ -137,17 +137,31 @@ class WordLayout(Layout):
         return self.parent.threads_along()
 
 
+def _placement(layout: Attribute | None) -> object:
+    """A key that is equal for layouts between which no element changes thread."""
+    match layout:
+        case MmaLayout() | ByteMmaLayout() | OperandLayout():
+            return "mma"
+        case LinearLayout() if from_attribute(layout.lanes) == ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)):
+            return "mma"
+        case WordLayout():
+            return _placement(layout.parent)
+        case SliceLayout():
+            return layout.axis, _placement(layout.parent)
+    return layout
+
+
 @irdl_op_definition
 class RepackOp(RearrangeOp):
-    """A matrix with `axis`, which is a matmul's depth, moved last, and perhaps put in the order of `INTERLEAVED`."""
+    """A matrix with `axis`, which is a matmul's depth, moved last, and perhaps put in `THREAD_ORDER`."""
 
     name = "layout.repack"
     axis = prop_def(IntegerAttr)
-    interleaved = opt_prop_def(UnitAttr)
+    thread_order = opt_prop_def(UnitAttr)
 
     def fits(self, source: Shape, result: Shape) -> bool:
         moved = {0: source[::-1], 1: source}.get(self.axis.value.data)
-        return len(source) == 2 and result == moved and result[1] % len(INTERLEAVED) == 0
+        return len(source) == 2 and result == moved and result[1] % len(THREAD_ORDER) == 0
 
 
 @irdl_op_definition
@@ -158,6 +172,11 @@ class ConvertOp(Op):
     source = operand_def(TensorType)
     result = result_def(TensorType)
     traits = traits_def(Pure())
+
+    @property
+    def stays_in_threads(self) -> bool:
+        """Whether both layouts give each element to the same thread."""
+        return _placement(layout_of(self.source)) == _placement(layout_of(self.result))
 
     def verify_(self) -> None:
         verify_same_tile(self.source, self.result)

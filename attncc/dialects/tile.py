@@ -422,7 +422,7 @@ class MatmulOp(Op):
 
     With `part`, the result is only that one of the equal parts of the product's rows, or of its columns. With
     `halved`, each CTA of a cluster has half of the columns of `b`.
-    With `interleaved`, the depth of `b` is in the order of `layout.INTERLEAVED`, and that of `a` is not.
+    With `thread_order`, the depth of `b` is in the order of `layout.THREAD_ORDER`, and that of `a` is not.
     """
 
     a = operand_def()
@@ -432,7 +432,7 @@ class MatmulOp(Op):
     transpose_b = opt_prop_def(UnitAttr)
     halved = opt_prop_def(UnitAttr)
     part = opt_prop_def(IntegerAttr)
-    interleaved = opt_prop_def(UnitAttr)
+    thread_order = opt_prop_def(UnitAttr)
     result = result_def()
 
     @property

@@ -182,7 +182,7 @@ def _tile(f: Function, op: Operation) -> str | None:
             return laid_out(_join([f[piece] for piece in op.pieces], shape))
         case RepackOp():
             return laid_out(
-                spelling.repacked(f[op.source], shape_of(op.source), op.axis.value.data, bool(op.interleaved))
+                spelling.repacked(f[op.source], shape_of(op.source), op.axis.value.data, bool(op.thread_order))
             )
         case ConvertOp():
             return spelling.converted(f[op.source], op.source, op.result, f.module.layout)
@@ -272,7 +272,7 @@ def _matrices(f: Function, op: hw.MmaOp | tmem.MmaOp) -> tuple[str, str]:
     if isinstance(op, tmem.MmaOp) and op.depth != shape_of(op.b)[axis := int(op.transpose_b is not None)]:
         b += f".slice({op.offset.value.data}, {op.depth}, {axis})"
     if isinstance(op, hw.MmaOp) and is_tile(op.a) and is_fp8(op.a):
-        a = spelling.repacked(a, shape_of(op.a), 1, bool(op.interleaved))
+        a = spelling.repacked(a, shape_of(op.a), 1, bool(op.thread_order))
         a = f"gl.convert_layout({a}, gl.DotOperandLayout(0, {f.layout(op.result)}, 4))"
     return a + transposed * bool(op.transpose_a), b + transposed * bool(op.transpose_b)
 

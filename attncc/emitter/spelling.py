@@ -171,12 +171,12 @@ def converted(text: str, source: Typed, result: Typed, name: Callable[[Attribute
     return f"gl.convert_layout({text}, {name(layout)})"
 
 
-def repacked(text: str, shape: Sequence[int], axis: int, interleaved: bool) -> str:
-    """A matrix of this shape with `axis` moved last, and perhaps interleaved."""
+def repacked(text: str, shape: Sequence[int], axis: int, thread_order: bool) -> str:
+    """A matrix of this shape with `axis` moved last, and perhaps put in thread order."""
     rows, depth = shape[1 - axis], shape[axis]
     text += "" if axis else ".permute([1, 0])"
     order = f".reshape({[rows, depth // 16, 2, 4, 2]}).permute([0, 1, 3, 2, 4]).reshape({[rows, depth]})"
-    return text + order * interleaved
+    return text + order * thread_order
 
 
 def shared_layout(tile: SSAValue, column_major: bool = False) -> str:

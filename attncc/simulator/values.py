@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation
 
 from attncc.dialects import attn, hw, pipe, tile
 from attncc.dialects.functions import Array, evaluate, widened
-from attncc.dialects.layout import ConvertOp, RepackOp, interleaved
+from attncc.dialects.layout import ConvertOp, RepackOp, to_thread_order
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import element_of, is_fp8, numpy_type, shape_of
 from attncc.simulator.libdevice import assembly_function, libdevice_function
@@ -36,7 +36,7 @@ def multiply(op: tile.MatmulOp, a: Array, b: Array, accumulator: Array) -> Array
     a, b = (x[..., *window] for x, window in zip((a, b), op.windows(), strict=True))
     a, b = (widened(x).astype(np.result_type(widened(x), widened(accumulator))) for x in (a, b))
     a, b = a.T if op.transpose_a else a, b.T if op.transpose_b else b
-    a = interleaved(a, 1) if op.interleaved else a
+    a = to_thread_order(a, 1) if op.thread_order else a
     if isinstance(op, hw.MmaOp) and is_fp8(op.a) and accumulator.any():  # from 0, too little is lost to pay for this
         return _add_short(accumulator, a, b)
     return (_product(a, b) + widened(accumulator)).astype(accumulator.dtype)
@@ -128,7 +128,7 @@ def compute(op: Operation, args: Arrays) -> Arrays:
             return [np.concatenate(args, -1)]
         case RepackOp():
             matrix = np.moveaxis(args[0], op.axis.value.data, 1)
-            return [interleaved(matrix, 1) if op.interleaved else matrix]
+            return [to_thread_order(matrix, 1) if op.thread_order else matrix]
         case tile.AssumeOp() | ConvertOp() | hw.PinOp():
             return args
         case tile.ReduceOp():

@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
-from attncc.dialects.control import Loop, Variable, defined_in
+from attncc.dialects.control import Loop, Variable, defined_in, wrap_uses
 from attncc.dialects.functions import WRAPPING
 from attncc.dialects.types import is_integer
 from attncc.passes.analysis.match import either_order, kind_of, number, per_row
@@ -20,9 +20,7 @@ def counts_from_zero(loop: scf.ForOp) -> bool:
 
 def reindex(loop: scf.ForOp, original: Callable[[Builder, SSAValue], SSAValue]) -> None:
     """Make each step of the loop do the work of step `original(step)`."""
-    step = loop.body.block.args[0]
-    uses = set(step.uses)
-    step.replace_uses_with_if(original(Builder.at_start(loop.body.block), step), uses.__contains__)
+    wrap_uses(loop.body.block.args[0], lambda step: original(Builder.at_start(loop.body.block), step))
 
 
 def increment_of(argument: SSAValue, yielded: SSAValue, loop: Loop) -> SSAValue | None:

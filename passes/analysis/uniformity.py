@@ -25,14 +25,12 @@ def varying(root: Operation, seeds: Iterable[SSAValue]) -> set[SSAValue]:
     return found
 
 
-def is_matmul_operand(value: SSAValue) -> bool:
-    return all(isinstance(use.operation, tile.DotOp) and use.index < 2 for use in value.uses)
-
-
 def is_shareable(load: Load | pipe.AnyPutOp, differing: set[SSAValue]) -> bool:
     """Whether both programs stream the same tiles here, and it is safe to in a step that both sit out."""
     loop = load.parent_op()
     if not isinstance(loop, scf.ForOp) or tile.PAIR in loop.attributes or not differing.isdisjoint(load.operands):
         return False
-    lookups = (op for op in needed_by([load])[0] if isinstance(op, tile.LoadOp) and op is not load)
-    return isinstance(load, tile.LoadBoxOp | pipe.PutBoxOp) or not any(loop in ancestors(op) for op in lookups)
+    if isinstance(load, tile.LoadBoxOp | pipe.PutBoxOp):
+        return True
+    ops, _ = needed_by([load])  # Pointers that were looked up in such a step may lead anywhere.
+    return not any(isinstance(op, tile.LoadOp) and op is not load and loop in ancestors(op) for op in ops)

@@ -14,7 +14,7 @@ from attncc.passes.analysis.match import number
 from attncc.passes.analysis.memory import Load, may_see_write
 from attncc.passes.analysis.recurrence import reindex
 from attncc.passes.analysis.slices import dependents, has_effect, is_pure, needed_by
-from attncc.passes.analysis.uniformity import is_matmul_operand, is_shareable, varying
+from attncc.passes.analysis.uniformity import is_shareable, varying
 from attncc.passes.base import DeclinedError
 
 _DEPTH = 32
@@ -22,7 +22,7 @@ _DEPTH = 32
 
 
 def check_lockstep(kernel: tile.KernelOp, overlapping: Collection[int]) -> None:
-    """Roles that hold no tiles must be able to follow both programs' loops and branches."""
+    """Raise `DeclinedError` unless roles that hold no tiles can follow both programs' loops and branches."""
     data = [op for op in kernel.walk() if isinstance(op, tile.DotOp | tile.LoadBoxOp | tile.AtomicOp)]
     loads = find(kernel, tile.LoadOp)
     data += [op for op in loads if len(shape_of(op.result)) > 1 or may_see_write(op, kernel, overlapping)]
@@ -48,7 +48,9 @@ def program_ids(kernel: tile.KernelOp, axis: int) -> list[SSAValue]:
 
 
 def _streamed(kernel: tile.KernelOp) -> list[Load]:
-    return [op for op in kernel.walk() if isinstance(op, Load) and is_matmul_operand(op.result)]
+    """The loads that only matmuls multiply."""
+    loads = [op for op in kernel.walk() if isinstance(op, Load)]
+    return [op for op in loads if all(isinstance(x.operation, tile.DotOp) and x.index < 2 for x in op.result.uses)]
 
 
 def align(kernel: tile.KernelOp, axis: int) -> int:
@@ -69,12 +71,12 @@ def align(kernel: tile.KernelOp, axis: int) -> int:
 
 def _shift(loop: scf.ForOp, loads: Sequence[Load], differing: set[SSAValue]) -> Linear | None:
     """The `s` for which an address that differs by program is a function of `step + s` alone."""
-    step, needed = loop.body.block.args[0], needed_by(loads)[1]
+    _, needed = needed_by(loads)
     for value in (value for op in reversed(loop.body.block.ops) for value in op.results):
-        if value in needed and is_index(value) and (stride := (form := linear(value, _DEPTH)).terms.get(step)):
-            own = {atom: factor for atom, factor in form.terms.items() if atom in differing}
-            if own and all(factor % stride == 0 and not defined_in(atom, loop) for atom, factor in own.items()):
-                return Linear({atom: factor // stride for atom, factor in own.items()})
+        terms = linear(value, _DEPTH).terms if value in needed and is_index(value) else {}
+        stride, own = terms.get(loop.body.block.args[0]), {x: factor for x, factor in terms.items() if x in differing}
+        if stride and own and all(factor % stride == 0 and not defined_in(x, loop) for x, factor in own.items()):
+            return Linear({x: factor // stride for x, factor in own.items()})
     return None
 
 

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import UnionType
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32
@@ -7,14 +8,15 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
-from attncc.dialects.control import find, replace, variable_of
+from attncc.dialects.control import find, replace
 from attncc.dialects.functions import WRAPPING, unwrapped
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import PointerType, is_tile, size_in_bytes
 from attncc.passes.analysis.match import kind_of, number, operands
-from attncc.passes.analysis.memory import Load, in_loop
+from attncc.passes.analysis.memory import Load, in_loop, is_program_loop, origins
 from attncc.passes.analysis.slices import dependents
 from attncc.passes.base import KernelPass
+from attncc.passes.grid.align_programs import program_ids
 
 _TAIL_WAVES = 3
 """Programs per CTA at the end of the queue that are sorted by length. Two even out a causal mask; more cost L2."""
@@ -49,13 +51,14 @@ class PersistProgramsPass(KernelPass):
                 return
         body = list(kernel.body.block.ops)
         ids = find(kernel, tile.ProgramIdOp)
-        sweep, ascending = _choose_sweep(kernel, ids)
+        sweep = min(sorted({op.axis.value.data for op in ids}), key=lambda axis: _sweep_cost(kernel, axis), default=0)
+        ascending = _growth(kernel, program_ids(kernel, sweep)) < 0
         grid = [kernel.parameter(i32, ("grid", axis), f"grid{axis}") for axis in range(3)]
         for op in find(kernel, tile.NumProgramsOp):
             op.result.replace_all_uses_with(grid[op.axis.value.data])
         queue = kernel.parameter(PointerType(i32), ("queue",), "queue")
 
-        b = Builder(kernel.body.block, None, kernel.location)
+        b = Builder.at_end(kernel.body.block)
         for axis in (from_attribute(op.attributes[tile.PAIR]) for op in body if tile.PAIR in op.attributes):
             if axis >= 0:
                 grid[axis] = named(b.map("shr", b.add(grid[axis], 1), 1), "pairs")
@@ -100,26 +103,32 @@ class _Order:
         return b.select(in_tail, quotient, remainder), b.select(in_tail, b.add(self.head_groups, remainder), quotient)
 
 
-def _choose_sweep(kernel: tile.KernelOp, ids: Sequence[tile.ProgramIdOp]) -> tuple[int, bool]:
-    """The axis that the fewest streamed bytes depend on, and whether its programs get shorter as it grows.
+def _loops(kernel: tile.KernelOp) -> list[scf.ForOp]:
+    return [loop for loop in find(kernel, scf.ForOp) if not is_program_loop(loop)]
+
+
+def _sweep_cost(kernel: tile.KernelOp, axis: int) -> tuple[int, int, bool]:
+    """Rank an axis by the streamed bytes that depend on it, and then by whether the lengths of loops do not.
 
     Programs that take their tiles from a list often list the same ones, so an address that is looked up counts less.
     """
-    loops = [loop for loop in find(kernel, scf.ForOp) if tile.PAIR not in loop.attributes]
+    ids = program_ids(kernel, axis)
     streamed = [op for op in kernel.walk() if isinstance(op, Load) and is_tile(op.result) and in_loop(op)]
-    candidates = []
-    for axis in sorted({op.axis.value.data for op in ids}) or [0]:
-        seeds = [op.result for op in ids if op.axis.value.data == axis]
-        varying = dependents(seeds)
-        bounded = any(bound in varying for loop in loops for bound in loop.operands[:2])
-        growth = sum(_trend(loop.ub, seeds) - _trend(loop.lb, seeds) for loop in loops)
-        growth = growth or sum(_widening(op, loop, seeds) for loop in loops for op in find(loop, tile.MapOp))
-        distinct = [
-            sum(size_in_bytes(op.result) for op in streamed if _addresses_by(op, seeds, looked_up))
-            for looked_up in (False, True)
-        ]
-        candidates.append((distinct, not bounded, axis, growth < 0))
-    return min(candidates)[2:]
+
+    def distinct_bytes(stop_at: type | UnionType) -> int:
+        def follow(op: Operation) -> Values:
+            return () if isinstance(op, stop_at) else op.operands
+
+        return sum(size_in_bytes(op.result) for op in streamed if not origins(op.operands, follow).isdisjoint(ids))
+
+    same_lengths = dependents(ids).isdisjoint(bound for loop in _loops(kernel) for bound in (loop.lb, loop.ub))
+    return distinct_bytes(stop_at=scf.ForOp | Load), distinct_bytes(stop_at=scf.ForOp), same_lengths
+
+
+def _growth(kernel: tile.KernelOp, seeds: Sequence[SSAValue]) -> int:
+    """A guess at whether programs get longer (positive) or shorter as the seeds rise: by their loops, or else masks."""
+    by_bounds = sum(_trend(loop.ub, seeds) - _trend(loop.lb, seeds) for loop in _loops(kernel))
+    return by_bounds or sum(_widening(op, loop, seeds) for loop in _loops(kernel) for op in find(loop, tile.MapOp))
 
 
 def _widening(op: tile.MapOp, loop: scf.ForOp, seeds: Sequence[SSAValue]) -> int:
@@ -142,19 +151,3 @@ def _trend(value: SSAValue, seeds: Sequence[SSAValue], depth: int = 16) -> int:
         trends[1] *= -1
     total = sum(trends) * (-1 if kind == "mul" and (number(args[1]) or 0) < 0 else 1)
     return (total > 0) - (total < 0)
-
-
-def _addresses_by(load: Load, seeds: Sequence[SSAValue], looked_up: bool) -> bool:
-    """Whether a load depends on the seeds other than by the bounds of a loop, or unless `looked_up` by other loads."""
-    seen, work = set(load.operands), list(load.operands)
-    while work:
-        value = work.pop()
-        if value in seeds:
-            return True
-        variable, owner = variable_of(value), value.owner
-        if isinstance(owner, Load) and not looked_up:
-            continue
-        sources = variable.sources if variable else owner.operands if isinstance(owner, Operation) else ()
-        work += [source for source in sources if source not in seen]
-        seen.update(sources)
-    return False

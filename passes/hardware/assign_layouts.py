@@ -54,7 +54,7 @@ class AssignLayoutsPass(KernelPass):
 
 
 def _blocked(shape: Shape, warps: int, fastest: int, run: int) -> BlockedLayout:
-    """Neighbouring lanes take neighbouring runs along the fastest axis."""
+    """A layout in which neighbouring lanes take neighbouring runs along the fastest axis."""
     order = [fastest, *(axis for axis in reversed(range(len(shape))) if axis != fastest)]
     runs = [run if axis == fastest else 1 for axis in range(len(shape))]
     left = [size // length for size, length in zip(shape, runs, strict=True)]
@@ -78,7 +78,8 @@ class _Assigner(OnDemand[Layout]):
     def __init__(self, role: pipe.RoleOp, whole_rows: bool):
         super().__init__()
         self.role, self.warps, self.whole_rows = role, role.warps.value.data, whole_rows
-        self.interleaving = [op for op in find(role, hw.MmaOp) if op.interleaved]
+        self.in_thread_order = {tile_of(op.a): op for op in reversed(find(role, hw.MmaOp)) if op.thread_order}
+        """For each type of left operand, the first matmul that takes it in thread order."""
         self.home: dict[SSAValue, Layout] = {}
         """The layout in which each tile is computed, for those that are computed only once."""
 
@@ -91,25 +92,29 @@ class _Assigner(OnDemand[Layout]):
         return _blocked(shape or (1,), self.warps, len(shape or (1,)) - 1, 1)
 
     def _usual(self, value: SSAValue) -> Layout:
+        """The layout in which to use a tile, if any would do."""
         home = self.home.get(value)
         return home.parent if isinstance(home, WordLayout) else home or self._default(shape_of(value))
 
-    def _inherited(self, op: Operation, result: SSAValue) -> Layout | None:
+    def _home_of(self, op: Operation, result: OpResult) -> Layout | None:
+        """The home of an op's result. It has none if the op can be repeated in any layout."""
         homes = [self.home[x] for x in sorted(op.operands, key=lambda x: -math.prod(shape_of(x))) if x in self.home]
         shape = shape_of(result)
         match op:
             case hw.MmaWaitOp():
-                source = op.inputs[op.results.index(result)]  # pyright: ignore[reportArgumentType]
+                source = op.inputs[result.index]
                 if not is_tile(source):
                     return self.home.get(source)
                 return self._operand_layout(next(user for user in users(source) if isinstance(user, hw.MmaOp)))
             case hw.MmaOp() if is_fp8(op.a):
                 return ByteMmaLayout.of(*self._mma(shape[1]).parameters)
             case RepackOp():
-                return self._repacking(op)[1]
+                return self._repacking(op, of_source=False)
             case pipe.ReadOp() if repack := next((x for x in users(result) if isinstance(x, RepackOp)), None):
-                return self._repacking(repack)[0]
-            case tile.MapOp() if op.kind.data == "cast" and homes and (mma := self._interleaving(result)):
+                return self._repacking(repack, of_source=True)
+            case tile.MapOp() if (
+                op.kind.data == "cast" and homes and (mma := self.in_thread_order.get(tile_of(result)))
+            ):
                 return self._operand_layout(mma)  # so that the four elements of a register are packed together
             case hw.PinOp() if is_fp8(result):
                 return self._usual(op.source)
@@ -125,22 +130,18 @@ class _Assigner(OnDemand[Layout]):
                 return homes[0]
         return self._default(shape) if homes or has_effect(op) else None
 
-    def _interleaving(self, value: SSAValue) -> hw.MmaOp | None:
-        """A matmul that interleaves tiles like this one."""
-        return next((op for op in self.interleaving if tile_of(op.a) == tile_of(value)), None)
-
-    def _repacking(self, op: RepackOp) -> tuple[Layout, Layout]:
-        shape, axis = shape_of(op.result), op.axis.value.data
-        if axis and self._default(shape) == _WHOLE_ROWS:
-            return _WHOLE_ROWS, _WHOLE_ROWS
-        return byte_layouts.repacking(shape, self.warps, axis, bool(op.interleaved))
+    def _repacking(self, op: RepackOp, of_source: bool) -> Layout:
+        if op.axis.value.data == 1 and self._default(shape_of(op.result)) == _WHOLE_ROWS:
+            return _WHOLE_ROWS
+        return byte_layouts.repacking(op, self.warps, of_source)
 
     def _operand_layout(self, mma: hw.MmaOp) -> Layout:
         if is_fp8(mma.a):
-            return byte_layouts.left_operand(shape_of(mma.a), self.warps, bool(mma.interleaved))
+            return byte_layouts.left_operand(shape_of(mma.a), self.warps, bool(mma.thread_order))
         return OperandLayout.of(self._mma(shape_of(mma.result)[1]))
 
     def _find_homes(self, ops: list[Operation]) -> None:
+        """Spread homes forward until no more are found, since a loop may bring one round again."""
         known = -1
         while known != len(self.home):
             known = len(self.home)
@@ -151,40 +152,43 @@ class _Assigner(OnDemand[Layout]):
                         self.home.update({target: self.home.get(target, layout) for target in variable.targets})
                 for result in () if isinstance(op, Control) else op.results:
                     in_registers = is_tile(result) or isinstance(result.type, FutureType)
-                    if in_registers and result not in self.home and (layout := self._inherited(op, result)):
+                    if in_registers and result not in self.home and (layout := self._home_of(op, result)):
                         self.home[result] = layout
 
     def _wanted(self, op: Operation, result: Layout | None) -> list[Layout]:
         """The layouts in which `op` needs its operands, to give its result in `result`."""
-        usual = [self._usual(operand) for operand in op.operands]
+        if isinstance(op, hw.MmaOp):
+            return [self._operand_layout(op), self._usual(op.b), self.home[op.result]]
+        if isinstance(op, hw.MmaWaitOp):
+            return [self.home[output] for output in op.outputs]
+        common = self._wanted_by_all(op, result)
+        return [common or self._usual(operand) for operand in op.operands]
+
+    def _wanted_by_all(self, op: Operation, result: Layout | None) -> Layout | None:
         match op:
-            case hw.MmaOp():
-                return [self._operand_layout(op), usual[1], self.home[op.result]]
             case RepackOp():
-                return [self._repacking(op)[0]]
-            case hw.MmaWaitOp():
-                return [self.home[output] for output in op.outputs]
+                return self._repacking(op, of_source=True)
             case tile.ReshapeOp() if result == SliceLayout.of(0, _WHOLE_ROWS) and shape_of(op.source)[:-1] == (1,):
-                return [_WHOLE_ROWS]  # each thread has the whole row, and so reads it itself
+                return _WHOLE_ROWS  # each thread has the whole row, and so reads it itself
             case tile.ExpandOp() if result:
-                return [SliceLayout.of(op.axis, result)]
-            case tile.ElementwiseOp() | tile.BroadcastOp() | tile.LoadOp() | tile.AtomicOp() | hw.PinOp() if result:
-                return [result] * len(usual)
+                return SliceLayout.of(op.axis, result)
+            case tile.ElementwiseOp() | tile.BroadcastOp() | tile.LoadOp() | tile.AtomicOp() | hw.PinOp():
+                return result
             case pipe.PutGatherOp():
-                return [_blocked(shape_of(op.pointers), self.warps, op.axis.value.data, op.run.value.data)] * len(usual)
+                return _blocked(shape_of(op.pointers), self.warps, op.axis.value.data, op.run.value.data)
             case tile.PieceOp() if len(shape := shape_of(op.source)) != 2 or shape[0] == 1:
-                return [_blocked(shape, self.warps, len(shape) - 1, shape[-1])]
+                return _blocked(shape, self.warps, len(shape) - 1, shape[-1])
             case tile.StoreOp():
-                return [self._usual(op.value)] * len(usual)
+                return self._usual(op.value)
             case attn.AnyAboveOp():
-                return [self._usual(op.source)] * len(usual)
+                return self._usual(op.source)
             case tile.CombineOp() if op.kind.data != "reduce":  # Triton scans only in blocked layouts
                 shape, axis = shape_of(op.sources[0]), op.axis.value.data
                 run = min(max(math.prod(shape) // (32 * self.warps), 1), shape[axis])
-                return [_blocked(shape, self.warps, axis, run)] * len(usual)
+                return _blocked(shape, self.warps, axis, run)
             case tile.CombineOp() | attn.FoldOp():
-                return [self._default(shape_of(op.operands[0]))] * len(usual)
-        return usual
+                return self._default(shape_of(op.operands[0]))
+        return None
 
     def assign(self) -> None:
         ops = list(self.role.walk())

@@ -8,7 +8,7 @@ from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import find, replace
 from attncc.dialects.functions import PACKED
 from attncc.dialects.types import element_of, shape_of
-from attncc.passes.analysis.match import operands
+from attncc.passes.analysis.match import either_order, operands
 from attncc.passes.base import KernelPass
 
 
@@ -45,11 +45,10 @@ def _is_matrix(value: SSAValue) -> bool:
 
 def _fused(b: Builder, op: tile.MapOp) -> list[SSAValue]:
     """The operands of a multiply-add that computes the op, if there is one that saves an instruction."""
-    if op.kind.data in ("add", "sub"):
-        for product, other in (op.args, op.args[::-1]) if op.kind.data == "add" else (op.args,):
-            if (factors := operands(product, "mul")) and product.has_one_use() and _is_matrix(product):
-                if op.kind.data == "add":
-                    return [*factors, other]
-                if not _is_matrix(other):
-                    return [*factors, b.mul(other, -1.0)]
+    terms = list(either_order(op.result, "add"))
+    if op.kind.data == "sub" and not _is_matrix(op.args[1]):  # Only a scalar or a vector is cheap to negate.
+        terms = [(op.args[0], b.mul(op.args[1], -1.0))]
+    for product, other in terms:
+        if (factors := operands(product, "mul")) and product.has_one_use() and _is_matrix(product):
+            return [*factors, other]
     return []

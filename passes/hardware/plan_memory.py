@@ -1,26 +1,17 @@
 """Share out shared memory between ring buffers and the staging of stores, for `attn-insert-barriers`."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from xdsl.ir import Attribute, Operation
+from xdsl.ir import Operation
 
 from attncc.dialects import pipe, tile
 from attncc.dialects.control import ancestors, find, users
-from attncc.dialects.layout import (
-    ByteMmaLayout,
-    ConvertOp,
-    Layout,
-    LinearLayout,
-    MmaLayout,
-    OperandLayout,
-    SliceLayout,
-    WordLayout,
-)
-from attncc.dialects.syntax import from_attribute, source_line
-from attncc.dialects.types import element_bytes, element_of, layout_of, shape_of, size_in_bytes, tensor
+from attncc.dialects.layout import ConvertOp, Layout
+from attncc.dialects.syntax import source_line
+from attncc.dialects.types import element_bytes, layout_of, shape_of, size_in_bytes
 from attncc.errors import ResourceError
 from attncc.passes.analysis.memory import in_loop, is_program_loop
+from attncc.passes.hardware.staging import Staging, staging_of
 
 _OVERHEAD = 1024
 """Barriers, padding and the arguments of the roles."""
@@ -28,37 +19,29 @@ _OVERHEAD = 1024
 SWIZZLE_BYTES = 128
 """The width at which a tile in shared memory has no bank conflicts. None is cut into narrower pieces."""
 
-Staging = tuple[pipe.RoleOp | None, Attribute]
-"""The stores of one role that have the same tile share a buffer."""
-
-
-def staging_of(store: tile.StoreBoxOp) -> Staging:
-    return pipe.role_around(store), tensor(element_of(store.value), shape_of(store.value))
-
 
 @dataclass
 class MemoryPlan:
-    slots: dict[pipe.ChannelOp, int] = field(default_factory=dict)
-    pieces: dict[Staging, int] = field(default_factory=dict)
-    """In how many rounds of columns a store goes through its buffer."""
+    capacity: int
+    slots: dict[pipe.ChannelOp, int]
+    pieces: dict[Staging, int]
+    """In how many pieces a store goes through its buffer."""
 
     def total(self) -> int:
         rings = sum(size_in_bytes(channel.result) * slots for channel, slots in self.slots.items())
         return rings + sum(size_in_bytes(type_) // pieces for (_, type_), pieces in self.pieces.items())
 
+    def deepen(self, channels: list[pipe.ChannelOp], most: int) -> None:
+        """Give one more slot to each channel that has fewer than `most`, if it fits."""
+        for channel in channels:
+            if self.slots[channel] < most and self.total() + size_in_bytes(channel.result) <= self.capacity:
+                self.slots[channel] += 1
 
-def _placement(layout: Attribute | None) -> object:
-    """Equal for layouts between which no element changes thread."""
-    match layout:
-        case MmaLayout() | ByteMmaLayout() | OperandLayout():
-            return "mma"
-        case LinearLayout() if from_attribute(layout.lanes) == ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)):
-            return "mma"
-        case WordLayout():
-            return _placement(layout.parent)
-        case SliceLayout():
-            return layout.axis, _placement(layout.parent)
-    return layout
+    def widen(self) -> None:
+        """Double the width of each store's pieces, if that fits."""
+        for (role, type_), pieces in self.pieces.items():
+            if pieces > 1 and self.total() + size_in_bytes(type_) // pieces <= self.capacity:
+                self.pieces[role, type_] //= 2
 
 
 def _scratch_bytes(op: Operation) -> int:
@@ -68,7 +51,7 @@ def _scratch_bytes(op: Operation) -> int:
         layout, axis = layout_of(source), op.axis.value.data
         local = isinstance(layout, Layout) and axis == 1 and layout.threads_along()[0] >= 32
         return 0 if local else 8 * len(op.operands) * size_in_bytes(source) // shape_of(source)[axis]
-    if isinstance(op, ConvertOp) and _placement(layout_of(op.source)) == _placement(layout_of(op.result)):
+    if isinstance(op, ConvertOp) and op.stays_in_threads:
         return 0
     moves = isinstance(op, ConvertOp | tile.PermuteOp | tile.ReshapeOp) and shape_of(op.results[0])
     return min(size_in_bytes(op.results[0]), 8192) if moves else 0
@@ -76,55 +59,35 @@ def _scratch_bytes(op: Operation) -> int:
 
 def plan_memory(kernel: tile.KernelOp, stages: int, capacity: int) -> MemoryPlan:
     """Start from the least that works, and add what helps most for as long as it fits."""
-    channels = [channel for channel in find(kernel, pipe.ChannelOp) if not channel.tensor_memory]
-    plan = MemoryPlan({channel: channel.held.value.data for channel in channels})
+    slots = {channel: channel.held.value.data for channel in find(kernel, pipe.ChannelOp) if not channel.tensor_memory}
+    scratch = _OVERHEAD + sum(max(map(_scratch_bytes, role.walk())) for role in pipe.roles_of(kernel))
+    plan = MemoryPlan(capacity - scratch, slots, pieces={})
     for store in find(kernel, tile.StoreBoxOp):
         most = shape_of(store.value)[1] * element_bytes(store.value) // SWIZZLE_BYTES
         pieces = max(most, 1) if store.descriptor.owner is kernel.body.block else 1  # each piece needs its own box
         plan.pieces[staging_of(store)] = min(pieces, plan.pieces.get(staging_of(store), pieces))
-    scratch = _OVERHEAD + sum(max(map(_scratch_bytes, role.walk())) for role in pipe.roles_of(kernel))
-    if plan.total() + scratch > capacity:
-        largest = max(plan.slots, key=lambda channel: size_in_bytes(channel.result))
+    if plan.total() > plan.capacity:
+        largest = max(slots, key=lambda channel: size_in_bytes(channel.result))
         message = f"the kernel needs {plan.total() + scratch} bytes of shared memory, and {capacity} are available"
         raise ResourceError(message, source_line(largest), f"shrink this tile of shape {shape_of(largest.result)}")
 
-    for table, key, value in _wishes(plan, stages):
-        previous, table[key] = table[key], value
-        if plan.total() + scratch > capacity:
-            table[key] = previous
+    loaded = [channel for channel in slots if channel.writer.kind.data == pipe.PRODUCER]
+    streamed = [channel for channel in loaded if len(_puts(channel)) > 1 or any(map(in_loop, _puts(channel)))]
+    per_program = [x for x in loaded if x not in streamed and any(map(is_program_loop, ancestors(_puts(x)[0])))]
+    plan.deepen(streamed, stages)
+    plan.deepen([channel for channel in slots if channel.parts > 1], min(stages, 2))
+    plan.deepen([x for x in slots if x.parts == 1 and x.writer.kind.data == pipe.CORRECTION], stages)
+    for _ in range(3):
+        plan.widen()
+    plan.deepen(per_program, stages)
+
+    small = [channel for channel in streamed if size_in_bytes(channel.result) <= _OVERHEAD]
+    large = [channel for channel in streamed if channel not in small]
+    for _ in range(stages):  # A small tile gains nothing from more slots than the large, and would cost registers.
+        plan.deepen(large, stages)
+        plan.deepen(small, min(stages, max((slots[channel] for channel in large), default=stages)))
     return plan
 
 
-def _wishes(plan: MemoryPlan, stages: int) -> Iterator[tuple[dict, object, int]]:
-    streamed, per_program, outgoing, exchanged = [], [], [], []
-    for channel in plan.slots:
-        puts = [user for user in users(channel.result) if isinstance(user, pipe.AnyPutOp)]
-        if channel.parts > 1:
-            exchanged.append(channel)
-        elif channel.writer.kind.data == pipe.CORRECTION:
-            outgoing.append(channel)
-        elif channel.writer.kind.data == pipe.PRODUCER:
-            if any(map(in_loop, puts)) or len(puts) > 1:
-                streamed.append(channel)
-            elif any(map(is_program_loop, ancestors(puts[0]))):
-                per_program.append(channel)
-
-    def deepen(channels: list[pipe.ChannelOp]) -> Iterator[tuple[dict, object, int]]:
-        yield from (
-            (plan.slots, channel, plan.slots[channel] + 1) for channel in channels if plan.slots[channel] < stages
-        )
-
-    yield from deepen(streamed)
-    yield from deepen([channel for channel in exchanged if plan.slots[channel] == 1])
-    yield from deepen(outgoing)
-    for _ in range(3):
-        yield from ((plan.pieces, staging, pieces // 2) for staging, pieces in list(plan.pieces.items()) if pieces > 1)
-    yield from deepen(per_program)
-    for _ in range(stages):  # a small tile gains nothing from more slots than the largest, and would cost registers
-        yield from deepen([channel for channel in streamed if not _is_small(channel)])
-        deepest = max((plan.slots[channel] for channel in streamed if not _is_small(channel)), default=stages)
-        yield from deepen([channel for channel in streamed if _is_small(channel) and plan.slots[channel] < deepest])
-
-
-def _is_small(channel: pipe.ChannelOp) -> bool:
-    return size_in_bytes(channel.result) <= _OVERHEAD
+def _puts(channel: pipe.ChannelOp) -> list[Operation]:
+    return [user for user in users(channel.result) if isinstance(user, pipe.AnyPutOp)]

@@ -1,108 +1,108 @@
 """What a channel becomes, for `attn-insert-barriers`: slots, with a full and an empty mbarrier for each."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
+from itertools import takewhile
 
 from xdsl.dialects.builtin import i32
 from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import cluster, hw, pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import defining_op, erase, replace, users
-from attncc.dialects.types import (
-    BarriersType,
-    BufferType,
-    SlotType,
-    ViewType,
-    element_bytes,
-    shape_of,
-    size_in_bytes,
-    tile_of,
-)
+from attncc.dialects.control import defining_op, erase, ops_after, ops_before, replace, users
+from attncc.dialects.types import BarriersType, SlotType, ViewType, element_bytes, shape_of, size_in_bytes, tile_of
+from attncc.passes.hardware.fences import guards_tensor_memory
 from attncc.passes.rewriting.cut_columns import switched
 
 
-def _is_freed_by_reply(channel: pipe.ChannelOp) -> bool:
-    """Whether a tile that comes back always tells the writer that the slot is free, as weights do for scores.
+def _needs_empty_barrier(channel: pipe.ChannelOp) -> bool:
+    """Whether the writer must be told that a slot is free. A reply can tell it that, as weights do for scores.
 
     It is enough to look at the consumer: unless a channel is `ahead`, the MMA role keeps to the same order.
     """
-    ops = [op for op in users(channel.result) if isinstance(op, pipe.PutOp | pipe.ReleaseOp)]
-    own = [op for op in ops if (role := pipe.role_around(op)) and pipe.is_consumer(role)]
 
-    def passes(other: pipe.ChannelOp) -> bool:
+    def keeps_order(other: pipe.ChannelOp) -> bool:
         return bool(other.tensor_memory) and not other.kept and not other.ahead and other.chain == channel.chain
 
-    def has_reply(op: pipe.PutOp | pipe.ReleaseOp) -> bool:
-        putting, other = isinstance(op, pipe.PutOp), op
-        while (other := other.prev_op if putting else other.next_op) is not None:
-            if any(channel.result in inner.operands for inner in other.walk()):
-                break
-            if isinstance(other, pipe.GetOp if putting else pipe.PutOp) and passes(pipe.declaration(other.channel)):
-                return True
+    def has_reply(op: Operation) -> bool:
+        """Whether a get comes before this put, or a put after this release, with no use of the channel between."""
+        cls, ops = (pipe.GetOp, ops_before(op)) if isinstance(op, pipe.PutOp) else (pipe.PutOp, ops_after(op))
+        near = takewhile(lambda other: all(channel.result not in inner.operands for inner in other.walk()), ops)
+        return any(isinstance(other, cls) and keeps_order(pipe.declaration(other.channel)) for other in near)
+
+    ops = [op for op in users(channel.result) if isinstance(op, pipe.PutOp | pipe.ReleaseOp)]
+    own = [op for op in ops if (role := pipe.role_around(op)) and pipe.is_consumer(role)]
+    return not (keeps_order(channel) and own and all(map(has_reply, own)))
+
+
+def runs_on_leader_only(role: pipe.RoleOp | None) -> bool:
+    """Whether it is the MMA role of a cluster."""
+    if role is None or role.kind.data != pipe.MMA:
         return False
-
-    return passes(channel) and bool(own) and all(map(has_reply, own))
-
-
-def is_leaders(role: pipe.RoleOp | None) -> bool:
-    """Whether only the leader of a cluster runs the role."""
-    kernel = role and role.parent_op()
-    return (
-        isinstance(kernel, tile.KernelOp)
-        and kernel.cluster is not None
-        and role is not None
-        and role.kind.data == pipe.MMA
-    )
+    return isinstance(kernel := role.parent_op(), tile.KernelOp) and kernel.cluster is not None
 
 
 def _write(b: Builder, cls: type[Operation], slot: SSAValue, value: SSAValue) -> None:
-    """A choice between whole tiles costs less as a branch than element by element."""
+    """Write a value with an op of this class. A choice between whole tiles becomes a branch, which costs less."""
     if not (choice := switched(value)):
         b.create(cls, slot, value)
         return
+    condition, chosen, constant = choice
     b.if_(
-        choice[0],
-        lambda b: b.create(cls, slot, choice[1]).results,
-        lambda b: b.create(cls, slot, b.value(tile.BroadcastOp, value.type, choice[2])).results,
+        condition,
+        lambda b: b.create(cls, slot, chosen).results,
+        lambda b: b.create(cls, slot, b.value(tile.BroadcastOp, value.type, constant)).results,
     )
 
 
 class Ring:
     """Slots in shared memory."""
 
-    def __init__(self, channel: pipe.ChannelOp, slots: int):
+    def __init__(self, channel: pipe.ChannelOp, storage: SSAValue, slots: int):
         self.name = (channel.result.name_hint or "tile").removesuffix("_channel")
-        self.channel, self.slots, self.tile = channel, slots, tile_of(channel.result)
+        self.channel, self.storage, self.slots = channel, storage, slots
         self.filled_by = next(type(op) for op in users(channel.result) if isinstance(op, pipe.AnyPutOp))
         b = Builder.before(channel)
 
-        def barriers(suffix: str, arrivals: int, waits: type[Operation]) -> SSAValue:
-            leader = any(map(is_leaders, channel.roles_with(waits)))
+        def barriers(suffix: str, arrivals: int, waiter: type[Operation]) -> SSAValue:
+            leader = any(map(runs_on_leader_only, channel.roles_with(waiter)))
             arrivals *= cluster.CTAS if leader else 1
             options = {"slots": slots, "arrivals": arrivals, "tensor_memory": channel.tensor_memory, "leader": leader}
             return named(b.value(hw.BarriersOp, BarriersType(), **options), f"{self.name}_{suffix}")
 
-        self.storage = self._allocate(b)
         by_threads = self.filled_by is pipe.PutGatherOp
         self.full = barriers("full", 32 * channel.writer.warps.value.data if by_threads else channel.parts, pipe.GetOp)
-        self.empty = (
-            None if _is_freed_by_reply(channel) else barriers("empty", channel.readers.value.data, pipe.AnyPutOp)
-        )
+        readers = channel.readers.value.data
+        self.empty = barriers("empty", readers, pipe.AnyPutOp) if _needs_empty_barrier(channel) else None
 
-    def _allocate(self, b: Builder) -> SSAValue:
-        buffer = b.value(hw.BufferOp, BufferType(self.tile), slots=self.slots, column_major=self.channel.column_major)
-        return named(buffer, f"{self.name}_ring")
-
-    def position(self, b: Builder, count: SSAValue) -> tuple[SSAValue, SSAValue]:
+    def _position(self, b: Builder, count: SSAValue) -> tuple[SSAValue, SSAValue]:
         """The slot of the `count`-th tile, and the parity of its lap."""
         index = named(b.map("remu", count, self.slots), f"{self.name}_index")
         return index, b.map("and", b.map("divu", count, self.slots), 1)
 
+    def put(self, b: Builder, op: pipe.AnyPutOp, count: SSAValue) -> None:
+        index, lap = self._position(b, count)
+        if self.empty is not None:
+            b.create(hw.WaitOp, self.empty, index, b.map("xor", lap, 1))
+        self._fill(b, op, index)
+
+    def get(self, b: Builder, count: SSAValue, readers: Collection[type[Operation]]) -> SSAValue:
+        index, lap = self._position(b, count)
+        b.create(hw.WaitOp, self.full, index, lap)
+        if self.filled_by is pipe.PutGatherOp and (hw.MmaOp in readers or pipe.MultiplyOp in readers):
+            b.create(hw.FenceOp)  # The writer cannot fence, since it does not wait for its copies.
+        return index
+
+    def release(self, b: Builder, index: SSAValue, readers: Collection[type[Operation]]) -> None:
+        if self.filled_by is pipe.PutBoxOp and pipe.ReadOp in readers:
+            b.create(hw.FenceOp)
+        if self.empty is not None:
+            b.create(tmem.CommitOp if pipe.MultiplyOp in readers else hw.ArriveOp, self.empty, index)
+
     def slot(self, b: Builder, index: SSAValue) -> SSAValue:
-        return named(b.value(hw.SlotOp, SlotType(self.tile), self.storage, index), self.name)
+        return named(b.value(hw.SlotOp, SlotType(tile_of(self.storage)), self.storage, index), self.name)
 
     def _is_best_addressed_at(self, op: Operation, index: SSAValue) -> bool:
-        """A matmul has a descriptor for each piece of a slot. Hoisted out of a loop, they would take many registers."""
+        """Whether to work out a slot's address at its use. A matmul's descriptors, if hoisted, take many registers."""
         if isinstance(op, pipe.MultiplyOp):
             return pipe.declaration(op.target).chain is not None and not self.channel.tensor_memory
         return isinstance(op, hw.MmaOp) and isinstance(index.owner, Operation) and index.owner.parent is not op.parent
@@ -119,38 +119,32 @@ class Ring:
             b.create(hw.CopyOutWaitOp)
             erase(op)
 
-    def fill(self, b: Builder, op: pipe.AnyPutOp, index: SSAValue) -> None:
+    def _fill(self, b: Builder, op: pipe.AnyPutOp, index: SSAValue) -> None:
         slot = self.slot(b, index)
-        if isinstance(op, pipe.PutBoxOp):
-            b.create(hw.ArriveOp, self.full, index, bytes=size_in_bytes(slot))
-            b.create(hw.CopyInOp, self.full, index, slot, *op.operands[1:])
-        elif isinstance(op, pipe.PutGatherOp):
-            b.create(hw.GatherInOp, self.full, index, slot, op.pointers, op.mask, axis=op.axis, run=op.run)
-        elif isinstance(swap := op.operands[1].owner, cluster.SwapOp):
-            _write(b, cluster.ScatterOp, slot, swap.source)
-            b.create(cluster.FenceOp)
-            b.create(hw.ArriveOp, self.full, index)
-        else:
-            b.create(hw.WriteOp, slot, op.operands[1], types=(), blocks=(), **op.properties)
-            if len(shape_of(slot)) == 2:  # only a matrix can go to the tensor cores or the copy engine
-                b.create(hw.FenceOp)
-            b.create(hw.ArriveOp, self.full, index)
+        match op:
+            case pipe.PutBoxOp():
+                b.create(hw.ArriveOp, self.full, index, bytes=size_in_bytes(slot))
+                b.create(hw.CopyInOp, self.full, index, slot, op.descriptor, *op.coordinates)
+            case pipe.PutGatherOp():
+                b.create(hw.GatherInOp, self.full, index, slot, op.pointers, op.mask, axis=op.axis, run=op.run)
+            case pipe.PutOp() if isinstance(swap := op.value.owner, cluster.SwapOp):
+                _write(b, cluster.ScatterOp, slot, swap.source)
+                b.create(cluster.FenceOp)
+                b.create(hw.ArriveOp, self.full, index)
+            case pipe.PutOp():
+                b.create(hw.WriteOp, slot, op.value, part=op.part)
+                if len(shape_of(slot)) == 2:  # Only a matrix can go to the tensor cores or the copy engine.
+                    b.create(hw.FenceOp)
+                b.create(hw.ArriveOp, self.full, index)
 
 
 class Columns(Ring):
     """One slot in tensor memory."""
 
-    def __init__(self, channel: pipe.ChannelOp, memory: SSAValue):
-        self.memory = memory
-        super().__init__(channel, 1)
-
-    def _allocate(self, b: Builder) -> SSAValue:
-        return self.memory
-
     def view(self, b: Builder, like: SSAValue, column: int = 0) -> SSAValue:
         assert self.channel.column is not None
         start = self.channel.column.value.data + column * element_bytes(like) // 4
-        return named(b.value(tmem.ViewOp, ViewType(tile_of(like)), self.memory, column=start), f"{self.name}_columns")
+        return named(b.value(tmem.ViewOp, ViewType(tile_of(like)), self.storage, column=start), f"{self.name}_columns")
 
     def slot(self, b: Builder, index: SSAValue) -> SSAValue:
         return self.view(b, self.channel.result)
@@ -166,32 +160,32 @@ class Columns(Ring):
         else:
             super().use(op, position)
 
-    def fill(self, b: Builder, op: pipe.AnyPutOp, index: SSAValue) -> None:
+    def _fill(self, b: Builder, op: pipe.AnyPutOp, index: SSAValue) -> None:
         if isinstance(op, pipe.PutOp):
             self._store(b, op.value)
             b.create(hw.ArriveOp, self.full, index)
 
     def _store(self, b: Builder, value: SSAValue) -> None:
-        """A concatenation is stored by piece, each as early as can be, to free its registers."""
-        choice = switched(value)
-        concat = (choice[1] if choice else value).owner
-        if not isinstance(concat, tile.ConcatOp):
+        """Store a tile. A concatenation goes by piece, each as early as can be, to free its registers."""
+        condition, chosen, constant = switched(value) or (None, value, None)
+        if not isinstance(chosen.owner, tile.ConcatOp):
             return _write(b, tmem.StoreOp, self.view(b, value), value)
-        for index, piece in enumerate(concat.pieces):
-            column, anchor = index * shape_of(piece)[1], b.anchor
-            columns = tmem.span_of(self.view(b, piece, column))
-            while anchor and (op := anchor.prev_op) and not _holds_back(op, [piece, *choice[::2]], columns):
-                anchor = op
-            early = Builder(b.block, anchor, b.location)
-            own = early.value(tile.MapOp, piece.type, choice[0], piece, choice[2], kind="select") if choice else piece
-            _write(early, tmem.StoreOp, self.view(early, piece, column), own)
+        for index, piece in enumerate(chosen.owner.pieces):
+            column = index * shape_of(piece)[1]
+            early = _earliest_store(self.view(b, piece, column), [piece, condition, constant])
+            if condition and constant:
+                piece = early.value(tile.MapOp, piece.type, condition, piece, constant, kind="select")
+            _write(early, tmem.StoreOp, self.view(early, piece, column), piece)
 
 
-def _holds_back(op: Operation, operands: Sequence[SSAValue], columns: range) -> bool:
-    """Whether a store to these columns must stay after the op."""
-    for inner in op.walk():
-        if isinstance(inner, tmem.LoadOp | tmem.StoreOp) and tmem.meet(tmem.span_of(inner.view), columns):
-            return True
-        if isinstance(inner, hw.WaitOp) and "tensor_memory" in defining_op(inner.barriers).properties:
-            return True
-    return any(value.owner is op for value in operands)
+def _earliest_store(view: SSAValue, needed: Collection[SSAValue | None]) -> Builder:
+    """Where a store to the view can move up to: after what it needs, any access to its columns, and any wait."""
+
+    def holds_back(op: Operation) -> bool:
+        meets = isinstance(op, tmem.LoadOp | tmem.StoreOp) and tmem.meet(tmem.span_of(op.view), tmem.span_of(view))
+        return meets or guards_tensor_memory(op, hw.WaitOp) or any(result in needed for result in op.results)
+
+    b = Builder.before(defining_op(view))
+    for op in takewhile(lambda op: not any(map(holds_back, op.walk())), ops_before(defining_op(view))):
+        b.anchor = op
+    return b

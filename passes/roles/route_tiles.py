@@ -13,13 +13,13 @@ from attncc.dialects.control import ancestors, defined_in, defining_op, erase, f
 from attncc.dialects.syntax import source_line
 from attncc.dialects.types import ChannelType, SlotType, Typed, is_tile, shape_of, size_in_bytes, tile_of
 from attncc.errors import UnsupportedError
+from attncc.passes.analysis.contiguity import contiguous_run
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.memory import (
     Load,
     Write,
     adds,
     arguments_behind,
-    contiguous_run,
     in_loop,
     may_overlap,
     may_see_write,

@@ -170,7 +170,7 @@ class _Splitter(OnDemand[Axis]):
             if index == 2 or own == wanted:
                 self.demand_operand(copy, index, wanted)
                 continue
-            if "interleaved" in dot.properties and index == 0:
+            if "thread_order" in dot.properties and index == 0:
                 raise DeclinedError(dot, "an FP8 operand cannot be handed between consumers")
             if not self._can_slice(operand, own) or not self._can_slice(operand, wanted):
                 raise DeclinedError(dot, "the parts of an operand are too narrow to be handed between consumers")

@@ -36,10 +36,10 @@ def _split_gain(b: Builder, scores: SSAValue) -> tuple[SSAValue, SSAValue]:
     if (product := operands(scores, "mul")) and not is_tile(product[1]):
         raw, gain = _split_gain(b, product[0])
         return raw, b.mul(gain, product[1])
-    if choice := operands(scores, "select"):
-        mask, kept, fill = choice
+    if (choice := operands(scores, "select")) and number(choice[-1]) == -math.inf:
+        mask, kept, _ = choice
         raw, gain = _split_gain(b, kept)
-        if number(fill) == -math.inf and raw is not kept:
+        if raw is not kept:
             gain = b.select(b.map("lt", b.map("abs", gain), _TINY), _TINY, gain)
             fill = b.select(b.map("lt", gain, 0.0), math.inf, -math.inf)
             return b.like(defining_op(scores), [mask, raw, fill]).results[0], gain

@@ -21,9 +21,9 @@ tile.kernel vectors() {
 
 // CHECK-LABEL: tile.kernel bytes() {
 // CHECK-NEXT: ^bb0(%v: tensor<32x16xf8E4M3FN>):
-// CHECK-NEXT: %repacked = layout.repack(%v) <axis = 0, interleaved> : tensor<16x32xf8E4M3FN>
+// CHECK-NEXT: %repacked = layout.repack(%v) <axis = 0, thread_order> : tensor<16x32xf8E4M3FN>
 // CHECK-NEXT: }
 tile.kernel bytes() {
 ^bb0(%v: tensor<32x16xf8E4M3FN>):
-  %repacked = layout.repack(%v) <axis = 0, interleaved> : tensor<16x32xf8E4M3FN>
+  %repacked = layout.repack(%v) <axis = 0, thread_order> : tensor<16x32xf8E4M3FN>
 }

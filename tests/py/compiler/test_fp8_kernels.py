@@ -17,7 +17,7 @@ from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings
 from attncc.target import SM90
 
-FORMS = ["rows", "transposed", "laid out", "weights interleaved"]
+FORMS = ["rows", "transposed", "laid out", "weights reordered"]
 
 
 @attncc.jit(strict=True)
@@ -33,7 +33,7 @@ def kernel(Q, K, V, O, scale, length, D: tl.constexpr, FORM: tl.constexpr, FACTO
         v = V.load([start, 0]) if FORM == "rows" else V.load([0, start]).T
         if FORM == "laid out":
             v = v.reshape(8, 4, 2, 2, v.shape[1]).permute(0, 2, 1, 3, 4).reshape(v.shape)
-        if FORM == "weights interleaved":
+        if FORM == "weights reordered":
             p = p.reshape(128, 8, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(128, 128)
         acc = tl.dot((p * FACTOR).to(v.dtype), v, acc * alpha[:, None])
     O.store([0, 0], (acc / (l * FACTOR)[:, None]).to(O.dtype))

@@ -4,7 +4,7 @@
 // The kernel undoes the order in which V is stored.
 // CHECK-LABEL: tile.kernel undone
 // CHECK-NOT:  tile.permute
-// CHECK:      tile.dot(%p, %stored, %acc) <interleaved, transpose_b>
+// CHECK:      tile.dot(%p, %stored, %acc) <thread_order, transpose_b>
 // REMARK: the right operand is stored in the order in which threads hold the left one
 !s = tensor<64x32xf32>
 tile.kernel undone() {
@@ -22,7 +22,7 @@ tile.kernel undone() {
 // CHECK-LABEL: tile.kernel applied
 // CHECK-NOT:  tile.permute
 // CHECK:      %[[P:.*]] = tile.map cast(%p)
-// CHECK-NEXT: tile.dot(%[[P]], %stored, %acc) <interleaved, transpose_b>
+// CHECK-NEXT: tile.dot(%[[P]], %stored, %acc) <thread_order, transpose_b>
 !s = tensor<64x32xf32>
 tile.kernel applied() {
 ^bb0(%p: tensor<64x64xf32>, %stored: tensor<32x64xf8E4M3FN>, %acc: !s, %out: !tile.descriptor<!s>, %i: i32):
