@@ -13,7 +13,7 @@ class Schedule:
     softmax: Rescale = "optimistic"
     """When the running maximum is brought up to date."""
     consumers: int = 2
-    """Warpgroups over which the rows of a tile are split."""
+    """Warpgroups that share the matmuls, by rows or by columns. On sm100 there are at most two."""
     stages: int = 4
     """Slots in the ring buffer of a tile that a loop loads."""
     interleave: bool = True
@@ -32,7 +32,7 @@ class Schedule:
     """CTAs that issue their matmuls as one. Two suit a backward pass on sm100, and have not run on hardware."""
 
     def __post_init__(self) -> None:
-        allowed = {"softmax": ("eager", "lazy", "optimistic"), "consumers": (1, 2), "stages": tuple(range(1, 9))}
+        allowed = {"softmax": ("eager", "lazy", "optimistic"), "consumers": (1, 2, 3, 4), "stages": tuple(range(1, 9))}
         allowed |= {"polynomial": (None, *range(9)), "ctas": (1, 2)}
         for field in fields(self):
             value, choices = getattr(self, field.name), allowed.get(field.name, (False, True))

@@ -13,8 +13,6 @@ class Target:
     """Of one SM's tensor cores, on 16-bit operands."""
     tensor_columns: int = 0
     """Of tensor memory. Where there is any, accumulators live there, and one warp issues every matmul."""
-    packed_floats: bool = False
-    """Whether one instruction can add or multiply two pairs of floats."""
     polynomial: int = 0
     """The default of `Schedule.polynomial`."""
     shared_bytes: int = 227 * 1024
@@ -28,7 +26,7 @@ class Target:
 
 
 SM90 = Target("sm90", capability=90, flop_per_cycle=4096)
-SM100 = Target("sm100", capability=100, flop_per_cycle=8192, tensor_columns=512, packed_floats=True, polynomial=2)
+SM100 = Target("sm100", capability=100, flop_per_cycle=8192, tensor_columns=512, polynomial=2)
 
 TARGETS = {target.name: target for target in (SM90, SM100)}
 BY_CAPABILITY = {target.capability: target for target in TARGETS.values()}

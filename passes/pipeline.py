@@ -1,6 +1,4 @@
-"""The passes, in order."""
-
-from collections.abc import Sequence
+"""The passes of each chip, in order."""
 
 from attncc.abi import Source
 from attncc.passes.base import KernelPass
@@ -25,8 +23,9 @@ from attncc.passes.masks.drop_full_masks import DropFullMasksPass
 from attncc.passes.masks.reverse_keys import ReverseKeysPass
 from attncc.passes.masks.skip_empty_tiles import SkipEmptyTilesPass
 from attncc.passes.pipelining.chain_matmuls import ChainMatmulsPass
+from attncc.passes.pipelining.expand_pipeline import ExpandPipelinePass
 from attncc.passes.pipelining.interleave_matmuls import InterleaveMatmulsPass
-from attncc.passes.pipelining.order_matmuls import OrderMatmulsPass
+from attncc.passes.pipelining.plan_pipeline import PlanPipelinePass
 from attncc.passes.roles.assign_roles import AssignRolesPass
 from attncc.passes.roles.stream_columns import StreamColumnsPass
 from attncc.passes.softmax.emulate_exp2 import EmulateExp2Pass
@@ -40,47 +39,83 @@ from attncc.target import TARGETS, Target
 def pipeline(
     schedule: Schedule,
     target: Target,
-    overlapping: Sequence[int] = (),
+    overlapping: tuple[int, ...] = (),
     reserve: int = 0,
     allow_spills: bool = False,
     clusters: bool = True,
-    unbounded: Sequence[Source] = (),
+    unbounded: tuple[Source, ...] = (),
 ) -> list[KernelPass]:
-    shared, arch, on_tensor_memory = tuple(overlapping), target.name, target.tensor_columns > 0
+    """The chip's passes, less those that the schedule switches off."""
+    arch = target.name
     polynomial = target.polynomial if schedule.polynomial is None else schedule.polynomial
-    passes = [
+    sm90 = [
         CleanUpPass(),
-        BoundIndicesPass(tuple(unbounded)),
+        BoundIndicesPass(unbounded),
         HoistDescriptorsPass(),
-        schedule.persistent and not on_tensor_memory and PersistProgramsPass(),
+        PersistProgramsPass(),
         CountLoopsPass(),
         FindInterleavingPass(),
         FindSoftmaxPass(),
         JoinLoopsPass(),
-        schedule.mask_ranges and SkipEmptyTilesPass(),
-        schedule.diagonal_first and ReverseKeysPass(),
+        SkipEmptyTilesPass(),
+        ReverseKeysPass(),
         PrefetchScalesPass(),
         FoldRowSumsPass(),
         LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
-        schedule.mask_ranges and DropFullMasksPass(),
-        schedule.ctas > 1 and on_tensor_memory and ClusterProgramsPass(shared, clusters),
-        on_tensor_memory and ChainMatmulsPass(shared),
+        DropFullMasksPass(),
         RepackOperandsPass(arch),
-        on_tensor_memory and schedule.consumers > 1 and PairProgramsPass(shared),
-        on_tensor_memory and schedule.persistent and PersistProgramsPass(),
-        AssignRolesPass(schedule.consumers, shared, arch),
-        not on_tensor_memory and PromoteSumsPass(),
-        not on_tensor_memory and InterleaveMatmulsPass(schedule.interleave, schedule.ping_pong, shared),
-        on_tensor_memory and StreamColumnsPass(shared),
-        on_tensor_memory and schedule.interleave and OrderMatmulsPass(arch),
-        on_tensor_memory and AllocateTensorMemoryPass(arch),
+        AssignRolesPass(schedule.consumers, overlapping, arch),
+        PromoteSumsPass(),
+        PlanPipelinePass(overlapping, arch),
+        ExpandPipelinePass(),
+        InterleaveMatmulsPass(schedule.ping_pong),
         EmulateExp2Pass(polynomial),
-        target.packed_floats and PackFloatsPass(),
         AssignLayoutsPass(arch),
         InsertBarriersPass(schedule.stages, reserve, arch),
         AllocateRegistersPass(allow_spills, arch),
     ]
-    return [step for step in passes if step]
+    sm100 = [
+        CleanUpPass(),
+        BoundIndicesPass(unbounded),
+        HoistDescriptorsPass(),
+        CountLoopsPass(),
+        FindInterleavingPass(),
+        FindSoftmaxPass(),
+        JoinLoopsPass(),
+        SkipEmptyTilesPass(),
+        ReverseKeysPass(),
+        PrefetchScalesPass(),
+        FoldRowSumsPass(),
+        LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
+        DropFullMasksPass(),
+        ClusterProgramsPass(overlapping, clusters),
+        ChainMatmulsPass(overlapping),
+        RepackOperandsPass(arch),
+        PairProgramsPass(overlapping),
+        PersistProgramsPass(),
+        AssignRolesPass(schedule.consumers, overlapping, arch),
+        StreamColumnsPass(overlapping),
+        PlanPipelinePass(overlapping, arch),
+        ExpandPipelinePass(),
+        InterleaveMatmulsPass(),
+        AllocateTensorMemoryPass(),
+        EmulateExp2Pass(polynomial),
+        PackFloatsPass(),
+        AssignLayoutsPass(arch),
+        InsertBarriersPass(schedule.stages, reserve, arch),
+        AllocateRegistersPass(allow_spills, arch),
+    ]
+    switches = {
+        PersistProgramsPass: schedule.persistent,
+        SkipEmptyTilesPass: schedule.mask_ranges,
+        DropFullMasksPass: schedule.mask_ranges,
+        ReverseKeysPass: schedule.diagonal_first,
+        ClusterProgramsPass: schedule.ctas > 1,
+        PairProgramsPass: schedule.consumers > 1,
+        PlanPipelinePass: schedule.interleave,
+        ExpandPipelinePass: schedule.interleave,
+    }
+    return [step for step in {"sm90": sm90, "sm100": sm100}[arch] if switches.get(type(step), True)]
 
 
 PASSES = {step.name: type(step) for target in TARGETS.values() for step in pipeline(Schedule(ctas=2), target)}

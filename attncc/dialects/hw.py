@@ -213,12 +213,12 @@ class SplitBlockOp(Op):
 
 
 class TurnOp(Op):
-    """Two consumers take turns, each on its own named barrier."""
+    """The consumers take turns, each on its own named barrier."""
 
     consumer = prop_def(IntegerAttr)
 
     def verify_(self) -> None:
-        require(self.consumer.value.data in (0, 1), f"turns are for consumers 0 and 1, not {self.consumer.value.data}")
+        require((number := self.consumer.value.data) in range(4), f"turns are for consumers 0 to 3, not {number}")
 
 
 @irdl_op_definition

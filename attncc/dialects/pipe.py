@@ -16,7 +16,7 @@ from xdsl.traits import HasParent, MemoryReadEffect, NoTerminator, Pure
 
 from attncc.dialects.control import variable_of
 from attncc.dialects.syntax import Op, require
-from attncc.dialects.tile import KernelOp, has_part, verify_box
+from attncc.dialects.tile import KernelOp, PlannedOp, has_part, verify_box
 from attncc.dialects.types import ChannelType, DescriptorType, SlotType, element_of, pointee_of, shape_of, size_in_bytes
 
 CONSUMER, PRODUCER = "consumer", "producer"
@@ -105,9 +105,6 @@ class ChannelOp(Op):
     result = result_def(ChannelType)
     traits = traits_def(HasParent(KernelOp))
 
-    def set_flag(self, name: str) -> None:
-        self.properties[name] = UnitAttr()
-
     def roles_with(self, cls: type[Operation]) -> set[RoleOp | None]:
         return {role_around(use.operation) for use in self.result.uses if isinstance(use.operation, cls)}
 
@@ -118,6 +115,10 @@ class ChannelOp(Op):
     @property
     def writer(self) -> RoleOp:
         return self.writers[0]
+
+    @property
+    def is_read_by_consumer(self) -> bool:
+        return any(role and is_consumer(role) for role in self.roles_with(GetOp))
 
     @property
     def parts(self) -> int:
@@ -235,7 +236,7 @@ class IssueOp(Op):
 
 
 @irdl_op_definition
-class MultiplyOp(IssueOp):
+class MultiplyOp(IssueOp, PlannedOp):
     """Multiply into the slot that has been acquired. This role's releases take effect once its matmuls finish."""
 
     name = "pipe.multiply"

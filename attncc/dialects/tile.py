@@ -456,8 +456,23 @@ class MatmulOp(Op):
         require(fits and has_part((*a[:-1], b[-1]), result, self.part), f"cannot multiply {a} by {b} into {result}")
 
 
+class PlannedOp(Op):
+    """A matmul, with its place in the plan of its loop while the pipelining passes run.
+
+    A step issues its matmuls by `batch`, from 0. One that is `late` is issued among those of the next step, and one
+    that `overhangs` is waited for only once those have been issued.
+    """
+
+    batch = opt_prop_def(IntegerAttr)
+    late = opt_prop_def(UnitAttr)
+    overhangs = opt_prop_def(UnitAttr)
+
+    def forget_plan(self) -> None:
+        self.set_flags(batch=False, late=False, overhangs=False)
+
+
 @irdl_op_definition
-class DotOp(MatmulOp):
+class DotOp(MatmulOp, PlannedOp):
     """`chain` is the number of the chain to which `attn-chain-matmuls` has given it."""
 
     name = "tile.dot"

@@ -21,6 +21,9 @@ from attncc.triton_versions import BARRIER, BOX_ADD, BOX_LOAD, BOX_STORE, GATHER
 _LAST_BARRIER = 15
 """Triton numbers its own named barriers upward from 0."""
 
+_TURN_BARRIERS = (14, 15, 12, 13)
+"""For each consumer. Votes take the last ones too, but only on a chip whose consumers take no turns."""
+
 _ATOMICS = {"exchange": "xchg", "minu": "min", "maxu": "max"}
 
 
@@ -359,7 +362,7 @@ def _hardware(f: Function, op: Operation) -> str | None:
             return "split_block()"
         case hw.TurnOp():
             instruction = "bar.sync" if isinstance(op, hw.AwaitTurnOp) else "bar.arrive"
-            return f'ptx("{instruction} {_LAST_BARRIER - 1 + op.consumer.value.data}, 256;")'
+            return f'ptx("{instruction} {_TURN_BARRIERS[op.consumer.value.data]}, 256;")'
     return None
 
 

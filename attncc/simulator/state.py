@@ -1,6 +1,6 @@
 """What a CTA and each of its roles have, while they run."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -50,8 +50,8 @@ class Cta:
     """What each role has been brought by the same role of the other CTA."""
     pending: list[Callable[[], None]] = field(default_factory=list)
     """Copies into shared memory, and commits, that have yet to land. A cluster has one list."""
-    turns_given: list[int] = field(default_factory=lambda: [0, 0])
-    turns_taken: list[int] = field(default_factory=lambda: [0, 0])
+    turns_given: Counter[int] = field(default_factory=Counter)
+    turns_taken: Counter[int] = field(default_factory=Counter)
 
 
 @dataclass(eq=False)

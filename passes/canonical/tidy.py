@@ -10,7 +10,7 @@ from attncc.dialects.builder import Builder
 from attncc.dialects.changes import Changes
 from attncc.dialects.control import Control, defined_in, erase, replace, variables_of
 from attncc.dialects.internals import operands_of, walk
-from attncc.dialects.pipe import RoleOp, roles_of
+from attncc.dialects.pipe import ChannelOp, RoleOp, roles_of
 from attncc.dialects.types import is_tile, layout_of, shape_of
 from attncc.passes.analysis.linear import Prover
 from attncc.passes.analysis.match import number
@@ -27,6 +27,9 @@ def tidy(kernel: tile.KernelOp) -> None:
     while untidy:
         remove_dead_code(kernel)
         untidy = [root for root in untidy if _Sweep(changes).run(root.body.block, {})]
+    for op in list(kernel.body.ops):
+        if isinstance(op, ChannelOp) and op.result.first_use is None:  # its loop has turned out to be empty
+            erase(op)
     kernel.drop_unused_parameters()
 
 

@@ -1,4 +1,3 @@
-import math
 from dataclasses import dataclass
 
 from xdsl.ir import Operation
@@ -8,14 +7,13 @@ from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import find, users
 from attncc.dialects.syntax import to_attribute
 from attncc.dialects.types import element_of, is_fp8, shape_of, tensor
-from attncc.passes.analysis.dependences import Dependencies
+from attncc.passes.analysis import pressure
+from attncc.passes.analysis.dependences import Dependences
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.slices import is_pure
 from attncc.passes.base import KernelPass
-from attncc.passes.rewriting.cut_columns import piece_of
-
-_MOST_REGISTERS = 64
-"""That a thread can spare for a product, beside a sum that takes up to twice as many."""
+from attncc.passes.rewriting.cutting import Piece
+from attncc.target import SM90
 
 
 @dataclass(frozen=True)
@@ -32,12 +30,16 @@ class PromoteSumsPass(KernelPass):
     name = "attn-promote-sums"
 
     def run(self, kernel: tile.KernelOp) -> None:
-        for role in self.roles(kernel):
+        roles = self.roles(kernel)
+        room = pressure.room_for_tiles(SM90, pressure.consumer_warps(kernel))
+        for role in roles:
             for dot in (dot for dot in find(role, tile.DotOp) if is_fp8(dot.a)):
-                registers = math.prod(shape_of(dot.result)) // (32 * role.warps.value.data)
-                can_halve = registers == 2 * _MOST_REGISTERS and dot.part is None and shape_of(dot.result)[1] >= 16
+                registers = pressure.registers_for([dot.result], role.warps.value.data)
+                is_tight = 3 * registers > room  # for the sum, the product, and the scores
+                has_halves = dot.part is None and shape_of(dot.result)[1] >= 16
+                can_halve = is_tight and has_halves and 1.5 * registers <= pressure.MOST
                 if number(dot.accumulator) != 0:
-                    if registers > _MOST_REGISTERS and not can_halve:
+                    if 2 * registers > pressure.MOST and not can_halve:
                         self.remark(dot, "there is no room for a second accumulator, so this sum keeps 13 bits", False)
                         continue
                     _promote(dot)
@@ -71,7 +73,7 @@ def _way_into_sum(dot: tile.DotOp) -> list[Operation]:
 def _halve(dot: tile.DotOp, ops: list[Operation]) -> None:
     total, (rows, columns) = ops[-1].results[0], shape_of(dot.result)
     b, half = Builder.before(ops[-1]), tensor(element_of(total), (rows, columns // 2))
-    graph = Dependencies(b.block)
+    graph = Dependences(b.block)
     waiting = graph.after([dot, *(op for op in graph.ops[graph.ops.index(ops[-1]) :] if not is_pure(op))])
     for op in graph.ops[graph.ops.index(ops[-1]) :]:
         if op not in waiting:  # what is finished first frees its registers
@@ -82,7 +84,7 @@ def _halve(dot: tile.DotOp, ops: list[Operation]) -> None:
     for index, made in enumerate(pieces):
         part = b.like(dot, [dot.a, dot.b, b.constant(0, half)], [half])
         part.properties["part"] = to_attribute(index)
-        added = piece_of(b, total, index, columns // 2, ops, made | {dot.result: part.result})
+        added = Piece(index, columns // 2, ops.__contains__, made | {dot.result: part.result}).of(b, total)
         sums.append(b.value(hw.PinOp, half, added))  # or LLVM would add both at the end
     for release in [op for slot in (dot.a, dot.b) for op in users(slot) if isinstance(op, pipe.ReleaseOp)]:
         if release.parent is b.block and release.is_before_in_block(ops[-1]):

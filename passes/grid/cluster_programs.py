@@ -13,15 +13,16 @@ from attncc.dialects.control import (
     defining_op,
     find,
     inputs_of,
-    retype,
     steering,
     users,
     variables_of,
 )
+from attncc.dialects.internals import retype
 from attncc.dialects.syntax import to_attribute
 from attncc.dialects.tmem import LANES
 from attncc.dialects.types import element_bytes, element_of, is_tile, shape_of, tensor
 from attncc.passes.analysis.accumulators import accumulators
+from attncc.passes.analysis.axes import COLUMNS, ROWS, UNCUTTABLE_BOX, box_dimension
 from attncc.passes.analysis.linear import linear
 from attncc.passes.analysis.match import kind_of, number
 from attncc.passes.analysis.memory import Load, Write, adds, in_loop, may_overlap, synchronises
@@ -31,6 +32,7 @@ from attncc.passes.analysis.uniformity import varying
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.grid.align_programs import align, best_axis, check_lockstep, program_ids
 from attncc.passes.grid.lockstep import common_steps
+from attncc.passes.rewriting.cutting import move_box
 
 _NARROWEST = 32
 """The fewest columns of a matmul that two CTAs can share."""
@@ -81,17 +83,11 @@ def _check_effects(kernel: tile.KernelOp, overlapping: Collection[int]) -> None:
             raise DeclinedError(
                 additions[0], "other accesses must keep their order with this, so two CTAs cannot share it"
             )
+        may_be_cut = isinstance(op, tile.LoadBoxOp | tile.StoreBoxOp) and tile.box_as_matrix(op.descriptor)[ROWS] > 1
+        if may_be_cut and box_dimension(op, ROWS) is None:
+            raise DeclinedError(op, UNCUTTABLE_BOX)
         if isinstance(op, tile.AtomicOp) and op.result.first_use:
             raise DeclinedError(op, "two CTAs cannot take the results of atomics in lockstep")
-
-
-def _matrix_axis(load: tile.LoadBoxOp | tile.StoreBoxOp, axis: int) -> int:
-    """The dimension of a box along which that axis of its matrix lies."""
-    box = shape_of(load.descriptor)
-    dimensions = [len(box) - 1] if axis else [index for index, size in enumerate(box[:-1]) if size > 1]
-    if len(dimensions) != 1 or not isinstance(load.descriptor, BlockArgument):
-        raise DeclinedError(load, "the rows of this box do not lie along one dimension of one descriptor")
-    return dimensions[0]
 
 
 class _Cluster:
@@ -201,15 +197,6 @@ class _Cluster:
         loop.operands[0], loop.operands[1] = Builder.before(loop).constant(0, step.type), steps
         reindex(loop, lambda b, count: b.add(start, count))
 
-    def _resized(self, op: tile.LoadBoxOp | tile.StoreBoxOp, axis: int, size: int, shift: SSAValue) -> None:
-        """Give a box `size` rows or columns, and move it along them by `shift`."""
-        box, dimension = list(shape_of(op.descriptor)), _matrix_axis(op, axis)
-        position, box[dimension] = len(op.operands) - len(box) + dimension, size
-        op.operands[position] = Builder.before(op).add(op.operands[position], shift)
-        op.operands[0] = self.kernel.with_box(op.descriptor, box)
-        for result in op.results:
-            retype(result, tensor(element_of(result), tile.box_as_matrix(op.descriptor)))
-
     def _halve(self, dot: tile.DotOp) -> tile.LoadBoxOp:
         """Each matmul loads its own operands, since only the leader may wait for them."""
         for index, load in enumerate(operand.owner for operand in dot.operands[:2]):
@@ -219,29 +206,32 @@ class _Cluster:
                 dot.operands[index] = Builder.before(load).like(load, load.operands).result
         load, half = dot.b.owner, shape_of(dot.result)[1] // cluster.CTAS
         assert isinstance(load, tile.LoadBoxOp)
-        self._resized(load, 0 if dot.transpose_b else 1, half, Builder.before(load).mul(self.rank, half))
+        move_box(load, ROWS if dot.transpose_b else COLUMNS, half, Builder.before(load).mul(self.rank, half))
         return load
 
     def _merge(self, dot: tile.DotOp, ops: Sequence[Operation]) -> None:
         *scalings, store = ops
         load, rows = self._halve(dot), LANES // cluster.CTAS
         assert isinstance(store, tile.StoreBoxOp)
-        along = _matrix_axis(load, 0)
         strides = [
             {atom: factor for atom, factor in linear(x).terms.items() if atom in self.differing}
             for x in load.coordinates
         ]
-        if dot.transpose_b or list(strides.pop(along).items()) not in ([(x, LANES)] for x in self.ids) or any(strides):
+        along = box_dimension(load, ROWS)
+        adjacent = [
+            [{program: LANES} if index == along else {} for index in range(len(strides))] for program in self.ids
+        ]
+        if dot.transpose_b or strides not in adjacent:
             raise DeclinedError(load, "two CTAs can sum over both of these tiles only if one follows the other")
         b = Builder.before(load)
-        self._resized(load, 0, cluster.CTAS * LANES, b.mul(b.sub(self.programs[0], self.own), LANES))
+        move_box(load, ROWS, cluster.CTAS * LANES, b.mul(b.sub(self.programs[0], self.own), LANES))
         b, columns = Builder.before(dot), shape_of(dot.result)[1]
         swapped = b.value(cluster.SwapOp, tensor(element_of(dot.a), (cluster.CTAS * LANES, rows)), dot.a)
         dot.operands[0] = named(swapped, dot.a.name_hint)
         for op in (dot, *scalings):
             retype(op.results[0], tensor(element_of(op.results[0]), (rows, columns)))
         dot.operands[2] = b.constant(0, dot.result.type)
-        self._resized(store, 0, rows, Builder.before(store).mul(self.rank, rows))
+        move_box(store, ROWS, rows, Builder.before(store).mul(self.rank, rows))
 
 
 def _mask(write: Write, on: SSAValue) -> None:

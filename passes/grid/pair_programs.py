@@ -10,9 +10,11 @@ from attncc.dialects.control import find
 from attncc.dialects.syntax import to_attribute
 from attncc.dialects.tmem import LANES
 from attncc.dialects.types import shape_of
+from attncc.passes.analysis.axes import ROWS
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.grid.align_programs import align, best_axis, check_lockstep, program_ids
-from attncc.passes.roles.split_rows import split_in_parts, stand_in_for_part
+from attncc.passes.roles.choose_cuts import Cuts
+from attncc.passes.roles.cut_matmuls import cut_matmuls, stand_in_for_part
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,10 @@ class PairProgramsPass(KernelPass):
                 raise DeclinedError(kernel, "a CTA runs one program, whose own chains of matmuls take turns")
             check_lockstep(kernel, self.overlapping)
             if rows == {2 * LANES}:
-                split_in_parts(kernel, 2, LANES, self.overlapping)
+                cuts = Cuts(kernel, 2, LANES, dict.fromkeys(find(kernel, tile.DotOp), ROWS))
+                if cuts.handed or cuts.repeated:
+                    raise DeclinedError(kernel, "each half of the rows needs the other, so they are not two programs")
+                cut_matmuls(kernel, cuts, self.overlapping)
                 stand_in_for_part(kernel).replace_all_uses_with(_wrap(kernel, list(kernel.body.block.ops), 2, axis=-1))
                 self.remark(kernel, "the rows are cut into a pair of programs")
                 return

@@ -5,7 +5,8 @@ from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 
 from attncc.dialects import attn, hw, pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import Control, find, retype, users, variable_of, variables_of
+from attncc.dialects.control import Control, find, users, variable_of, variables_of
+from attncc.dialects.internals import retype
 from attncc.dialects.layout import (
     BlockedLayout,
     ByteMmaLayout,

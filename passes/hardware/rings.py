@@ -11,7 +11,7 @@ from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import defining_op, erase, ops_after, ops_before, replace, users
 from attncc.dialects.types import BarriersType, SlotType, ViewType, element_bytes, shape_of, size_in_bytes, tile_of
 from attncc.passes.hardware.fences import guards_tensor_memory
-from attncc.passes.rewriting.cut_columns import switched
+from attncc.passes.rewriting.cutting import switched
 
 
 def _needs_empty_barrier(channel: pipe.ChannelOp) -> bool:

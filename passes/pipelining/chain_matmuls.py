@@ -1,33 +1,41 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
-from attncc.dialects import hw, tile
-from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import Loop, defining_op, find, inputs_of, replace, terminator
+from attncc.dialects import tile
+from attncc.dialects.builder import Builder
+from attncc.dialects.control import Loop, defining_op, find, inputs_of, replace
 from attncc.dialects.syntax import to_attribute
-from attncc.dialects.types import is_tile, shape_of, size_in_bytes
+from attncc.dialects.types import is_tile, shape_of
+from attncc.passes.analysis import pressure
 from attncc.passes.analysis.accumulators import accumulators
-from attncc.passes.analysis.dependences import Dependencies
+from attncc.passes.analysis.dependences import Dependences, Reordering
 from attncc.passes.analysis.memory import Load, may_see_write
 from attncc.passes.analysis.slices import first_effect, is_pure
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.canonical.tidy import remove_dead_code
+from attncc.passes.pipelining.step import Product, Step, ops_of
+from attncc.passes.rewriting.workarounds import pin
+from attncc.target import target_named
 
-_HELD_BYTES = 128 * 128 * 4
-"""What a consumer can keep in registers from one chain to the next, and still work on that."""
+_WORKING = 96
+"""The registers in which a consumer works on a chain, a few columns at a time."""
 
 
 @dataclass
 class _Chain:
-    """Matmuls whose results the consumer reads, and those that wait for what it makes of them."""
-
-    feeds: list[tile.DotOp]
-    replies: list[tile.DotOp] = field(default_factory=list)
+    feeds: list[Product]
+    """The products that the consumer reads."""
+    replies: list[Product] = field(default_factory=list)
+    """Those that wait for what it makes of them."""
     pinned: list[SSAValue] = field(default_factory=list)
     """What only later chains need, but this one computes."""
+
+    @property
+    def dots(self) -> list[Operation]:
+        return ops_of([*self.feeds, *self.replies])
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class ChainMatmulsPass(KernelPass):
 
     name = "attn-chain-matmuls"
     overlapping: tuple[int, ...] = ()
+    arch: str = "sm100"
 
     def run(self, kernel: tile.KernelOp) -> None:
         carried = {dot for found in accumulators(kernel) if found.carried and found.resident for dot in found.dots}
@@ -56,16 +65,17 @@ class ChainMatmulsPass(KernelPass):
             _split_branches(loop)
         remove_dead_code(kernel)
         steps = {loop: chains for loop in loops if (chains := _chains(loop, carried))}
+        room = pressure.room_for_tiles(target_named(self.arch), pressure.WARPGROUP)
         with self.unless_declined():
             for loop, chains in steps.items():
                 if any(isinstance(op, Load) and may_see_write(op, kernel, self.overlapping) for op in loop.walk()):
                     raise DeclinedError(loop, "the loop may read what it writes, so its order is kept")
-                if (held := _hold_least(loop, chains)) > _HELD_BYTES:
-                    self.remark(chains[1].feeds[0], f"a second chain would keep {held} bytes in registers", False)
-                    feeds = [dot for chain in chains for dot in chain.feeds]
-                    chains[:] = [_Chain(feeds, [dot for chain in chains for dot in chain.replies])]
+                if (held := _hold_least(loop, chains)) > room - _WORKING:
+                    self.remark(chains[1].dots[0], f"a second chain would keep {held} registers of each thread", False)
+                    feeds = [product for chain in chains for product in chain.feeds]
+                    chains[:] = [_Chain(feeds, [product for chain in chains for product in chain.replies])]
                 for chain in chains:  # a result that leaves the loop may overwrite what the others have read
-                    chain.replies.sort(key=lambda dot: dot not in carried)
+                    chain.replies.sort(key=lambda product: carried.isdisjoint(product.ops))
             if len(set(map(_outline, steps.values()))) > 1:
                 raise DeclinedError(list(steps)[-1], "the loops have unlike matmuls, which cannot share columns")
             for loop, chains in steps.items():
@@ -80,80 +90,67 @@ def _is_plain(loop: scf.ForOp) -> bool:
 
 
 def _split_branches(loop: scf.ForOp) -> None:
-    """A branch that gives several tiles, as one for two masks does, would tie each to what the others need."""
+    """Give each tile of a branch, as of one for two masks, a branch of its own, so that none waits for the others."""
     for op in list(loop.body.block.ops):
         if isinstance(op, scf.IfOp) and sum(map(is_tile, op.results)) > 1 and not first_effect(op):
             replace(op, [Builder.before(op).insert(op.clone()).results[result.index] for result in op.results])
 
 
-def _chains(loop: scf.ForOp, carried: set[tile.DotOp]) -> list[_Chain]:
-    """A matmul that needs products which no earlier one needs starts a chain. Empty if none needs more than one."""
-    graph, dots = Dependencies(loop.body.block), find(loop, tile.DotOp)
-    needs = {dot: [other for other in dots if other is not dot and other in graph.before([dot])] for dot in dots}
-    feeds = [dot for dot in dots if not needs[dot] and any(dot in needed for needed in needs.values())]
-    replies = sorted((dot for dot in dots if needs[dot]), key=lambda dot: len(needs[dot]))
-    layered = len(feeds) + len(replies) == len(dots) and all(set(needs[dot]) <= set(feeds) for dot in replies)
-    if not layered or not replies or len(needs[replies[-1]]) < 2 or not carried.isdisjoint(feeds):
+def _chains(loop: scf.ForOp, carried: Collection[Operation]) -> list[_Chain]:
+    """Sort a step whose products are all feeds or replies. A reply that needs feeds that no other did starts a chain.
+
+    There are no chains unless some reply needs several feeds.
+    """
+    step = Step(loop)
+    replies = sorted((product for product in step.products if product.needs), key=lambda product: len(product.needs))
+    feeds = {feed for reply in replies for feed in reply.needs}
+    if feeds != set(step.products) - set(replies) or any(dot in carried for dot in ops_of(feeds)):
         return []
     chains: list[_Chain] = []
-    for dot in replies:
-        if fresh := [feed for feed in needs[dot] if not any(feed in chain.feeds for chain in chains)]:
+    for reply in replies if any(len(reply.needs) > 1 for reply in replies) else ():
+        if fresh := [feed for feed in reply.needs if not any(feed in chain.feeds for chain in chains)]:
             chains.append(_Chain(fresh))
-        next(chain for chain in reversed(chains) if not set(chain.feeds).isdisjoint(needs[dot])).replies.append(dot)
+        next(chain for chain in reversed(chains) if not set(chain.feeds).isdisjoint(reply.needs)).replies.append(reply)
     return chains
 
 
-def _bytes(values: Iterable[SSAValue]) -> int:
-    return sum(map(size_in_bytes, values))
-
-
 def _hold_least(loop: scf.ForOp, chains: Sequence[_Chain]) -> int:
-    """Settle what each chain leaves in registers for the later ones, and return the most bytes of that.
+    """Settle what each chain leaves in registers for the later ones, and return the most registers that this takes.
 
     A chain computes just what its matmuls need, unless it leaves less by also doing all else that it can.
     """
-    graph, sizes = Dependencies(loop.body.block), [0]
-
-    def left_by(done: set[Operation]) -> list[SSAValue]:
-        used = dict.fromkeys(value for op in graph.ops if op not in done for value in inputs_of(op))
-        return [value for value in used if is_tile(value) and defining_op(value) in done & following]
-
+    graph, most = Dependences(loop.body.block), 0
+    used = [value for op in graph.ops for value in inputs_of(op)]
     for count, chain in enumerate(chains[:-1], 1):
-        following = graph.after(dot for earlier in chains[:count] for dot in earlier.feeds)
-        needed = graph.before(dot for earlier in chains[:count] for dot in earlier.replies)
-        possible = following - graph.after(dot for later in chains[count:] for dot in later.feeds)
-        lazy, eager = left_by(needed), left_by(needed | set(filter(is_pure, possible)))
-        chain.pinned = eager if _bytes(eager) < _bytes(lazy) else []
-        sizes.append(min(_bytes(lazy), _bytes(eager)))
-    return max(sizes)
+        following = graph.after(dot for earlier in chains[:count] for dot in ops_of(earlier.feeds))
+        needed = graph.before(dot for earlier in chains[:count] for dot in earlier.dots)
+        possible = following - graph.after(dot for later in chains[count:] for dot in ops_of(later.feeds))
+        lazy, eager = (
+            pressure.still_needed((x for x in used if x.owner in done & following), done, loop.body.block)
+            for done in (needed, needed | set(filter(is_pure, possible)))
+        )
+        least = min(lazy, eager, key=pressure.registers_for)
+        chain.pinned = eager if least is eager else []
+        most = max(most, pressure.registers_for(least))
+    return most
 
 
 def _outline(chains: Sequence[_Chain]) -> tuple[object, ...]:
-    return tuple(tuple((shape_of(dot.a), dot.result.type) for dot in (*x.feeds, *x.replies)) for x in chains)
+    return tuple(tuple((shape_of(dot.operands[0]), dot.results[0].type) for dot in chain.dots) for chain in chains)
 
 
 def _sort(loop: scf.ForOp, chains: Sequence[_Chain]) -> None:
-    block, placed = loop.body.block, set[Operation]()
-    graph, b = Dependencies(block), Builder.before(terminator(block))
-
-    def place(ops: set[Operation]) -> None:
-        placed.update([b.insert(op) for op in graph.in_order(ops - placed)])
-
+    block = loop.body.block
+    order = Reordering(block)
     for index, chain in enumerate(chains):
-        for dot in chain.feeds:
-            place(graph.before([dot]))
-        place(graph.before(defining_op(dot.a) for dot in chain.replies))
+        for dot in ops_of(chain.feeds):
+            order.place([dot])
+        order.place(defining_op(dot.operands[0]) for dot in ops_of(chain.replies))
         for value in chain.pinned:
-            place(graph.before([defining_op(value)]))
-            pin = named(b.value(hw.PinOp, value.type, value), value.name_hint)
-            value.replace_uses_with_if(
-                pin,
-                lambda use, pin=pin: (
-                    use.operation is not pin.owner and block.find_ancestor_op_in_block(use.operation) not in placed
-                ),
-            )
-        for dot in chain.replies:
-            place(graph.before([dot]))
-        for dot in (*chain.feeds, *chain.replies):
+            order.place([defining_op(value)])
+            pin(order.b, value, lambda user: block.find_ancestor_op_in_block(user) not in order.placed)
+        for dot in ops_of(chain.replies):
+            order.place([dot])
+        for dot in chain.dots:
             dot.properties["chain"] = to_attribute(index)
-    place(set(graph.ops))
+    order.place(order.ops)

@@ -10,14 +10,19 @@ from attncc.dialects.syntax import source_line, to_attribute
 from attncc.dialects.tmem import LANES
 from attncc.dialects.types import element_bytes, element_of, is_fp8, shape_of, size_in_bytes
 from attncc.errors import UnsupportedError
+from attncc.passes.analysis.axes import COLUMNS, ROWS
+from attncc.passes.analysis.pressure import WARPGROUP
 from attncc.passes.base import KernelPass
 from attncc.passes.canonical.tidy import tidy
+from attncc.passes.roles.choose_cuts import choose_cuts
+from attncc.passes.roles.cut_matmuls import cut_matmuls, stand_in_for_part
 from attncc.passes.roles.delegate_matmuls import delegate_matmuls
 from attncc.passes.roles.handover import Handover
 from attncc.passes.roles.route_tiles import Router
-from attncc.passes.roles.separate_roles import separate_by_owner, separate_by_rows
-from attncc.passes.roles.split_rows import split_in_parts, stand_in_for_part
+from attncc.passes.roles.separate_roles import separate_by_owner, separate_by_part
 from attncc.target import Target, target_named
+
+_SHARING = {COLUMNS: "the consumers share this matmul by columns", None: "each consumer computes all of this matmul"}
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,9 @@ class AssignRolesPass(KernelPass):
                                                          pipe.role consumer1 { (the same, for the other rows) }
                                                          pipe.role producer { pipe.put_box(%channel, %desc, ...) }
 
-    Each role keeps its own copy of the loops and the index arithmetic. The rows go to `consumers` warpgroups if no
-    op but a matmul mixes them, and otherwise to one role. What a loop adds to memory by boxes goes through an
-    `epilogue` role. `overlapping` lists the launch arguments that share memory.
+    Each role keeps its own copy of the loops and the index arithmetic. Up to `consumers` warpgroups share each
+    matmul by rows or by columns, or each computes a copy of it, whichever costs least. What a loop adds to memory by
+    boxes goes through an `epilogue` role. `overlapping` lists the launch arguments that share memory.
 
     With tensor memory, each program of a pair has a consumer, and up to three more roles serve both: `mma` issues
     the matmuls, `correction` rescales and finishes the accumulators, and `epilogue` stores them.
@@ -53,21 +58,28 @@ class AssignRolesPass(KernelPass):
             separate_by_owner(handover)
             self.remark(kernel, f"the roles are {', '.join(role.kind.data for role in pipe.roles_of(kernel))}")
             return
-        parts = 1
-        if self.consumers > 1:
-            with self.unless_declined():
-                split_in_parts(kernel, self.consumers, target.mma_rows, self.overlapping)
-                tidy(kernel)
-                parts = self.consumers
+        parts = self._cut(kernel, target)
         rows = min(shape_of(dot.result)[0] for dot in find(kernel, tile.DotOp))
-        warps = 8 if parts == 1 and rows >= 2 * target.mma_rows else 4
+        warps = 2 * WARPGROUP if parts == 1 and rows >= 2 * target.mma_rows else WARPGROUP
         self.remark(kernel, f"{parts} consumer(s) of {warps} warps, each with {rows} rows")
-
         for index, loop in enumerate(find(kernel, scf.ForOp)):
             loop.attributes[pipe.LOOP_ID] = to_attribute(index)
         router = Router(kernel, stand_in_for_part(kernel), parts, self.overlapping, self.remark)
         router.route(additions=True)
-        separate_by_rows(router, warps)
+        separate_by_part(router, warps)
+
+    def _cut(self, kernel: tile.KernelOp, target: Target) -> int:
+        """Cut the kernel into as many parts as it allows, and return their number."""
+        for parts in range(self.consumers, 1, -1):
+            with self.unless_declined():
+                cuts = choose_cuts(kernel, parts, target.mma_rows)
+                cut_matmuls(kernel, cuts, self.overlapping)
+                for dot, axis in cuts.products:
+                    if axis != ROWS:
+                        self.remark(dot, _SHARING[axis])
+                tidy(kernel)
+                return parts
+        return 1
 
 
 def _check_supported(kernel: tile.KernelOp, target: Target) -> None:

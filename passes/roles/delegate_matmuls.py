@@ -14,14 +14,15 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import attn, hw, pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import ancestors, defining_op, erase, retype, variable_of
+from attncc.dialects.control import ancestors, defining_op, erase, variable_of
+from attncc.dialects.internals import retype
 from attncc.dialects.pipe import CONSUMER, CORRECTION, EPILOGUE, MMA
 from attncc.dialects.types import Shape, element_of, is_tile, shape_of, tensor
 from attncc.passes.analysis.accumulators import Accumulator, accumulators, scaled
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.memory import Load, Write, adds, in_loop, may_overlap, synchronises
 from attncc.passes.analysis.slices import dependents
-from attncc.passes.rewriting.cut_columns import cut_columns, piece_of
+from attncc.passes.rewriting.cutting import Piece, cut_columns
 from attncc.passes.roles.handover import Handover
 from attncc.passes.roles.route_tiles import new_channel
 
@@ -135,7 +136,7 @@ class _Delegation:
         purpose = first if len(accumulator.values) > 1 else keeper
         channel = self._channel(first, _in_columns(first), first.result.name_hint or "product", purpose)
         if accumulator.carried:
-            pipe.declaration(channel).set_flag("kept")
+            pipe.declaration(channel).set_flags(kept=True)
         additions = [(dot, *scaled(dot)) for dot in accumulator.dots]
         for variable in accumulator.variables:
             variable.set_sources([_flag(Builder.before(op), op.operands[index]) for op, index in variable.ports])
@@ -230,9 +231,9 @@ class _Delegation:
                 reads = list(reads)
                 stack.close()
             for index, made in enumerate(reads):
-                made |= relayed
+                cut = Piece(index, width, ops.__contains__, made | relayed)
                 for store in stores:
-                    piece = piece_of(b, store.value, index, width, ops, made)
+                    piece = cut.of(b, store.value)
                     if piece.type not in self.outputs:
                         self.outputs[piece.type] = new_channel(self.kernel, store.location, piece, "output")
                     handover.by(b.create(pipe.PutOp, self.outputs[piece.type], piece), CORRECTION)

@@ -7,10 +7,10 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import attn, pipe, tile
 from attncc.dialects.builder import Builder
-from attncc.dialects.control import defining_op, erase, find, terminator, users
+from attncc.dialects.control import defining_op, erase, find, users
 from attncc.dialects.pipe import CONSUMER, CORRECTION, EPILOGUE, MMA, PRODUCER
 from attncc.dialects.syntax import to_attribute
-from attncc.passes.analysis.dependences import Dependencies
+from attncc.passes.analysis.dependences import Reordering
 from attncc.passes.analysis.slices import has_effect, is_pure
 from attncc.passes.analysis.uniformity import is_shareable, varying
 from attncc.passes.canonical.tidy import remove_dead_code
@@ -56,8 +56,8 @@ class _Slicer:
             channel.properties["readers"] = to_attribute(len(channel.roles_with(pipe.GetOp)))
 
 
-def separate_by_rows(router: Router, warps: int) -> None:
-    """A consumer for each part of the rows, which does all but the producer's loads and the epilogue's stores."""
+def separate_by_part(router: Router, warps: int) -> None:
+    """A consumer for each part, which does all but the producer's loads and the epilogue's stores."""
     slicer, routes = _Slicer(router), [route for routes in router.routes.values() for route in routes]
     delegated = router.produced | router.sent
     for part in range(router.parts):
@@ -118,15 +118,12 @@ def _channels_by_part(handover: Handover, pair: scf.ForOp) -> list[dict[SSAValue
 
 
 def _put_early(block: Block) -> None:
-    """Other roles wait for a consumer's puts, so put off all arithmetic until an op with an effect needs it."""
-    graph, placed = Dependencies(block), set[Operation]()
-    b = Builder.before(terminator(block))
-    for op in graph.ops:
+    """Put off all arithmetic until an op with an effect needs it, since other roles wait for a consumer's puts."""
+    order = Reordering(block)
+    for op in order.ops:
         if not all(is_pure(inner) or isinstance(inner, scf.IfOp | scf.YieldOp) for inner in op.walk()):
-            needed = graph.before([op])
+            needed = order.before([op])
             # Folds and pieces free the registers of their operand, so they go with that.
-            shrinking = (x for x in graph.ops if isinstance(x, attn.FoldOp | tile.PieceOp))
-            needed |= {x for x in shrinking if graph.direct[x] <= needed}
-            placed.update([b.insert(x) for x in graph.in_order(needed - placed)])
-    for op in graph.in_order(set(graph.ops) - placed):
-        b.insert(op)
+            shrinking = [x for x in order.ops if isinstance(x, attn.FoldOp | tile.PieceOp)]
+            order.place([op, *(x for x in shrinking if order.direct[x] <= needed)])
+    order.place(order.ops)

@@ -6,20 +6,19 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import defining_op, find, inputs_of, replace, retype, terminator, users
+from attncc.dialects.control import defining_op, find, inputs_of, replace, terminator, users
+from attncc.dialects.internals import retype
 from attncc.dialects.pipe import channel_of
-from attncc.dialects.syntax import to_attribute
 from attncc.dialects.tmem import LANES
-from attncc.dialects.types import element_of, is_float, shape_of, tensor
-from attncc.passes.analysis.dependences import Dependencies
+from attncc.dialects.types import is_float, shape_of
+from attncc.passes.analysis.axes import keeps_columns
+from attncc.passes.analysis.dependences import Dependences
 from attncc.passes.analysis.memory import may_see_write
 from attncc.passes.analysis.slices import first_effect, is_pure
 from attncc.passes.base import KernelPass
-from attncc.passes.rewriting.cut_columns import switched
+from attncc.passes.rewriting.cutting import Piece, resized, switched
 
 _WIDTH = 32
-
-Pieces = dict[tuple[SSAValue, int], SSAValue]
 
 
 @dataclass(frozen=True)
@@ -57,35 +56,29 @@ def _is_wide(value: SSAValue) -> bool:
     return len(shape := shape_of(value)) == 2 and shape[0] == LANES and shape[1] > _WIDTH
 
 
-def _keeps_columns(op: Operation) -> bool:
-    """Whether each column of the result needs only the same column of the operands."""
-    if isinstance(op, tile.ExpandOp | tile.ReshapeOp):
-        return shape_of(op.source)[-1:] == shape_of(op.result)[-1:]
-    return isinstance(op, tile.ElementwiseOp | tile.BroadcastOp | hw.PinOp)
-
-
 class _Stream:
     def __init__(self, block: Block, reads: Collection[pipe.ReadOp], fixed: Collection[Operation]):
-        self.block, self.fixed, self.graph = block, fixed, Dependencies(block)
-        self.made: Pieces = {}
-        self.joined: dict[SSAValue, SSAValue] = {}
+        self.block, self.fixed, self.graph = block, fixed, Dependences(block)
+        self.wholes: dict[SSAValue, SSAValue] = {}
         self.streamed: set[SSAValue] = {read.result for read in reads}
         self.urgent: list[Operation] = [read for read in reads if not _source(read).kept]
         """What must be done before the next put: reads of what it may overwrite, and pins."""
         self.anchors: list[Operation] = []
         """The ops that need a streamed tile whole."""
         for op in filter(self._needs, block.ops):
-            if not ((_keeps_columns(op) or self._is_plain_branch(op)) and _is_wide(op.results[0])):
+            if not ((keeps_columns(op) or self.is_plain_branch(op)) and _is_wide(op.results[0])):
                 self.anchors.append(op)
-                self.joined.update({result: result for result in op.results})
+                self.wholes.update({result: result for result in op.results})
             elif isinstance(op, hw.PinOp):
                 self.urgent.append(op)
             self.streamed.update(filter(_is_wide, op.results))
+        count = max(shape_of(value)[1] for value in self.streamed) // _WIDTH
+        self.pieces = [_StreamedPiece(self, index, {}) for index in range(count)]
 
     def _needs(self, op: Operation) -> list[SSAValue]:
         return [value for value in dict.fromkeys(inputs_of(op)) if value in self.streamed]
 
-    def _is_plain_branch(self, op: Operation) -> bool:
+    def is_plain_branch(self, op: Operation) -> bool:
         """Whether it only gives a tile, so that it can be taken again for each piece."""
         plain = isinstance(op, scf.IfOp) and len(op.results) == 1 and not first_effect(op)
         return plain and not any(inner in self.fixed or isinstance(inner, pipe.ReadOp) for inner in op.walk())
@@ -124,43 +117,43 @@ class _Stream:
 
     def _compute(self, b: Builder, values: Sequence[SSAValue]) -> None:
         values = [choice[1] if (choice := self._switched(value)) else value for value in values]
-        wanted = [(value, index) for value in values for index in range(shape_of(value)[1] // _WIDTH)]
-        for value, index in sorted(wanted, key=lambda key: key[1]):
-            self._piece(b, value, index, self.made)
+        for piece in self.pieces:
+            for value in (value for value in values if piece.index < shape_of(value)[1] // _WIDTH):
+                piece.of(b, value)
 
     def _whole(self, b: Builder, value: SSAValue) -> SSAValue:
-        if value not in self.joined and (choice := self._switched(value)):
-            self.joined[value] = b.select(choice[0], self._whole(b, choice[1]), choice[2])
-        elif value not in self.joined:
-            pieces = [self.made[value, index] for index in range(shape_of(value)[1] // _WIDTH)]
-            self.joined[value] = named(b.value(tile.ConcatOp, value.type, *pieces), value.name_hint)
-        return self.joined[value]
+        if value not in self.wholes and (choice := self._switched(value)):
+            self.wholes[value] = b.select(choice[0], self._whole(b, choice[1]), choice[2])
+        elif value not in self.wholes:
+            pieces = [piece.made[value] for piece in self.pieces[: shape_of(value)[1] // _WIDTH]]
+            self.wholes[value] = named(b.value(tile.ConcatOp, value.type, *pieces), value.name_hint)
+        return self.wholes[value]
 
-    def _piece(self, b: Builder, value: SSAValue, index: int, made: Pieces) -> SSAValue:
-        if shape_of(value)[-1:] in ((), (1,)):
-            return value
-        if (value, index) not in made:
-            made[value, index] = self._make(b, value, index, made)
-        return made[value, index]
+    def is_redone(self, op: Operation) -> bool:
+        """Whether an op is done again for each piece. Outside the block, that goes only for indices and constants."""
+        if self.block.is_ancestor(op):
+            is_read = isinstance(op, pipe.ReadOp) and op.parent is self.block
+            if is_read or keeps_columns(op) or (isinstance(op, tile.LoadOp) and op not in self.fixed):
+                return True
+        return isinstance(op, tile.RangeOp | tile.BroadcastOp) or (keeps_columns(op) and not is_float(op.results[0]))
 
-    def _make(self, b: Builder, value: SSAValue, index: int, made: Pieces) -> SSAValue:
-        op, type_ = defining_op(value), tensor(element_of(value), (*shape_of(value)[:-1], _WIDTH))
-        here = self.block.is_ancestor(op)
-        if here and self._is_plain_branch(op) and op not in self.anchors:
-            for operand in (x for x in inputs_of(op) if x in self.streamed or (_is_wide(x) and is_float(x))):
-                self._piece(b, operand, index, made)
-            copy = b.insert(op.clone())
-            for end in (terminator(region.block) for region in copy.regions):
-                end.operands[0] = self._piece(Builder.before(end), end.operands[0], index, dict(made))
-            retype(copy.results[0], type_)
-            return copy.results[0]
-        if isinstance(op, tile.RangeOp):
-            return b.add(b.like(op, (), [type_]).result, index * _WIDTH)
-        if isinstance(op, pipe.ReadOp) and op.parent is self.block:
-            read = b.like(op, op.operands, [type_])
-            read.properties["column"] = to_attribute((op.column.value.data if op.column else 0) + index * _WIDTH)
-            return read.result
-        loads = isinstance(op, tile.LoadOp) and here and op not in self.fixed
-        if loads or (_keeps_columns(op) and (here or not is_float(value) or isinstance(op, tile.BroadcastOp))):
-            return b.like(op, [self._piece(b, x, index, made) for x in op.operands], [type_]).results[0]
-        return (Builder.after(op) if op in self.anchors else b).piece(value, index, _WIDTH)  # so the whole dies at once
+
+class _StreamedPiece(Piece):
+    def __init__(self, stream: _Stream, index: int, made: dict[SSAValue, SSAValue]):
+        super().__init__(index, _WIDTH, stream.is_redone, made)
+        self.stream = stream
+
+    def make(self, b: Builder, value: SSAValue) -> SSAValue:
+        op, stream = defining_op(value), self.stream
+        if op in stream.anchors and not self.through(op):
+            return Builder.after(op).piece(value, self.index, _WIDTH)  # so that the whole tile dies at once
+        if op in stream.anchors or not stream.block.is_ancestor(op) or not stream.is_plain_branch(op):
+            return super().make(b, value)
+        for operand in (x for x in inputs_of(op) if x in stream.streamed or (_is_wide(x) and is_float(x))):
+            self.of(b, operand)
+        copy = b.insert(op.clone())
+        for end in (terminator(region.block) for region in copy.regions):
+            inside = _StreamedPiece(stream, self.index, dict(self.made))
+            end.operands[0] = inside.of(Builder.before(end), end.operands[0])
+        retype(copy.results[0], resized(value, len(shape_of(value)) - 1, _WIDTH))
+        return copy.results[0]

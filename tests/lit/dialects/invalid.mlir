@@ -356,9 +356,9 @@ tile.kernel bad_mma_wait() {
 
 // -----
 
-// CHECK: turns are for consumers 0 and 1, not 2
+// CHECK: turns are for consumers 0 to 3, not 4
 tile.kernel bad_give_turn() {
-  hw.give_turn() <consumer = 2>
+  hw.give_turn() <consumer = 4>
 }
 
 // -----

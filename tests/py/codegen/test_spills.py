@@ -10,7 +10,7 @@ from attncc.errors import UnsupportedError
 from attncc.library.kernels.backward import gradients as kernels
 from attncc.library.planning.launch import Launch
 from attncc.passes.hardware import rings
-from attncc.passes.roles import split_rows
+from attncc.passes.roles import choose_cuts
 from attncc.triton_versions import VERSION
 
 RELOAD, SPILL, USE = "R2UR UR6, R8", "IMAD.U32 R8, RZ, RZ, UR4", "UIADD3 UR10, UP0, UR6, 0x20, URZ"
@@ -62,7 +62,7 @@ def test_no_operand_is_cut_too_narrow_to_swizzle(monkeypatch):
 @pytest.mark.skipif(VERSION > (3, 6), reason="the fault is known in the ptxas that Triton 3.6 has")
 def test_a_miscompiled_kernel_is_refused(monkeypatch, tmp_path):
     """The fault needs a narrow operand whose descriptors spill."""
-    monkeypatch.setattr(split_rows, "_FEWEST_COLUMNS", 8)
+    monkeypatch.setattr(choose_cuts, "_FEWEST_COLUMNS", 8)
     monkeypatch.setattr(rings.Ring, "_is_best_addressed_at", lambda *_: False)
     monkeypatch.setenv("ATTNCC_CACHE_DIR", str(tmp_path))
     with pytest.raises(UnsupportedError, match="ptxas has miscompiled this matmul"):

@@ -12,7 +12,7 @@ import attncc
 HEADS, LENGTH, GRID = 2, 328, (3, 2)
 
 KERNELS_BY_REMARK = {
-    "this matmul runs under the next step's vector work, and the consumers take turns": (
+    "the consumers take turns to issue": (
         "two_score_matmuls keys_are_values three_matmuls_in_a_chain early_returns chosen_descriptor computed_operands "
         "library_calls rotary_queries bucketed_distances"
     ),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import triton.language as tl
-from support.common import assert_close, box, nans, randn
+from support.common import arch_of, assert_close, box, nans, on_both_chips, randn, remarks
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import attncc
@@ -43,15 +43,15 @@ def token_major(Q, K, V, O, length, ROWS: tl.constexpr):
 
 
 @attncc.jit(strict=True)
-def key_usage(Q, K, V, O, usage, length):
+def key_usage(Q, K, V, O, usage, length, ROWS: tl.constexpr):
     """Sigmoid attention that also adds up the weight which each key gets."""
-    start, head = tl.program_id(0) * 128, tl.program_id(1)
-    q, acc = Q.load([head, start, 0]).reshape(128, 64), tl.zeros([128, 64], tl.float32)
+    start, head = tl.program_id(0) * ROWS, tl.program_id(1)
+    q, acc = Q.load([head, start, 0]).reshape(ROWS, 64), tl.zeros([ROWS, 64], tl.float32)
     for key in range(0, length, 64):
         p = tl.sigmoid(tl.dot(q, K.load([head, key, 0]).reshape(64, 64).T) * 0.125)
         tl.atomic_add(usage + head * length + key + tl.arange(0, 64), tl.sum(p, 0), sem="relaxed")
         acc = tl.dot(p.to(q.dtype), V.load([head, key, 0]).reshape(64, 64), acc)
-    O.store([head, start, 0], acc.to(q.dtype).reshape(1, 128, 64))
+    O.store([head, start, 0], acc.to(q.dtype).reshape(1, ROWS, 64))
 
 
 def inputs(device, *shape):
@@ -74,15 +74,32 @@ def run_token_major(device, rows=128, **options):
     return compiled
 
 
-def run_key_usage(device):
+def run_key_usage(device, rows=128, **options):
     (q, k, v, out), usage = inputs(device, HEADS, LENGTH, 64), torch.zeros(HEADS, LENGTH, device=device)
-    compiled = key_usage[LENGTH // 128, HEADS](box(q, 128), box(k, 64), box(v, 64), box(out, 128), usage, LENGTH)
+    boxes = box(q, rows), box(k, 64), box(v, 64), box(out, rows)
+    compiled = key_usage[LENGTH // rows, HEADS](*boxes, usage, LENGTH, rows, **options)
     weights = torch.sigmoid(q.double() @ k.double().mT * 0.125)
     assert_close(out, weights @ v.double())
     torch.testing.assert_close(usage.double(), weights.sum(1), rtol=1e-5, atol=0)
     return compiled
 
 
+@on_both_chips
 @pytest.mark.parametrize("run", [run_linear_attention, run_token_major, run_key_usage])
-def test_values(run, any_device):
-    run(any_device)
+def test_two_consumers_overlap_their_steps(run, any_device):
+    said = remarks(run(any_device))
+    if arch_of(any_device) == "sm90":
+        assert "2 consumer(s)" in said
+        assert "of the step before" in said
+    elif run is run_linear_attention:
+        assert "the sum of this matmul is also used on the way" in said
+    else:
+        assert "consumer0, consumer1" in said
+        assert "of the step before" in said
+
+
+@pytest.mark.parametrize(("rows", "asked", "given"), [(256, 4, 4), (128, 4, 2), (128, 3, 2), (256, 2, 2)])
+def test_as_many_consumers_as_the_rows_allow(rows, asked, given, device):
+    compiled = run_key_usage(device, rows, schedule=attncc.Schedule(consumers=asked))
+    assert f"{given} consumer(s)" in remarks(compiled)
+    assert "the consumers take turns" in remarks(compiled)

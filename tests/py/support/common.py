@@ -25,6 +25,11 @@ ROOT = Path(__file__).parents[3]
 E4M3 = torch.float8_e4m3fn
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.py"))
 
+on_both_chips = pytest.mark.parametrize(
+    "any_device", ["sm90", "sm100", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+"""For a test whose sm100 case runs by default too."""
+
 
 @functools.cache
 def example(name):

@@ -1,4 +1,4 @@
-// RUN: attncc-opt %s -p 'attn-pair-programs,attn-assign-roles{arch=sm100},attn-order-matmuls,attn-allocate-tensor-memory,attn-assign-layouts{arch=sm100},attn-insert-barriers{arch=sm100},attn-allocate-registers{arch=sm100}' | filecheck %s
+// RUN: attncc-opt %s -p 'attn-pair-programs,attn-assign-roles{arch=sm100},attn-plan-pipeline{arch=sm100},attn-expand-pipeline,attn-interleave-matmuls,attn-allocate-tensor-memory,attn-assign-layouts{arch=sm100},attn-insert-barriers{arch=sm100},attn-allocate-registers{arch=sm100}' | filecheck %s
 
 // Each thread of a consumer has a whole row. The roles of one warp share a warpgroup, and the four warpgroups share
 // 512 registers.

@@ -1,7 +1,7 @@
-// RUN: attncc-opt %s -p attn-assign-roles,attn-interleave-matmuls --split-input-file --remarks > %t
+// RUN: attncc-opt %s -p attn-assign-roles,attn-plan-pipeline,attn-expand-pipeline,attn-interleave-matmuls \
+// RUN:   --split-input-file --remarks > %t
 // RUN: filecheck %s < %t && filecheck %s --check-prefix=REMARK < %t
-// RUN: attncc-opt %s -p 'attn-assign-roles,attn-interleave-matmuls{rotate=false}' --split-input-file \
-// RUN:   | filecheck %s --check-prefix=PLAIN
+// RUN: attncc-opt %s -p attn-assign-roles,attn-interleave-matmuls --split-input-file | filecheck %s --check-prefix=PLAIN
 
 // A step's first matmul is issued with the previous step's second, which then runs under the exponentials.
 // The producer sends each v a step late to match. A single consumer has nobody to take turns with.
@@ -33,8 +33,8 @@
 // CHECK-NEXT:     pipe.put_box(%v_channel, %ks, %[[BEFORE]],
 // CHECK-NEXT:   }
 // CHECK:        pipe.put_box(%v_channel,
-// REMARK: attn-interleave-matmuls: this matmul runs under the next step's vector work{{$}}
 
+// Without a plan, each matmul is waited for where it stands.
 // PLAIN-LABEL: tile.kernel rotated
 // PLAIN-NOT:   {{scf.if|<pending = 1>}}
 // PLAIN:       hw.mma_wait({{.*}}) <pending = 0>
@@ -78,7 +78,7 @@ tile.kernel rotated() {
 // CHECK-NEXT:   hw.give_turn() <consumer = 0>
 // CHECK:          hw.await_turn() <consumer = 1>
 // CHECK:          hw.give_turn() <consumer = 0>
-// REMARK: this matmul runs under the next step's vector work, and the consumers take turns
+// REMARK: attn-interleave-matmuls: the consumers take turns to issue
 
 // PLAIN-LABEL: tile.kernel turns
 // PLAIN-NOT:   _turn
@@ -148,7 +148,6 @@ tile.kernel wide() {
 // CHECK-NEXT:   hw.mma_wait(%[[ACC]]) <pending = 1> : !hw.future
 // CHECK-NEXT:   pipe.release(%k_channel,
 // CHECK:      hw.mma_wait({{.*}}) <pending = 0> : tensor
-// REMARK: each step's matmuls run while the next step's are issued
 !q = tensor<64x16xf16>
 !k = tensor<16x16xf16>
 !s = tensor<64x16xf32>
@@ -166,144 +165,3 @@ tile.kernel accumulates() {
   }
   tile.store_box(%out, %total, %zero, %zero)
 } loc("accumulates":1:0)
-
-// -----
-
-// The first matmul needs the previous step's second.
-// CHECK-LABEL: tile.kernel recurrent
-// CHECK:      pipe.role consumer0()
-// CHECK-NOT:    <pending = 1>
-// CHECK:        %s = hw.mma(
-// CHECK-NEXT:   hw.mma_wait(%s{{.*}}) <pending = 0>
-// CHECK-NOT:    <pending = 1>
-// CHECK:      pipe.role producer()
-// REMARK: attn-interleave-matmuls: declined: no matmul of a step can start before those of the previous step have finished
-!q = tensor<64x16xf16>
-!k = tensor<16x16xf16>
-!s = tensor<64x16xf32>
-tile.kernel recurrent() {
-^bb0(%qs: !tile.descriptor<!q>, %ks: !tile.descriptor<!k>, %out: !tile.descriptor<!s>, %n: i32):
-  %zero = tile.constant 0 : i32
-  %one = tile.constant 1 : i32
-  %nothing = tile.constant 0.0 : f32
-  %zeros = tile.broadcast(%nothing) : !s
-  %q = tile.load_box(%qs, %zero, %zero) : !q
-  %total = scf.for %j = %zero to %n step %one iter_args(%acc = %zeros) -> (!s) : i32 {
-    %k = tile.load_box(%ks, %j, %zero) : !k
-    %s = tile.dot(%q, %k, %acc) : !s
-    %e = tile.map exp2(%s) : !s
-    %p = tile.map cast(%e) : !q
-    %v = tile.load_box(%ks, %j, %one) : !k
-    %next = tile.dot(%p, %v, %zeros) : !s
-    scf.yield %next : !s
-  }
-  tile.store_box(%out, %total, %zero, %zero)
-} loc("recurrent":1:0)
-
-// -----
-
-// Rotation relies on `attn-count-loops`.
-// CHECK-LABEL: tile.kernel uncounted
-// CHECK:      pipe.role consumer0()
-// CHECK-NOT:    <pending = 1>
-// CHECK:        %s = hw.mma(
-// CHECK-NEXT:   hw.mma_wait(%s{{.*}}) <pending = 0>
-// CHECK-NOT:    <pending = 1>
-// CHECK:      pipe.role producer()
-// REMARK: attn-interleave-matmuls: declined: the loop does not count from 0 in steps of 1
-!q = tensor<64x16xf16>
-!k = tensor<16x16xf16>
-!s = tensor<64x16xf32>
-tile.kernel uncounted() {
-^bb0(%qs: !tile.descriptor<!q>, %ks: !tile.descriptor<!k>, %out: !tile.descriptor<!s>, %n: i32):
-  %zero = tile.constant 0 : i32
-  %one = tile.constant 1 : i32
-  %nothing = tile.constant 0.0 : f32
-  %zeros = tile.broadcast(%nothing) : !s
-  %q = tile.load_box(%qs, %zero, %zero) : !q
-  %total = scf.for %j = %one to %n step %one iter_args(%acc = %zeros) -> (!s) : i32 {
-    %k = tile.load_box(%ks, %j, %zero) : !k
-    %s = tile.dot(%q, %k, %zeros) : !s
-    %e = tile.map exp2(%s) : !s
-    %p = tile.map cast(%e) : !q
-    %v = tile.load_box(%ks, %j, %one) : !k
-    %next = tile.dot(%p, %v, %acc) : !s
-    scf.yield %next : !s
-  }
-  tile.store_box(%out, %total, %zero, %zero)
-} loc("uncounted":1:0)
-
-// -----
-
-// A matmul that may not run cannot be delayed.
-// CHECK-LABEL: tile.kernel branch
-// CHECK:      pipe.role consumer0()
-// CHECK-NOT:    <pending = 1>
-// CHECK:        %s = hw.mma(
-// CHECK-NEXT:   hw.mma_wait(%s{{.*}}) <pending = 0>
-// CHECK-NOT:    <pending = 1>
-// CHECK:      pipe.role producer()
-// REMARK: attn-interleave-matmuls: declined: the loop holds another loop, or a branch that loads or multiplies
-!q = tensor<64x16xf16>
-!k = tensor<16x16xf16>
-!s = tensor<64x16xf32>
-tile.kernel branch() {
-^bb0(%qs: !tile.descriptor<!q>, %ks: !tile.descriptor<!k>, %out: !tile.descriptor<!s>, %n: i32, %wanted: i1):
-  %zero = tile.constant 0 : i32
-  %one = tile.constant 1 : i32
-  %nothing = tile.constant 0.0 : f32
-  %zeros = tile.broadcast(%nothing) : !s
-  %q = tile.load_box(%qs, %zero, %zero) : !q
-  %total = scf.for %j = %zero to %n step %one iter_args(%acc = %zeros) -> (!s) : i32 {
-    %k = tile.load_box(%ks, %j, %zero) : !k
-    %s = tile.dot(%q, %k, %zeros) : !s
-    %e = tile.map exp2(%s) : !s
-    %p = tile.map cast(%e) : !q
-    %next = scf.if %wanted -> (!s) {
-      %more = tile.dot(%p, %k, %acc) : !s
-      scf.yield %more : !s
-    } else {
-      scf.yield %s : !s
-    }
-    scf.yield %next : !s
-  }
-  tile.store_box(%out, %total, %zero, %zero)
-} loc("branch":1:0)
-
-// -----
-
-// A step reads what the previous one stored after its last matmul.
-// CHECK-LABEL: tile.kernel through_memory
-// CHECK:      pipe.role consumer0()
-// CHECK-NOT:    <pending = 1>
-// CHECK:        %s = hw.mma(
-// CHECK-NEXT:   hw.mma_wait(%s{{.*}}) <pending = 0>
-// CHECK-NOT:    <pending = 1>
-// CHECK:      pipe.role producer()
-// REMARK: attn-interleave-matmuls: declined: the loop writes what it reads, so its steps do not overlap
-!q = tensor<64x16xf16>
-!k = tensor<16x16xf16>
-!s = tensor<64x16xf32>
-tile.kernel through_memory() {
-^bb0(%qs: !tile.descriptor<!q>, %ks: !tile.descriptor<!k>, %out: !tile.descriptor<!s>, %n: i32, %state: !tile.ptr<f32>, %mask: i1):
-  %zero = tile.constant 0 : i32
-  %one = tile.constant 1 : i32
-  %nothing = tile.constant 0.0 : f32
-  %zeros = tile.broadcast(%nothing) : !s
-  %q = tile.load_box(%qs, %zero, %zero) : !q
-  %total = scf.for %j = %zero to %n step %one iter_args(%acc = %zeros) -> (!s) : i32 {
-    %shift = tile.load(%state, %mask, %nothing) : f32
-    %k = tile.load_box(%ks, %j, %zero) : !k
-    %s = tile.dot(%q, %k, %zeros) : !s
-    %shifted = tile.map add(%s, %shift) : !s
-    %e = tile.map exp2(%shifted) : !s
-    %p = tile.map cast(%e) : !q
-    %v = tile.load_box(%ks, %j, %one) : !k
-    %next = tile.dot(%p, %v, %acc) : !s
-    %sums = tile.reduce add(%next) <axis = 1> : tensor<64xf32>
-    %sum = tile.reduce add(%sums) <axis = 0> : f32
-    tile.store(%state, %sum)
-    scf.yield %next : !s
-  }
-  tile.store_box(%out, %total, %zero, %zero)
-} loc("through_memory":1:0)

@@ -72,7 +72,7 @@ tile.kernel few_rows() {
 // CHECK:      pipe.role consumer0() <warps = 8>
 // CHECK-NOT:  pipe.role consumer1
 // CHECK:      pipe.role producer()
-// REMARK: declined: all the rows of this tile are needed together
+// REMARK: declined: all the rows of this product are needed together, and to repeat it in each consumer would add
 // REMARK-NEXT: 1 consumer(s) of 8 warps, each with 128 rows
 !q = tensor<128x16xf16>
 !k = tensor<16x16xf16>
@@ -188,7 +188,7 @@ tile.kernel grouped_rows() {
 // CHECK:      pipe.role consumer0() <warps = 8>
 // CHECK-NOT:  pipe.role consumer1
 // CHECK:      pipe.role producer()
-// REMARK: declined: a carried tile is used both by rows and as a whole
+// REMARK: declined: a carried tile is used both in parts and as a whole
 // REMARK-NEXT: 1 consumer(s) of 8 warps, each with 128 rows
 !q = tensor<128x16xf16>
 !s = tensor<128x128xf32>
@@ -396,7 +396,7 @@ tile.kernel ticket() {
 // CHECK-LABEL: tile.kernel few_columns
 // CHECK:      pipe.role consumer0() <warps = 4>
 // CHECK-NOT:  pipe.role consumer1
-// REMARK: declined: 16 columns are too few to split
+// REMARK: declined: 64 rows are too few to split
 !tall = tensor<128x16xf16>
 !short = tensor<64x16xf16>
 !k = tensor<16x16xf16>

@@ -1,7 +1,7 @@
 // RUN: attncc-opt %s -p attn-assign-roles --split-input-file --remarks > %t
 // RUN: filecheck %s < %t && filecheck %s --check-prefix=REMARK < %t
-// RUN: attncc-opt %s -p attn-assign-roles,attn-interleave-matmuls --split-input-file | filecheck %s --check-prefix=STEP
-// RUN: attncc-opt %s -p attn-assign-roles,attn-interleave-matmuls,attn-assign-layouts,attn-insert-barriers \
+// RUN: attncc-opt %s -p attn-assign-roles,attn-plan-pipeline,attn-expand-pipeline,attn-interleave-matmuls --split-input-file | filecheck %s --check-prefix=STEP
+// RUN: attncc-opt %s -p attn-assign-roles,attn-plan-pipeline,attn-expand-pipeline,attn-interleave-matmuls,attn-assign-layouts,attn-insert-barriers \
 // RUN:   --split-input-file | filecheck %s --check-prefix=RING
 
 // dQ has too few rows to split, so it is cut by columns, and needs the dS of both consumers. k is cut both ways, and
@@ -74,11 +74,15 @@ tile.kernel backward() {
 
 // -----
 
-// Halves of 32 columns would cut the swizzle. A later store may overwrite the sum, so no other role may add to it.
+// Halves of 32 columns would cut the swizzle, so nothing is handed over: the second matmul is cut by columns too.
+// A later store may overwrite the sum, so no other role may add to it.
 // CHECK-LABEL: tile.kernel narrow
-// CHECK-NOT:  pipe.role {{consumer1|epilogue}}
+// CHECK-NOT:  <part =
+// CHECK:      tile.dot({{.*}}) <transpose_a> : tensor<64x32xf32>
+// CHECK:      tile.dot({{.*}}) : tensor<128x32xf32>
 // CHECK:      tile.store_box add(
-// REMARK:     declined: the parts of an operand are too narrow to be handed between consumers
+// CHECK-NOT:  pipe.role epilogue
+// REMARK:     the consumers share this matmul by columns
 // REMARK:     declined: the consumer adds this to memory itself: other accesses must keep their order with it
 !x = tensor<128x64xf16>
 !y = tensor<128x64xf32>

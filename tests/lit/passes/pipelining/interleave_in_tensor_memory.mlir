@@ -1,4 +1,4 @@
-// RUN: attncc-opt %s -p 'attn-pair-programs,attn-assign-roles{arch=sm100},attn-order-matmuls' --split-input-file --remarks > %t
+// RUN: attncc-opt %s -p 'attn-pair-programs,attn-assign-roles{arch=sm100},attn-plan-pipeline{arch=sm100},attn-expand-pipeline,attn-interleave-matmuls' --split-input-file --remarks > %t
 // RUN: filecheck %s < %t && filecheck %s --check-prefix=REMARK < %t
 
 // Two programs' scores and accumulators fill tensor memory, so each takes its weights before it makes new scores.
@@ -15,7 +15,7 @@
 // CHECK:          scf.yield
 // CHECK:        pipe.publish(%next_channel)
 // CHECK:      pipe.role epilogue()
-// REMARK: attn-order-matmuls: this matmul is issued a step late, before the next scores
+// REMARK: attn-plan-pipeline: this matmul is issued a step late, and the chains take turns
 !q = tensor<128x128xf16>
 !k = tensor<128x128xf16>
 !s = tensor<128x128xf32>
@@ -53,7 +53,7 @@ tile.kernel in_turn() {
 // CHECK:          pipe.publish(%s_channel_1)
 // CHECK:          pipe.publish(%next_channel_1)
 // CHECK:          scf.yield
-// REMARK: attn-order-matmuls: this matmul is issued a step late, after the next scores
+// REMARK: attn-plan-pipeline: this matmul runs under the next step's vector work
 !q = tensor<128x32xf16>
 !k = tensor<32x32xf16>
 !s = tensor<128x32xf32>
@@ -81,12 +81,16 @@ tile.kernel ahead() {
 
 // -----
 
-// Both matmuls read one slot.
+// Both matmuls read one slot, which is held until the late one has been issued.
 // CHECK-LABEL: tile.kernel same_tile
+// CHECK:      %k_channel = pipe.channel() <held = 2,
 // CHECK:      pipe.role mma()
-// CHECK-NOT:    pipe.multiply
+// CHECK:        pipe.multiply
 // CHECK:        scf.for
-// REMARK: attn-order-matmuls: declined: no matmul of a step can start before those of the previous step
+// CHECK:          pipe.publish(%s_channel)
+// CHECK:          pipe.publish(%next_channel)
+// CHECK:          scf.yield
+// REMARK: attn-plan-pipeline: this matmul runs under the next step's vector work
 !q = tensor<128x32xf16>
 !k = tensor<32x32xf16>
 !s = tensor<128x32xf32>

@@ -1,12 +1,13 @@
-"""Turn matmuls into an issue and a wait, and order the work between them."""
+"""Turn the matmuls that a consumer issues itself into an issue, which gives a future, and a wait for that."""
 
 from collections.abc import Sequence
 
+from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from attncc.dialects import hw, pipe, tile
-from attncc.dialects.builder import Builder
-from attncc.dialects.control import defining_op, replace
+from attncc.dialects.builder import Builder, named
+from attncc.dialects.control import defining_op, replace, terminator, variables_of
 from attncc.dialects.types import FutureType, element_of, is_fp8, is_tile, shape_of, tensor
 from attncc.passes.analysis.slices import is_pure
 
@@ -21,7 +22,7 @@ def issue(b: Builder, dot: tile.DotOp) -> hw.MmaOp:
 
 
 def wait(b: Builder, futures: Sequence[SSAValue], pending: int) -> None:
-    """Wait for the futures, and give their tiles to every user but a matmul that has already been chained to one."""
+    """Wait for the futures, and give their tiles to every user but a matmul that already adds to one."""
     mmas = [future.owner for future in futures if isinstance(future.owner, hw.MmaOp)]
     finished = [future for future in futures if not any(mma.accumulator is future for mma in mmas)]
     uses = {use for future in finished for use in future.uses}
@@ -55,3 +56,21 @@ def issue_alone(dot: tile.DotOp) -> None:
             Builder.before(anchor).insert(op)
     assert mma.parent is not None
     wait(Builder(mma.parent, anchor or following, mma.location), [mma.result], pending=0)
+
+
+def issue_overhanging(loop: scf.ForOp) -> None:
+    """Carry the sums of an expanded loop as futures, and release a step's slots once the next has been issued."""
+    sums = [variable for variable in variables_of(loop) if isinstance(variable.yielded.owner, tile.DotOp)]
+    for variable in sums:
+        for dot in (source.owner for source in variable.sources):
+            if isinstance(dot, tile.DotOp):
+                issue(Builder.before(dot), dot)
+        variable.retype(variable.yielded.type)
+    b, futures = Builder.before(terminator(loop.body.block)), [variable.yielded for variable in sums]
+    passed = b.create(hw.MmaWaitOp, *futures, types=[future.type for future in futures], pending=len(futures))
+    for variable, future in zip(sums, passed.results, strict=True):
+        variable.set_yielded(named(future, variable.argument.name_hint))
+    for op in list(loop.body.block.ops):
+        if isinstance(op, pipe.ReleaseOp) and op.slot in loop.body.block.args:
+            b.insert(op)
+    wait(Builder.after(loop), [variable.result for variable in sums], pending=0)

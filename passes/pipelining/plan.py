@@ -1,0 +1,75 @@
+"""When each product of a step is issued. Between passes, this is kept in the properties of `tile.PlannedOp`."""
+
+import itertools
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+
+from attncc.dialects import tile
+from attncc.dialects.control import find
+from attncc.dialects.syntax import source_line, to_properties
+from attncc.passes.pipelining.step import Product, Step, step_of
+
+
+@dataclass(frozen=True)
+class Plan:
+    step: Step
+    batches: list[list[Product]]
+    """The products in the order in which they are issued. No wait for a product comes within a batch."""
+    late: Collection[Product] = ()
+    """The products that are issued a step late, among those of the next step."""
+    overhangs: bool = False
+    """Whether the products are waited for only once those of the next step have been issued."""
+
+    @classmethod
+    def with_late(cls, step: Step, late: Collection[Product], level: int = 0, late_first: bool = False) -> "Plan":
+        """Issue each product as soon as it can start, but the `late` ones no sooner than `level`.
+
+        A product's level is the number of waits that come before it. Within a level the chains take turns, and within
+        a chain the late products come last, unless `late_first`.
+        """
+        levels: dict[Product, int] = {}
+        for product in (product for product in step.products if product in late):
+            levels[product] = max([level, *(levels[other] + 1 for other in product.needs if other in late)])
+        after_late, held_up = max(levels.values(), default=-1) + 1, step.held_up_by(late)
+        for product in (product for product in step.products if product not in late):
+            floors = [levels[other] + 1 for other in product.needs]
+            floors += [levels[other] for other in step.kept_behind(product) if other not in late]
+            levels[product] = max([after_late if product in held_up else 0, *floors])
+
+        def batch(product: Product) -> tuple[object, ...]:
+            return levels[product], product.chain, late_first and product not in late
+
+        order = sorted(step.products, key=lambda product: (batch(product), product in late))
+        return cls(step, [list(products) for _, products in itertools.groupby(order, batch)], late)
+
+    def write(self) -> None:
+        for number, batch in enumerate(self.batches):
+            for product in batch:
+                properties = to_properties({"batch": number, "late": product in self.late, "overhangs": self.overhangs})
+                for matmul in product.matmuls:
+                    matmul.properties.update(properties)
+
+    @classmethod
+    def read(cls, loop: scf.ForOp) -> "Plan | None":
+        """The plan of a loop, if it is the innermost around planned matmuls."""
+        matmuls = find(loop, tile.PlannedOp)
+        if not matmuls or find(loop, scf.ForOp) != [loop] or any(matmul.batch is None for matmul in matmuls):
+            return None
+
+        def batch(product: Product) -> int:
+            return max(matmul.batch.value.data for matmul in product.matmuls if matmul.batch is not None)
+
+        step = step_of(loop)
+        late = [product for product in step.products if product.matmuls[0].late]
+        order = sorted(step.products, key=lambda product: (batch(product), product in late))
+        batches = [list(products) for _, products in itertools.groupby(order, batch)]
+        return cls(step, batches, late, overhangs=bool(matmuls[0].overhangs))
+
+    def __str__(self) -> str:
+        def spelt(product: Product) -> str:
+            where = source_line(product.matmuls[-1])
+            return (f"line {where.line}" if where else "a matmul") + " of the step before" * (product in self.late)
+
+        return ", then ".join(f"[{', '.join(map(spelt, batch))}]" for batch in self.batches)

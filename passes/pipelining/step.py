@@ -1,0 +1,147 @@
+"""One step of a loop, as a graph of the products that a role's matmuls compute."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from attncc.dialects import pipe, tile
+from attncc.dialects.control import defined_in, find, inputs_of, terminator, users, variables_of
+from attncc.passes.analysis.dependences import Dependences
+from attncc.passes.analysis.slices import first_effect
+
+
+@dataclass(eq=False)
+class Product:
+    """Matmuls that add straight to one another's result, and so are issued back to back."""
+
+    ops: list[Operation]
+    """The ops of the loop's body that are, or hold, the matmuls."""
+    chain: tuple[int, ...] = ()
+    """Products of different chains go to different consumers, or to different work of one, and so can take turns."""
+    needs: list["Product"] = field(default_factory=list)
+    """The products of the same step that must have finished before this one can start."""
+
+    @property
+    def matmuls(self) -> list[tile.PlannedOp]:
+        return [matmul for op in self.ops for matmul in find(op, tile.PlannedOp)]
+
+
+def ops_of(products: Iterable[Product]) -> list[Operation]:
+    return [op for product in products for op in product.ops]
+
+
+def is_exchange(op: Operation) -> bool:
+    """Whether an op puts or gets a tile that the consumers make between them."""
+    return isinstance(op, pipe.PutOp | pipe.GetOp) and pipe.declaration(op.channel).parts > 1
+
+
+def step_of(loop: scf.ForOp) -> "Step":
+    return TensorMemoryStep(loop) if find(loop, pipe.MultiplyOp) else Step(loop)
+
+
+class Step:
+    """A step whose products come to the role's own registers, so that the dataflow shows what each needs."""
+
+    def __init__(self, loop: scf.ForOp):
+        self.loop, self.graph = loop, Dependences(loop.body.block)
+        self.products = self._find_products()
+
+    def _find_products(self) -> list[Product]:
+        products: list[Product] = []
+        for dot in (op for op in self.graph.ops if isinstance(op, tile.DotOp)):
+            started = [x for x in products if x.ops[-1] is dot.accumulator.owner and dot.accumulator.has_one_use()]
+            products = [x for x in products if x not in started] + [Product([*ops_of(started), dot])]
+        for product in products:
+            before = self.graph.before(product.ops)
+            product.needs = [other for other in products if other is not product and other.ops[-1] in before]
+        return products
+
+    def last_products(self, in_order: bool = False) -> list[Product]:
+        """The products that the rest of the step can do without. With `in_order`, none that another is kept behind."""
+        return [product for product in self.products if not any(product in other.needs for other in self.products)]
+
+    def held_up_by(self, late: Collection[Product]) -> list[Product]:
+        """The products that cannot start until the `late` ones of the step before have finished."""
+        following = self.graph.after(ops_of(late))
+        carried = {variable.argument for variable in variables_of(self.loop) if variable.yielded.owner in following}
+        waiting = self.graph.after(op for op in self.graph.ops if not carried.isdisjoint(inputs_of(op)))
+        return [product for product in self.products if product.ops[-1] in waiting]
+
+    def kept_behind(self, product: Product) -> list[Product]:
+        """The earlier products of the step that this one must not overtake, though it may not need them."""
+        return []
+
+    def delayed_with(self, late: Collection[Product]) -> set[Operation]:
+        """The ops that are late if these products are: those that follow, and those that fetch for them alone."""
+        graph, end = self.graph, terminator(self.loop.body.block)
+        delayed = graph.after(ops_of(late))
+        computed = graph.after(ops_of(product for product in self.products if product not in late))
+        read = graph.after(op for op in graph.ops if isinstance(op, pipe.ReadOp))
+        for op in reversed(graph.ops):
+            takes_slot = isinstance(first_effect(op), pipe.GetOp | pipe.AnyPutOp) and not find(op, tile.PlannedOp)
+            gives_to_others = isinstance(op, pipe.PutOp) and is_exchange(op)
+            if (takes_slot and not gives_to_others) or op in read - computed:
+                served = [x for x in graph.ops if op in graph.direct[x] and not is_closing(x)]
+                is_carried = any(end in users(result) for result in op.results)
+                if served and delayed.issuperset(served) and not is_carried:
+                    delayed.add(op)
+        return graph.after(delayed)
+
+
+def is_closing(op: Operation) -> bool:
+    """Whether an op, or a branch around one, is done with a slot and hands it on."""
+    return isinstance(first_effect(op), pipe.ReleaseOp | pipe.PublishOp)
+
+
+class TensorMemoryStep(Step):
+    """A step of the MMA role. Its products go to other roles, so the channels show what each needs."""
+
+    def _find_products(self) -> list[Product]:
+        products: list[Product] = []
+        unpublished: dict[SSAValue, Product] = {}
+        for op in self.graph.ops:
+            for multiply in find(op, pipe.MultiplyOp)[:1]:
+                target = pipe.declaration(multiply.target)
+                chain = tuple(0 if number is None else number.value.data for number in (target.part, target.chain))
+                latest = [product for product in products if product.chain == chain][-1:]
+                if latest != [unpublished.get(multiply.target)]:
+                    products.append(Product([], chain))
+                    unpublished[multiply.target] = products[-1]
+                unpublished[multiply.target].ops.append(op)
+            for publish in find(op, pipe.PublishOp):
+                unpublished.pop(publish.channel, None)
+        for index, product in enumerate(products):
+            waits = self._waits_for_consumer(product)
+            for other in (other for other in products[:index] if other.chain == product.chain):
+                if target_of(other) is target_of(product) or (waits and goes_to_consumer(other)):
+                    product.needs.append(other)
+        return products
+
+    def _waits_for_consumer(self, product: Product) -> bool:
+        """Whether an operand of the product, or the sum that it adds to, may wait for a consumer's work."""
+        slots = [slot for matmul in product.matmuls for slot in matmul.operands[:2] if defined_in(slot, self.loop)]
+        writers = [pipe.declaration(pipe.channel_of(slot)).writer for slot in slots]
+        return bool(target_of(product).kept) or any(map(pipe.is_consumer, writers))
+
+    def last_products(self, in_order: bool = False) -> list[Product]:
+        last = super().last_products()
+        overtaken = {other for product in self.products if product not in last for other in self.kept_behind(product)}
+        return [product for product in last if product not in overtaken or (target_of(product).kept and not in_order)]
+
+    def held_up_by(self, late: Collection[Product]) -> list[Product]:
+        return list(filter(self._waits_for_consumer, self.products))
+
+    def kept_behind(self, product: Product) -> list[Product]:
+        """Those of its chain, since a consumer takes them in that order, and their tiles may share columns."""
+        return [other for other in self.products[: self.products.index(product)] if other.chain == product.chain]
+
+
+def target_of(product: Product) -> pipe.ChannelOp:
+    return pipe.declaration(find(product.ops[0], pipe.MultiplyOp)[0].target)
+
+
+def goes_to_consumer(product: Product) -> bool:
+    """Whether a consumer reads a product in tensor memory in every step."""
+    return not target_of(product).kept and target_of(product).is_read_by_consumer

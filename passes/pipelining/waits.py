@@ -1,0 +1,171 @@
+"""Order a step of a consumer that issues its own matmuls, so that it waits for each as late as it can."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+
+from attncc.dialects import hw, pipe, tile
+from attncc.dialects.builder import Builder
+from attncc.dialects.control import inputs_of, terminator, users
+from attncc.dialects.types import is_fp8, is_tile, shape_of
+from attncc.passes.analysis import pressure
+from attncc.passes.analysis.dependences import Reordering
+from attncc.passes.analysis.slices import has_effect
+from attncc.passes.pipelining.futures import issue, wait
+from attncc.passes.pipelining.plan import Plan
+from attncc.passes.pipelining.step import Product, is_exchange, ops_of
+from attncc.passes.rewriting.workarounds import pin_packing, start_exponentials
+
+
+class Turn(NamedTuple):
+    """The number of a consumer, and of the one that issues after it."""
+
+    own: int
+    following: int
+
+
+def issue_in_batches(plan: Plan, turn: Turn | None) -> None:
+    step = _Waits(plan)
+    for batch in plan.batches:
+        step.start(batch, turn, is_last=batch is plan.batches[-1])
+    step.finish()
+
+
+class _Waits(Reordering):
+    """To place a matmul is to issue it, and to place an op that needs one is to wait for it first."""
+
+    def __init__(self, plan: Plan):
+        super().__init__(plan.step.loop.body.block)
+        self.b.location = plan.step.loop.location
+        self.late, self.dots = plan.late, ops_of(plan.step.products)
+        self.product_of = {dot: product for product in plan.step.products for dot in product.ops}
+        self.is_fp8 = any(is_fp8(dot.operands[0]) for dot in self.dots)
+        self.in_flight: dict[Operation, SSAValue] = {}
+        """The futures of the matmuls that have not been waited for, oldest first."""
+
+    def _place_one(self, op: Operation) -> None:
+        own = self.product_of[op].ops if op in self.product_of else ()
+        if awaited := [dot for dot in self.in_flight if dot in self.direct[op] and dot not in own]:
+            self._retire(awaited[-1])
+        if isinstance(op, tile.DotOp):
+            self.placed.add(op)
+            self.in_flight[op] = issue(self.b, op).result
+        elif op not in self.placed:
+            super()._place_one(op)
+
+    def start(self, batch: Sequence[Product], turn: Turn | None, is_last: bool) -> None:
+        """Issue a batch. Nothing in a turn waits for another consumer, so turns cannot deadlock with channels."""
+        # A late product gets its operands under the matmuls before it.
+        prepared = [x for x in batch if x not in self.late or any(map(is_exchange, self.before(x.ops)))]
+        needs = {op for dot in ops_of(prepared) for op in self.direct[dot]} - set(ops_of(batch))
+        for dot in [dot for dot in self.in_flight if dot in self.before(needs)]:
+            self._fetch_for(dot)
+            self._retire(dot)
+        # Small loads go first, so that their latency passes under the matmuls. FP8 cannot spare their instructions.
+        loads = self._small_loads() if is_last else []
+        self.place(needs if self.is_fp8 else [*needs, *loads])
+        self.place(op for op in self._free_work() if isinstance(op, pipe.PutOp | pipe.ReleaseOp))
+        self._release()
+        if turn:
+            self.b.create(hw.AwaitTurnOp, consumer=turn.own)
+        for product in batch:
+            self.place(product.ops)
+        if turn:
+            self.b.create(hw.GiveTurnOp, consumer=turn.following)
+        self.place(loads)
+
+    def finish(self) -> None:
+        """Wait for the matmuls that are left, and do under each all the work that can be done without it."""
+        first, *others = self._groups()
+        self._retire(first[-1])
+        for group in others:
+            self._work_under(group)
+        self.place(self.ops)
+
+    def _groups(self) -> list[list[Operation]]:
+        """The matmuls in flight, by their waits. One has a wait of its own if that is only to free its operands."""
+        groups: list[list[Operation]] = [[]]
+        end = terminator(self.b.block)
+        for dot, future in self.in_flight.items():
+            if groups[-1] and (self.product_of[dot] in self.late) != (self.product_of[groups[-1][-1]] in self.late):
+                groups.append([])
+            groups[-1].append(dot)
+            if users(future) == [end] and len(self.after([dot])) > 1:
+                groups.append([])
+        return list(filter(None, groups))
+
+    def _work_under(self, dots: Sequence[Operation]) -> None:
+        released = self._release()
+        left = [op for op in self.ops if op not in self.after(self.in_flight) | self.placed]
+        work = [op for op in left if has_effect(op) or any(map(is_tile, op.results))]
+        self.place(work)
+        # The first piece should last about as long as the matmuls. On an H100, a half is 4% faster than a quarter at
+        # head dim 128, and 10% slower at 64. In FP8 there are registers for only an eighth.
+        columns = sum(shape_of(self.in_flight[dot])[1] for dot in dots)
+        split = start_exponentials(work, pieces=8 if self.is_fp8 else 2 if columns >= 128 else 4)
+        if split:
+            for release in released:  # each has a barrier, which passes unnoticed among the exponentials
+                Builder.before(split).insert(release)
+        # An FP8 product takes an accumulator of its own, whose registers the rest of the exponentials need.
+        self._wait_for(dots[-1], Builder.after(split) if split and self.is_fp8 else self.b)
+        self._release()
+        pin_packing(self.b, work)
+
+    def _wait_for(self, dot: Operation, b: Builder) -> None:
+        """Wait for a matmul, for the rest of its product, and for those that were issued before."""
+        dots = list(self.in_flight)
+        count = 1 + max(index for index, other in enumerate(dots) if other in self.product_of[dot].ops)
+        futures = [self.in_flight.pop(other) for other in dots[:count]]
+        wait(b, futures, pending=len(self.in_flight))
+
+    def _retire(self, dot: Operation) -> None:
+        """Wait for a matmul, after the work that earlier ones have made possible."""
+        work = self._free_work()
+        self.place(work)
+        if any(isinstance(op, pipe.PutOp) for op in work):
+            self._release()  # slots that were read into registers need a fence, which they share with the put
+        if dot in self.in_flight:
+            self._wait_for(dot, self.b)
+
+    def _release(self) -> list[Operation]:
+        """Release the slots that are done with, and return those ops."""
+        done = self.placed - self.in_flight.keys()
+        releases = [op for op in self.ops if isinstance(op, pipe.ReleaseOp) and self.direct[op] <= done]
+        releases = [op for op in releases if op not in self.placed]
+        self.place(releases)
+        return releases
+
+    def _unfinished(self) -> list[Operation]:
+        return [dot for dot in self.dots if dot in self.in_flight or dot not in self.placed]
+
+    def _free_work(self) -> list[Operation]:
+        """What follows from the matmuls that have finished, and needs no other.
+
+        If more is to come, this is only as much of it, in order, as leaves the fewest registers live meanwhile.
+        """
+        blocked = self.after(self._unfinished())
+        work = self.in_order(self.after(set(self.dots) - blocked) - blocked - self.placed)
+        if blocked.isdisjoint(self.after(work)):
+            return work
+        values = [value for op in work for value in (*inputs_of(op), *op.results)]
+
+        def registers_after(count: int) -> int:
+            done = self.placed.union(work[:count])
+            computed = (x for x in values if x.owner in done or isinstance(x.owner, hw.MmaWaitOp))
+            return pressure.registers_for(pressure.still_needed(computed, done, self.b.block))
+
+        return work[: min(range(len(work), -1, -1), key=registers_after)]
+
+    def _small_loads(self) -> list[Operation]:
+        blocked = self.after(self.dots)
+        loads = [op for op in self.ops if isinstance(op, tile.LoadOp) and len(shape_of(op.result)) < 2]
+        return [load for load in loads if load not in blocked]
+
+    def _fetch_for(self, dot: Operation) -> None:
+        """Start to get what will be combined with a matmul's result, so that the latency passes under the matmul."""
+        self.place(self._free_work())
+        unfinished = self._unfinished()
+        following = self.after([dot]) - self.after(other for other in unfinished if other is not dot)
+        inputs = self.before(following) - self.after(unfinished)
+        self.place(op for op in inputs if isinstance(op, pipe.GetOp | tile.LoadOp))

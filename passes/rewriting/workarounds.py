@@ -1,0 +1,65 @@
+"""The ways in which passes keep LLVM and ptxas from undoing a schedule. None changes what a kernel computes."""
+
+from collections.abc import Callable, Collection, Sequence
+
+from xdsl.dialects.builtin import i32
+from xdsl.ir import Operation, SSAValue
+
+from attncc.dialects import hw, pipe, tile
+from attncc.dialects.builder import Builder, named
+from attncc.dialects.control import defining_op, find
+from attncc.dialects.types import element_bytes, is_float, is_tile, shape_of
+from attncc.passes.analysis.match import kind_of, operands
+
+
+def pin(b: Builder, value: SSAValue, is_later: Callable[[Operation], bool]) -> None:
+    """Have a value computed by now. LLVM would sink its computation to the users that come later."""
+    if uses := {use for use in value.uses if is_later(use.operation)}:
+        value.replace_uses_with_if(named(b.value(hw.PinOp, value.type, value), value.name_hint), uses.__contains__)
+
+
+def pin_packing(b: Builder, work: Collection[Operation]) -> None:
+    """Keep the packing to 16 or 8 bits among the vector `work`. LLVM would sink it below the next branch."""
+    for op in work:
+        if isinstance(op, tile.MapOp) and is_tile(op.result) and is_float(op.result) and element_bytes(op.result) < 4:
+            pin(b, op.result, lambda user: b.block.find_ancestor_op_in_block(user) not in work)
+
+
+def start_exponentials(work: Sequence[Operation], pieces: int) -> Operation | None:
+    """Put the first of `pieces` of the work's exponentials in a basic block of its own, and return the block's end.
+
+    ptxas hoists a wait for a matmul to the top of its block, where the warp would idle until that has finished. This
+    gives the warp work to do first. LLVM shares the piece with the whole tile's exponentials.
+    """
+    results = [op.results[0] for op in work if op.results]
+    value = next((x for x in results if kind_of(x) == "exp2" and len(shape_of(x)) == 2 and shape_of(x)[1] >= 32), None)
+    if value is None:
+        return None
+    b, width, ops = Builder.before(defining_op(value)), shape_of(value)[1] // pieces, []
+    while (args := operands(value, "exp2", "add", "sub", "mul", "fma")) and (not ops or value.has_one_use()):
+        matrices = [arg for arg in args if shape_of(arg)[1:] not in ((), (1,))]
+        if value not in results or matrices != [args[0]]:
+            break
+        ops.insert(0, defining_op(value))
+        value = args[0]
+    piece = b.piece(value, 0, width)
+    for op in ops:
+        piece = b.like(op, [piece, *op.operands[1:]], [piece.type]).results[0]
+    b.value(hw.PinOp, piece.type, piece)
+    end = b.create(hw.SplitBlockOp)
+    for op in ops:
+        b.insert(op)
+    return end
+
+
+def pin_sizes(kernel: tile.KernelOp, role: pipe.RoleOp) -> None:
+    """Have a role do its own arithmetic on the grid and the sizes, which LLVM would do once and keep through all.
+
+    Issuing matmuls into tensor memory takes every uniform register, so that would be spilled. A size that has a
+    divisor is left alone, since the pin would hide that from the back end.
+    """
+    for size in kernel.body.block.args:
+        if size.type == i32 and kernel.divisor(size) == 1:
+            pin(Builder.at_start(role.body.block), size, role.is_ancestor)
+    for op in find(role, tile.GridOp):
+        pin(Builder.after(op), op.result, role.is_ancestor)

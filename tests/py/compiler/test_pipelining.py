@@ -1,0 +1,91 @@
+"""The pipeliner goes by the dependences between matmuls, whatever their number and whichever tiles they share."""
+
+import torch
+import triton.language as tl
+from support.common import arch_of, assert_close, box, nans, on_both_chips, randn, remarks
+
+import attncc
+
+HEADS, LENGTH = 2, 384
+
+
+@attncc.jit(strict=True)
+def keys_are_values(Q, K, O, length):
+    start, head = tl.program_id(0) * 128, tl.program_id(1)
+    q, acc = Q.load([head, start, 0]).reshape(128, 128), tl.zeros([128, 128], tl.float32)
+    m, l = tl.full([128], float("-inf"), tl.float32), tl.zeros([128], tl.float32)
+    for key in range(0, length, 128):
+        k = K.load([head, key, 0]).reshape(128, 128)
+        s = tl.dot(q, k.T) * 0.0625
+        m_new = tl.maximum(m, tl.max(s, 1))
+        p, alpha = tl.exp(s - m_new[:, None]), tl.exp(m - m_new)
+        m, l = m_new, l * alpha + tl.sum(p, 1)
+        acc = tl.dot(p.to(q.dtype), k, acc * alpha[:, None])
+    O.store([head, start, 0], (acc / l[:, None]).to(q.dtype).reshape(1, 128, 128))
+
+
+@on_both_chips
+def test_one_tile_serves_an_early_matmul_and_a_late_one(any_device):
+    q, k = (randn(HEADS, LENGTH, 128, seed=seed, device=any_device) for seed in range(2))
+    out = nans(*q.shape, device=any_device)
+    compiled = keys_are_values[LENGTH // 128, HEADS](*(box(x, 128) for x in (q, k, out)), LENGTH)
+    assert_close(out, (q.double() @ k.double().mT * 0.0625).softmax(-1) @ k.double())
+    assert compiled.report.schedule == "default"
+    assert "of the step before" in remarks(compiled)
+
+
+@attncc.jit(strict=True)
+def summed_scores(Q, Q2, K, K2, V, DO, DQ, DK, DV, length):
+    """The backward pass of sigmoid attention whose scores have a second term, as those with rotary keys do."""
+    start, head = tl.program_id(0) * 128, tl.program_id(1)
+    k, v = K.load([head, start, 0]).reshape(128, 128), V.load([head, start, 0]).reshape(128, 128)
+    k2 = K2.load([head, start, 0]).reshape(128, 16)
+    dk, dv = tl.zeros([128, 128], tl.float32), tl.zeros([128, 128], tl.float32)
+    for m in range(0, length, DO.block_shape[1]):
+        rows: tl.constexpr = DO.block_shape[1]
+        q, do = Q.load([head, m, 0]).reshape(rows, 128), DO.load([head, m, 0]).reshape(rows, 128)
+        q2 = Q2.load([head, m, 0]).reshape(rows, 16)
+        p = tl.sigmoid(tl.dot(k2, q2.T, tl.dot(k, q.T)) * 0.0625)
+        dv = tl.dot(p.to(q.dtype), do, dv)
+        ds = (p * (1 - p) * tl.dot(v, do.T) * 0.0625).to(q.dtype)
+        dk = tl.dot(ds, q, dk)
+        DQ.atomic_add([head, m, 0], tl.dot(ds.T, k).reshape(1, rows, 128))
+    DK.store([head, start, 0], dk.to(k.dtype).reshape(1, 128, 128))
+    DV.store([head, start, 0], dv.to(k.dtype).reshape(1, 128, 128))
+
+
+@on_both_chips
+def test_matmuls_that_add_to_one_another_are_one_product(any_device):
+    device, on_sm100 = any_device, arch_of(any_device) == "sm100"
+    q, k, v, do = (randn(HEADS, LENGTH, 128, seed=seed, device=device) for seed in range(4))
+    q2, k2 = (randn(HEADS, LENGTH, 16, seed=seed, device=device) for seed in (4, 5))
+    dq, dk, dv = torch.zeros_like(q, dtype=torch.float32), *(nans(*k.shape, device=device) for _ in "kv")
+    rows = 128 if on_sm100 else 64
+    boxes = map(box, (q, q2, k, k2, v, do, dq, dk, dv), (rows, rows, 128, 128, 128, rows, rows, 128, 128))
+    said = remarks(summed_scores[LENGTH // 128, HEADS](*boxes, LENGTH))
+
+    leaves = [x.double().requires_grad_() for x in (q, k, v)]
+    out = torch.sigmoid((leaves[0] @ leaves[1].mT + q2.double() @ k2.double().mT) * 0.0625) @ leaves[2]
+    for actual, exact in zip((dq, dk, dv), torch.autograd.grad(out, leaves, do.double()), strict=True):
+        assert_close(actual, exact, torch.bfloat16)
+    assert ("the matmuls of a step make 2 chain(s)" if on_sm100 else "2 consumer(s)") in said
+    assert "of the step before" in said
+
+
+@attncc.jit(strict=True)
+def from_own_step(Q, K, O, steps):
+    program = tl.program_id(0)
+    q, total = Q.load([program, 0, 0]).reshape(128, 64), O.load([program, 0, 0]).reshape(128, 64)
+    for step in range(program, steps):
+        total = tl.dot(q, K.load([step, 0, 0]).reshape(64, 64), total)
+    O.store([program, 0, 0], total.reshape(1, 128, 64))
+
+
+@on_both_chips
+def test_a_loop_that_only_the_first_program_of_a_pair_can_enter(any_device):
+    """A launch with 1 step compiles it in, so the passes see that an odd program has none."""
+    q, k = randn(2, 128, 64, device=any_device), randn(1, 64, 64, device=any_device, seed=1)
+    out = torch.ones_like(q, dtype=torch.float32)
+    from_own_step[(2,)](box(q, 128), box(k, 64), box(out, 128), 1)
+    assert_close(out[0], 1 + q[0].double() @ k[0].double(), torch.bfloat16)
+    assert out[1].eq(1).all()
