@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from attncc.abi import Source
 from attncc.dialects import make_context
 from attncc.dialects.tile import KernelOp
-from attncc.errors import ResourceError
+from attncc.errors import ResourceError, UnsupportedError
 from attncc.passes.base import Remark, collect_remarks
 from attncc.passes.pipeline import pipeline
 from attncc.schedule import Schedule
@@ -102,7 +102,12 @@ def lower(imported: ModuleOp, options: Options) -> Lowered:
     except ResourceError as error:
         if (smaller := _smaller(options)) is None:
             raise
-        lowered = lower(imported, smaller)
+        try:
+            lowered = lower(imported, smaller)
+        except ResourceError:
+            raise
+        except UnsupportedError:  # the kernel has a form that only the larger schedule takes
+            raise error from None
         note = f"{error.message}, so the schedule shrinks to: {smaller.schedule}"
         lowered.remarks.insert(0, Remark("driver", error.where, False, note))
         return lowered

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from xdsl.ir import SSAValue
+from xdsl.ir import SSAValue, Use
 
 from attncc.dialects.internals import operands_of
-from attncc.dialects.tile import BroadcastOp, ConstantOp, ExpandOp, MapOp
+from attncc.dialects.tile import BroadcastOp, ConstantOp, DotOp, ExpandOp, MapOp
 
 
 def unbroadcast(value: SSAValue) -> SSAValue:
@@ -41,3 +41,8 @@ def per_row(value: SSAValue) -> SSAValue:
     """The vector `v` if `value` is `v[:, None]`, and otherwise `value`."""
     owner = unbroadcast(value).owner
     return owner.source if isinstance(owner, ExpandOp) and owner.axis.value.data == 1 else value
+
+
+def is_matmul_operand(use: Use) -> bool:
+    """Whether a matmul multiplies the value, rather than adds to it."""
+    return isinstance(use.operation, DotOp) and use.index < 2

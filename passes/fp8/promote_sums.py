@@ -4,7 +4,7 @@ from xdsl.ir import Operation
 
 from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import find, users
+from attncc.dialects.control import find, users, wrap_uses
 from attncc.dialects.syntax import to_attribute
 from attncc.dialects.types import element_of, is_fp8, shape_of, tensor
 from attncc.passes.analysis import pressure
@@ -50,10 +50,9 @@ class PromoteSumsPass(KernelPass):
 
 
 def _promote(dot: tile.DotOp) -> None:
-    total, uses = dot.accumulator, set(dot.result.uses)
+    total = dot.accumulator
     dot.operands[2] = Builder.before(dot).constant(0, total.type)
-    added = named(Builder.after(dot).map("fma", dot.result, 1.0, total), dot.result.name_hint)
-    dot.result.replace_uses_with_if(added, uses.__contains__)
+    wrap_uses(dot.result, lambda step: named(Builder.after(dot).map("fma", step, 1.0, total), step.name_hint))
 
 
 def _way_into_sum(dot: tile.DotOp) -> list[Operation]:

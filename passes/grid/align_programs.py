@@ -10,7 +10,7 @@ from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import Control, defined_in, find, replace, steering
 from attncc.dialects.types import DescriptorType, shape_of, size_in_bytes
 from attncc.passes.analysis.linear import Linear, is_index, linear
-from attncc.passes.analysis.match import number
+from attncc.passes.analysis.match import is_matmul_operand, number
 from attncc.passes.analysis.memory import Load, may_see_write
 from attncc.passes.analysis.recurrence import reindex
 from attncc.passes.analysis.slices import dependents, has_effect, is_pure, needed_by
@@ -50,7 +50,7 @@ def program_ids(kernel: tile.KernelOp, axis: int) -> list[SSAValue]:
 def _streamed(kernel: tile.KernelOp) -> list[Load]:
     """The loads that only matmuls multiply."""
     loads = [op for op in kernel.walk() if isinstance(op, Load)]
-    return [op for op in loads if all(isinstance(x.operation, tile.DotOp) and x.index < 2 for x in op.result.uses)]
+    return [op for op in loads if all(map(is_matmul_operand, op.result.uses))]
 
 
 def align(kernel: tile.KernelOp, axis: int) -> int:

@@ -31,10 +31,10 @@ class _Lane:
         return _Lane(self.values, named(b.map("and", self.on, condition), "on"))
 
 
-def run_one(pair: scf.ForOp, part: int, channels: Channels) -> None:
-    """Keep just one program of the pair, on its own `channels`."""
+def run_one(pair: scf.ForOp, part: int) -> None:
+    """Keep just one program of the pair."""
     b = Builder.before(pair)
-    values = {pair.body.block.args[0]: b.constant(part), **channels}
+    values = {pair.body.block.args[0]: b.constant(part)}
     b.when(b.map("lt", part, pair.ub), lambda b: [b.insert(op.clone(values)) for op in list(pair.body.block.ops)[:-1]])
     erase(pair)
 
@@ -64,7 +64,7 @@ class _Lockstep:
 
     def block(self, b: Builder, block: Block, lanes: Sequence[_Lane]) -> list[list[SSAValue]]:
         """Returns what each lane yields."""
-        for site, group in itertools.groupby(list(block.ops)[:-1], key=lambda op: self.site_of(op) or op):
+        for site, group in itertools.groupby(list(block.ops)[:-1], key=self._group_of):
             op, *rest = group
             if isinstance(site, scf.ForOp):
                 self._loop(b, site, lanes)
@@ -80,6 +80,10 @@ class _Lockstep:
                     else:
                         _guarded(b, [op, *rest], lane)
         return [[lane[value] for value in terminator(block).operands] for lane in lanes]
+
+    def _group_of(self, op: Operation) -> Hashable:
+        site = self.site_of(op)
+        return op if site is None else site
 
     def _is_common(self, op: Operation) -> bool:
         return self.differing.isdisjoint((*inputs_of(op), *op.results))

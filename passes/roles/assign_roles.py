@@ -15,11 +15,10 @@ from attncc.passes.analysis.pressure import WARPGROUP
 from attncc.passes.base import KernelPass
 from attncc.passes.canonical.tidy import tidy
 from attncc.passes.roles.choose_cuts import choose_cuts
-from attncc.passes.roles.cut_matmuls import cut_matmuls, stand_in_for_part
+from attncc.passes.roles.cut_matmuls import cut_matmuls
 from attncc.passes.roles.delegate_matmuls import delegate_matmuls
-from attncc.passes.roles.handover import Handover
 from attncc.passes.roles.route_tiles import Router
-from attncc.passes.roles.separate_roles import separate_by_owner, separate_by_part
+from attncc.passes.roles.separate_roles import separate_roles
 from attncc.target import Target, target_named
 
 _SHARING = {COLUMNS: "the consumers share this matmul by columns", None: "each consumer computes all of this matmul"}
@@ -51,29 +50,32 @@ class AssignRolesPass(KernelPass):
     def run(self, kernel: tile.KernelOp) -> None:
         target = target_named(self.arch)
         _check_supported(kernel, target)
-        if target.tensor_columns:
-            router = Router(kernel, stand_in_for_part(kernel), 1, self.overlapping, self.remark, LANES)
-            router.route()
-            delegate_matmuls(handover := Handover(router))
-            separate_by_owner(handover)
+        has_tensor_memory = bool(target.tensor_columns)
+        parts, warps = (1, WARPGROUP) if has_tensor_memory else self._share_matmuls(kernel, target)
+        router = Router(kernel, parts, self.overlapping, self.remark, has_tensor_memory)
+        channels = router.route()
+        if has_tensor_memory:
+            delegate_matmuls(router)
+        separate_roles(kernel, channels, warps)
+        if has_tensor_memory:
             self.remark(kernel, f"the roles are {', '.join(role.kind.data for role in pipe.roles_of(kernel))}")
-            return
+
+    def _share_matmuls(self, kernel: tile.KernelOp, target: Target) -> tuple[int, int]:
+        """Prepare for consumers that issue their own matmuls. Returns their number, and the warps of each."""
         parts = self._cut(kernel, target)
         rows = min(shape_of(dot.result)[0] for dot in find(kernel, tile.DotOp))
         warps = 2 * WARPGROUP if parts == 1 and rows >= 2 * target.mma_rows else WARPGROUP
         self.remark(kernel, f"{parts} consumer(s) of {warps} warps, each with {rows} rows")
-        for index, loop in enumerate(find(kernel, scf.ForOp)):
+        for index, loop in enumerate(find(kernel, scf.ForOp)):  # the producer's loops will be rotated to match theirs
             loop.attributes[pipe.LOOP_ID] = to_attribute(index)
-        router = Router(kernel, stand_in_for_part(kernel), parts, self.overlapping, self.remark)
-        router.route(additions=True)
-        separate_by_part(router, warps)
+        return parts, warps
 
     def _cut(self, kernel: tile.KernelOp, target: Target) -> int:
         """Cut the kernel into as many parts as it allows, and return their number."""
         for parts in range(self.consumers, 1, -1):
             with self.unless_declined():
                 cuts = choose_cuts(kernel, parts, target.mma_rows)
-                cut_matmuls(kernel, cuts, self.overlapping)
+                cut_matmuls(kernel, cuts, self.overlapping, shares_boxes=True)
                 for dot, axis in cuts.products:
                     if axis != ROWS:
                         self.remark(dot, _SHARING[axis])

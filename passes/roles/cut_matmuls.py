@@ -16,12 +16,12 @@ from attncc.dialects.internals import retype
 from attncc.dialects.syntax import to_attribute
 from attncc.dialects.types import element_bytes, shape_of
 from attncc.passes.analysis.axes import Axis, operand_axes
+from attncc.passes.analysis.match import is_matmul_operand
 from attncc.passes.analysis.memory import Load, Write, may_overlap
 from attncc.passes.base import DeclinedError
 from attncc.passes.rewriting.cutting import move_box, move_window, resized
 from attncc.passes.rewriting.on_demand import OnDemand
 from attncc.passes.roles.choose_cuts import SHARE, Cuts, can_slice
-from attncc.passes.roles.route_tiles import is_matmul_operand
 
 
 def stand_in_for_part(kernel: tile.KernelOp) -> SSAValue:
@@ -29,8 +29,11 @@ def stand_in_for_part(kernel: tile.KernelOp) -> SSAValue:
     return kernel.parameter(i32, ("part",), "part")
 
 
-def cut_matmuls(kernel: tile.KernelOp, cuts: Cuts, overlapping: Collection[int]) -> None:
-    """Carry the cuts out, or else change nothing and raise `DeclinedError`."""
+def cut_matmuls(kernel: tile.KernelOp, cuts: Cuts, overlapping: Collection[int], shares_boxes: bool) -> None:
+    """Carry the cuts out, or else change nothing and raise `DeclinedError`.
+
+    With `shares_boxes`, a matmul can read its part of a whole box. The programs of a pair cannot, having one MMA role.
+    """
     writes = [op for op in kernel.walk() if isinstance(op, Write)]
     for load in (op for op in kernel.walk() if isinstance(op, Load)):
         if any(may_overlap(load, write, overlapping) for write in writes):  # parts do not wait for each other
@@ -41,7 +44,8 @@ def cut_matmuls(kernel: tile.KernelOp, cuts: Cuts, overlapping: Collection[int])
             cutter.cut_write(op)
         cutter.demand(op, axes)
     cutter.finish()
-    cutter.load_once()
+    if shares_boxes:
+        cutter.load_once()
 
 
 def _take_part(dot: Operation) -> None:

@@ -6,7 +6,9 @@ A product that a loop only adds to memory passes the consumer by.
 """
 
 import contextlib
-from collections.abc import Hashable, Iterable, Sequence
+import functools
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import f32, i1
@@ -14,17 +16,19 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import attn, hw, pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import ancestors, defining_op, erase, variable_of
+from attncc.dialects.control import ancestors, defining_op, erase, find, ops_before, users, variable_of, wrap_uses
 from attncc.dialects.internals import retype
 from attncc.dialects.pipe import CONSUMER, CORRECTION, EPILOGUE, MMA
+from attncc.dialects.syntax import to_attribute
 from attncc.dialects.types import Shape, element_of, is_tile, shape_of, tensor
 from attncc.passes.analysis.accumulators import Accumulator, accumulators, scaled
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.memory import Load, Write, adds, in_loop, may_overlap, synchronises
 from attncc.passes.analysis.slices import dependents
 from attncc.passes.rewriting.cutting import Piece, cut_columns
-from attncc.passes.roles.handover import Handover
-from attncc.passes.roles.route_tiles import new_channel
+from attncc.passes.roles.owners import SITE, by, holding, new_channel, reads_ticket
+from attncc.passes.roles.relays import Relays
+from attncc.passes.roles.route_tiles import Router
 
 _OPERAND_COLUMNS = 32
 """The depth of the last piece of a left operand."""
@@ -36,15 +40,26 @@ Kept = tuple[SSAValue, SSAValue]
 """An accumulator's channel and flag."""
 
 
-def delegate_matmuls(handover: Handover) -> None:
-    remark = handover.router.remark
-    for dot in (dot for found in accumulators(handover.kernel) if not found.resident for dot in found.dots):
-        remark(dot, "the sum of this matmul is also used on the way, so it is kept in registers", False)
-        total, uses = dot.accumulator, set(dot.result.uses)
+def delegate_matmuls(router: Router) -> None:
+    kernel = router.kernel
+    for dot in (dot for found in accumulators(kernel) if not found.resident for dot in found.dots):
+        router.remark(dot, "the sum of this matmul is also used on the way, so it is kept in registers", False)
+        total, b = dot.accumulator, Builder.after(dot)
         dot.operands[2] = Builder.before(dot).constant(0, total.type)
-        handover.computed.add(added := Builder.after(dot).add(total, dot.result))
-        dot.result.replace_uses_with_if(added, uses.__contains__)
-    _Delegation(handover).run()
+        wrap_uses(dot.result, functools.partial(b.add, total))
+    for channel in find(kernel, pipe.ChannelOp):
+        _give_to_readers(channel)
+    _Delegation(router).run()
+
+
+def _give_to_readers(channel: pipe.ChannelOp) -> None:
+    """A tile goes to every role that uses any tile of its channel."""
+    ops = [op for op in users(channel.result) if isinstance(op, pipe.GetOp | pipe.ReleaseOp)]
+    uses = [user for op in ops for slot in op.results for user in users(slot)]
+    is_read = any(isinstance(op, pipe.ReadOp) and op.result.first_use for op in uses)
+    is_multiplied = any(isinstance(op, tile.DotOp) for op in uses)
+    for op in ops if not any(map(reads_ticket, uses)) else ():
+        by(op, *(role for role, uses_it in ((CONSUMER, is_read), (MMA, is_multiplied)) if uses_it))
 
 
 def _widths(depth: int) -> list[int]:
@@ -77,13 +92,14 @@ def _read(b: Builder, slot: SSAValue, column: int, width: int) -> SSAValue:
 
 
 class _Delegation:
-    def __init__(self, handover: Handover):
-        self.handover, self.kernel = handover, handover.kernel
+    def __init__(self, router: Router):
+        self.router, self.kernel, self.relays = router, router.kernel, Relays(router.kernel, router.unmovable)
+        self.sites: dict[SSAValue, int] = {}
         self.reusable: dict[Hashable, list[tuple[SSAValue, set[Operation | None]]]] = {}
         self.outputs: dict[object, SSAValue] = {}
 
     def run(self) -> None:
-        steered, found = self.handover.relay_control(), accumulators(self.kernel)
+        steered, found = self.relays.relay_control(), accumulators(self.kernel)
         finals = [value for accumulator in found if accumulator.carried for value in accumulator.finals]
         epilogue = [] if steered else self._epilogue(finals)
         additions = {} if steered else {accumulator: self._addition(accumulator) for accumulator in found}
@@ -96,6 +112,15 @@ class _Delegation:
         if epilogue:
             self._finish(epilogue, left, at_once=False)
 
+    @contextlib.contextmanager
+    def _site(self, b: Builder, value: SSAValue) -> Iterator[Builder]:
+        """Mark what is built meanwhile as belonging with a value."""
+        assert b.anchor is not None
+        previous = b.anchor.prev_op
+        yield b
+        for op in itertools.takewhile(lambda op: op is not previous, ops_before(b.anchor)):
+            op.attributes[SITE] = to_attribute(self.sites.setdefault(value, len(self.sites)))
+
     def _addition(self, accumulator: Accumulator) -> list[Operation]:
         """The ops by which a step adds a product to memory, if that is all that follows from it."""
         ops = [] if accumulator.variables or synchronises(self.kernel) else self._epilogue(accumulator.finals)
@@ -103,7 +128,7 @@ class _Delegation:
 
     def _epilogue(self, finals: Sequence[SSAValue]) -> list[Operation]:
         """The ops that follow from the accumulators, if the correction role can do them a few columns at a time."""
-        following, computed = dependents(finals), self.handover.computed
+        following, computed = dependents(finals), self.relays.computed
         ops = [op for op in self.kernel.walk() if not following.isdisjoint(op.operands)]
         if len({op.parent for op in (*ops, *map(defining_op, finals))}) != 1 or len(set(map(shape_of, finals))) != 1:
             return []
@@ -114,7 +139,7 @@ class _Delegation:
                 inputs = (x for x in op.operands if x in computed and x not in following)
                 return isinstance(op, tile.ElementwiseOp) and all(shape_of(x)[1:] in ((), (1,)) for x in inputs)
             rivals = [other for other in others if not (adds(op) and adds(other))]
-            ordered = any(may_overlap(op, other, self.handover.router.overlapping) for other in rivals)
+            ordered = any(may_overlap(op, other, self.router.overlapping) for other in rivals)
             return op.descriptor.owner is self.kernel.body.block and computed.isdisjoint(op.coordinates) and not ordered
 
         return ops if all(map(suits, ops)) else []
@@ -132,7 +157,7 @@ class _Delegation:
 
     def _delegate(self, accumulator: Accumulator, keeper: str) -> dict[SSAValue, Kept]:
         """Returns the final values that are left for the correction role to read."""
-        first, rescaled, handover = accumulator.dots[0], accumulator.rescaled, self.handover
+        first, rescaled = accumulator.dots[0], accumulator.rescaled
         purpose = first if len(accumulator.values) > 1 else keeper
         channel = self._channel(first, _in_columns(first), first.result.name_hint or "product", purpose)
         if accumulator.carried:
@@ -146,47 +171,47 @@ class _Delegation:
 
         def open_unused(b: Builder) -> None:
             for cls in (pipe.AcquireOp, pipe.PublishOp) if rescaled else (pipe.AcquireOp,):
-                handover.by(b.create(cls, channel), MMA)
+                by(b.create(cls, channel), MMA)
 
         left = {}
         for value in accumulator.finals:
             uses, dot = set(value.uses), value.owner
             b = Builder.before(dot) if isinstance(dot, tile.DotOp) else Builder.after_definition(value)
-            with handover.site(b, value):
+            with self._site(b, value):
                 started = _flag(b, value)
                 b.when(b.negate(started), open_unused)
                 if not rescaled:
-                    handover.by(b.create(pipe.PublishOp, channel), MMA)
+                    by(b.create(pipe.PublishOp, channel), MMA)
                 if keeper == CORRECTION:
                     left[value] = channel, started
                     continue
-                with handover.holding(b, channel, keeper) as slot:
+                with holding(b, channel, keeper) as slot:
                     read = _unfolded(b, _read(b, slot, 0, shape_of(slot)[1]), shape_of(first.result))
-            handover.computed.add(result := b.select(started, read, 0.0))
+            self.relays.computed.add(result := b.select(started, read, 0.0))
             value.replace_uses_with_if(named(result, value.name_hint), uses.__contains__)
         return left
 
     def _multiply(self, dot: tile.DotOp, kept: Kept, factor: SSAValue | None, keeper: str | None) -> None:
-        handover, (channel, started) = self.handover, kept
+        channel, started = kept
         widths = [dot.depth] if dot.chain is not None else _widths(dot.depth)
         pieces = cut_columns(dot.a, widths) if is_tile(dot.a) else [dot.a]
-        with handover.site(Builder.before(dot), dot.result) as b:
+        with self._site(Builder.before(dot), dot.result) as b:
             if keeper:
-                self._rescale(b, kept, None if factor is None else handover.relay(b, factor, keeper), keeper)
+                self._rescale(b, kept, None if factor is None else self.relays.relay(b, factor, keeper), keeper)
             acquires = b.map("or", b.negate(started), keeper is not None)
-            b.when(acquires, lambda b: handover.by(b.create(pipe.AcquireOp, channel), MMA))
+            b.when(acquires, lambda b: by(b.create(pipe.AcquireOp, channel), MMA))
             for index, a in enumerate(pieces):
                 with contextlib.ExitStack() as stack:
                     if index:
                         b.create(hw.SplitBlockOp)  # or ptxas would start this piece before handing over the last
                     if is_tile(a):
                         b.create(pipe.PutOp, own := self._channel(dot, a.type, "operand", index), a)
-                        a = stack.enter_context(handover.holding(b, own, MMA))
+                        a = stack.enter_context(holding(b, own, MMA))
                     adds, offset = b.map("or", started, index > 0), sum(widths[:index])
                     op = b.create(pipe.MultiplyOp, a, dot.b, channel, adds, types=(), blocks=(), offset=offset)
-                    handover.by(op, MMA).properties.update({k: v for k, v in dot.properties.items() if k != "chain"})
+                    by(op, MMA).properties.update({k: v for k, v in dot.properties.items() if k != "chain"})
             if keeper:
-                handover.by(b.create(pipe.PublishOp, channel), MMA)
+                by(b.create(pipe.PublishOp, channel), MMA)
 
     def _rescale(self, b: Builder, kept: Kept, factor: SSAValue | None, keeper: str) -> None:
         """The trip through registers is made only if some row's factor is not 1."""
@@ -201,10 +226,10 @@ class _Delegation:
         def scale(b: Builder, slot: SSAValue) -> None:
             for column in range(0, shape_of(slot)[1], width):
                 piece = b.mul(_read(b, slot, column, width), 1.0 if factor is None else factor)
-                self.handover.by(b.create(pipe.UpdateOp, slot, piece, column=column), keeper)
+                by(b.create(pipe.UpdateOp, slot, piece, column=column), keeper)
 
         def visit(b: Builder) -> None:
-            with self.handover.holding(b, channel, keeper) as slot:
+            with holding(b, channel, keeper) as slot:
                 b.when(named(moved, "moved"), lambda b: scale(b, slot))
 
         b.when(started, visit)
@@ -214,15 +239,15 @@ class _Delegation:
 
         Columns that the next step waits for are all read `at_once`, and released before any piece is stored.
         """
-        handover, stores = self.handover, [op for op in ops if isinstance(op, tile.StoreBoxOp)]
+        stores = [op for op in ops if isinstance(op, tile.StoreBoxOp)]
         ((rows, columns),) = {shape_of(channel) for channel, _ in finals.values()}
         width = min(columns, _KEEPER_COLUMNS)
         for value in (result for op in ops for result in op.results):  # a folded product is only scaled
             retype(value, tensor(element_of(value), (rows, columns)))
         inputs = dict.fromkeys(x for op in ops for x in op.operands if x not in finals and x.owner not in ops)
-        with handover.site(Builder.before(stores[-1]), stores[-1].value) as b, contextlib.ExitStack() as stack:
-            relayed = {x: handover.relay(b, x, CORRECTION) for x in inputs if x in handover.computed}
-            slots = {x: stack.enter_context(handover.holding(b, kept[0], CORRECTION)) for x, kept in finals.items()}
+        with self._site(Builder.before(stores[-1]), stores[-1].value) as b, contextlib.ExitStack() as stack:
+            relayed = {x: self.relays.relay(b, x, CORRECTION) for x in inputs if x in self.relays.computed}
+            slots = {x: stack.enter_context(holding(b, kept[0], CORRECTION)) for x, kept in finals.items()}
             reads: Iterable[dict[SSAValue, SSAValue]] = (
                 {x: b.select(finals[x][1], _read(b, slot, column, width), 0.0) for x, slot in slots.items()}
                 for column in range(0, columns, width)
@@ -236,18 +261,16 @@ class _Delegation:
                     piece = cut.of(b, store.value)
                     if piece.type not in self.outputs:
                         self.outputs[piece.type] = new_channel(self.kernel, store.location, piece, "output")
-                    handover.by(b.create(pipe.PutOp, self.outputs[piece.type], piece), CORRECTION)
+                    by(b.create(pipe.PutOp, self.outputs[piece.type], piece), CORRECTION)
                     self._send(b, store, self.outputs[piece.type], index * width)
         for store in stores:
             erase(store)
-        handover.router.remark(stores[0], "the correction role finishes this, and the epilogue role stores it", True)
+        self.router.remark(stores[0], "the correction role finishes this, and the epilogue role stores it", True)
 
     def _send(self, b: Builder, store: tile.StoreBoxOp, channel: SSAValue, column: int) -> None:
         descriptor = self.kernel.with_box(store.descriptor, (*shape_of(store.descriptor)[:-1], shape_of(channel)[1]))
         (*outer, first), (rows, columns) = store.coordinates, tile.box_as_matrix(store.descriptor)
-        with self.handover.holding(b, channel, EPILOGUE) as slot:
+        with holding(b, channel, EPILOGUE) as slot:
             for part in (0, 1) if rows < shape_of(slot)[0] else (None,):
                 start = b.add(first, column + (part or 0) * columns // 2)
-                self.handover.by(
-                    b.create(pipe.SendOp, slot, descriptor, *outer, start, kind=store.kind, part=part), EPILOGUE
-                )
+                by(b.create(pipe.SendOp, slot, descriptor, *outer, start, kind=store.kind, part=part), EPILOGUE)

@@ -1,20 +1,21 @@
-"""Send tiles through channels, for `attn-assign-roles`. The result is one program that holds the ops of every role."""
+"""Send tiles through channels, and give the loads to the producer, for `attn-assign-roles`."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Operation, SSAValue, Use
 
 from attncc.dialects import pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import ancestors, defined_in, defining_op, erase, find, variable_of
+from attncc.dialects.control import ancestors, defined_in, defining_op, erase, find, users, variable_of, wrap_uses
+from attncc.dialects.pipe import CONSUMER, EPILOGUE, PRODUCER
 from attncc.dialects.syntax import source_line
-from attncc.dialects.types import ChannelType, SlotType, Typed, is_tile, shape_of, size_in_bytes, tile_of
+from attncc.dialects.tmem import LANES
+from attncc.dialects.types import is_tile, shape_of, size_in_bytes, tile_of
 from attncc.errors import UnsupportedError
 from attncc.passes.analysis.contiguity import contiguous_run
-from attncc.passes.analysis.match import number
+from attncc.passes.analysis.match import is_matmul_operand, number
 from attncc.passes.analysis.memory import (
     Load,
     Write,
@@ -26,18 +27,11 @@ from attncc.passes.analysis.memory import (
     synchronises,
 )
 from attncc.passes.analysis.slices import dependents, needed_by, recompute
+from attncc.passes.roles.cut_matmuls import stand_in_for_part
+from attncc.passes.roles.owners import EVERYONE, by, holding, new_channel
 
 _WORTH_PREFETCHING = 2048
 """Bytes below which a pointer load is cheaper than the barriers around it."""
-
-
-def new_channel(
-    kernel: tile.KernelOp, location: LocationAttr, like: Typed, name: str | None, **properties: object
-) -> SSAValue:
-    """Declare a channel for tiles like this one, after the others."""
-    b = Builder(kernel.body.block, next(op for op in kernel.body.ops if not isinstance(op, pipe.ChannelOp)), location)
-    channel = b.value(pipe.ChannelOp, ChannelType(tile_of(like)), **{"readers": 1, "held": 1, **properties})
-    return named(channel, f"{name or 'tile'}_channel")
 
 
 @dataclass
@@ -51,28 +45,21 @@ class Route:
 @dataclass
 class Router:
     kernel: tile.KernelOp
-    part: SSAValue
     parts: int
     overlapping: Collection[int]
     remark: Callable[[Operation, str, bool], None]
-    min_direct_rows: int = 0
-    """A left operand of fewer rows cannot reach the tensor cores except through shared memory."""
+    has_tensor_memory: bool
     routes: dict[Hashable, list[Route]] = field(default_factory=dict)
-    produced: set[Operation] = field(default_factory=set)
-    """The ops with effects that belong to the producer."""
-    sent: set[Operation] = field(default_factory=set)
-    """Those that belong to the epilogue role."""
-    relayed: dict[SSAValue, SSAValue] = field(default_factory=dict)
-    """For each value that the producer needs as well as sends: what the consumers read, and the original."""
 
-    def route(self, additions: bool = False) -> None:
-        """With `additions`, the epilogue role does what loops add to memory by boxes."""
+    def route(self) -> list[dict[SSAValue, SSAValue]]:
+        """Returns for each part the channels that it has in place of the first part's."""
+        self.part = stand_in_for_part(self.kernel)
         self.by_part = dependents([self.part])
         loads = [op for op in self.kernel.walk() if isinstance(op, Load)]
         self.unmovable = {op for op in loads if may_see_write(op, self.kernel, self.overlapping)}
         obstacles = {load: self._obstacle(load) for load in loads}
-        for store in find(self.kernel, tile.StoreBoxOp) if additions else ():
-            if store.kind and in_loop(store):
+        for store in find(self.kernel, tile.StoreBoxOp):
+            if store.kind and in_loop(store) and not self.has_tensor_memory:  # with it, sums pass the consumer by
                 self._route_addition(store)
         for load, obstacle in obstacles.items():
             if isinstance(load, tile.LoadBoxOp):
@@ -84,7 +71,9 @@ class Router:
         for dot in find(self.kernel, tile.DotOp):
             self._stage_operands(dot)
         for claim in find(self.kernel, tile.ClaimOp):
-            self._share_scalar(claim)
+            self._share_ticket(claim)
+        private = [route.channels for routes in self.routes.values() for route in routes if len(route.channels) > 1]
+        return [{channels[0]: channels[part] for channels in private} for part in range(self.parts)]
 
     def _obstacle(self, access: Load | tile.StoreBoxOp) -> str | None:
         """Why no role but a consumer can do this access."""
@@ -115,10 +104,7 @@ class Router:
             self.remark(load, f"this load is not prefetched: {reason}", False)
             return
         if number(load.other) != 0 and number(load.mask) != 1:
-            uses = set(load.result.uses)
-            load.result.replace_uses_with_if(
-                Builder.after(load).select(load.mask, load.result, load.other), uses.__contains__
-            )
+            wrap_uses(load.result, lambda loaded: Builder.after(load).select(load.mask, loaded, load.other))
         self._send(load, pipe.PutGatherOp, load.operands[:2], by_producer=True, axis=run[0], run=run[1])
 
     def _send(
@@ -132,8 +118,7 @@ class Router:
         for part, channel in enumerate(route.channels if by_producer else route.channels[:1]):
             known = {self.part: b.constant(part)} if by_producer else {}
             own = [recompute(b, arg, known, lambda op: by_producer and op.results[0] in self.by_part) for arg in args]
-            op = b.create(put, channel, *own, types=(), blocks=(), **run)
-            self.produced.update([op] if by_producer else [])
+            by(b.create(put, channel, *own, types=(), blocks=(), **run), PRODUCER if by_producer else CONSUMER)
         if by_producer:
             self.remark(load, "the producer prefetches this tile", True)
         self._receive(route, load.result, list(load.result.uses), load)
@@ -152,9 +137,8 @@ class Router:
         for part, channel in enumerate(route.channels):
             known = {self.part: b.constant(part)}
             start = [recompute(b, x, known, lambda op: op.results[0] in self.by_part) for x in store.coordinates]
-            get = b.create(pipe.GetOp, channel, types=[SlotType(tile_of(value))])
-            send = b.create(pipe.SendOp, named(get.result, value.name_hint), store.descriptor, *start, kind=store.kind)
-            self.sent.update((get, send, b.create(pipe.ReleaseOp, channel, get.result)))
+            with holding(b, channel, EPILOGUE) as slot:
+                by(b.create(pipe.SendOp, slot, store.descriptor, *start, kind=store.kind), EPILOGUE)
         self.remark(store, "the epilogue role adds this to memory", True)
         erase(store)
 
@@ -166,10 +150,13 @@ class Router:
         erase(op)
 
     def _stage_operands(self, dot: tile.DotOp) -> None:
-        """The right operand must be in shared memory. So must the left if it is transposed, or outlives a step."""
+        """The right operand must be in shared memory. So must the left if it is transposed, outlives a step,
+        or would not fill the lanes of tensor memory.
+        """
         loop = next((op for op in ancestors(dot) if isinstance(op, scf.ForOp)), None)
         for index, value in enumerate(dot.operands[:2]):
-            direct = index == 0 and not dot.transpose_a and shape_of(value)[0] >= self.min_direct_rows
+            is_short = self.has_tensor_memory and shape_of(value)[0] < LANES
+            direct = index == 0 and not dot.transpose_a and not is_short
             if is_tile(value) and (not direct or (loop and not defined_in(value, loop))):
                 b, uses = Builder.after_definition(value), [use for use in value.uses if is_matmul_operand(use)]
                 if dot.chain is not None and defining_op(value).parent is dot.parent:
@@ -179,17 +166,16 @@ class Router:
                 route = self._route_for(b.anchor or dot, value, pipe.PutOp, private=True)
                 self._receive(route, value, uses, b.create(pipe.PutOp, route.channels[0], value))
 
-    def _share_scalar(self, op: tile.ClaimOp) -> None:
-        """The producer does this once, and tells the consumers the result."""
+    def _share_ticket(self, op: tile.ClaimOp) -> None:
+        """The producer claims the next program, and tells the other roles."""
         b, uses = Builder.after(op), set(op.result.uses)
         vector = named(b.broadcast(op.result, (1,)), "ticket")
         route = self._route_for(op, vector, tile.ClaimOp, private=False)
-        put = b.create(pipe.PutOp, route.channels[0], vector)
-        self.produced.update((op, put))
+        put = by(b.create(pipe.PutOp, route.channels[0], vector), PRODUCER)
+        by(op, PRODUCER)
         received = b.reshape(vector, ())
         op.result.replace_uses_with_if(received, uses.__contains__)
-        read = self._receive(route, vector, [use for use in vector.uses if use.operation is not put], put)
-        self.relayed[read] = vector
+        self._receive(route, vector, [use for use in vector.uses if use.operation is not put], put, EVERYONE)
 
     def _route_for(
         self, site: Operation, value: SSAValue, origin: Hashable, private: bool, column_major: bool = False
@@ -205,34 +191,25 @@ class Router:
         candidates.append(Route(made))
         return candidates[-1]
 
-    def _receive(self, route: Route, value: SSAValue, uses: Sequence[Use], site: Operation) -> SSAValue:
-        """Get the tile as late as its uses allow, and release it as early. Returns its copy in registers."""
-        block, channel = site.parent, route.channels[0]
+    def _receive(
+        self, route: Route, value: SSAValue, uses: Sequence[Use], site: Operation, readers: Sequence[str] = (CONSUMER,)
+    ) -> None:
+        """Get the tile as late as its uses allow, and release it as early."""
+        block, direct = site.parent, [use for use in uses if is_matmul_operand(use)]
         assert block is not None
-        order = {op: index for index, op in enumerate(block.ops)}
 
         def in_block(some: Sequence[Use]) -> list[Operation]:
-            return sorted(
-                filter(None, (block.find_ancestor_op_in_block(use.operation) for use in some)), key=lambda op: order[op]
-            )
+            holders = {block.find_ancestor_op_in_block(use.operation) for use in some}
+            return [op for op in block.ops if op in holders]
 
-        b = Builder.before(in_block(uses)[0])
-        b.location = site.location
-        slot = named(b.value(pipe.GetOp, SlotType(tile_of(value)), channel), value.name_hint)
-        direct = [use for use in uses if is_matmul_operand(use)]
-        read = named(b.value(pipe.ReadOp, value.type, slot), value.name_hint)
-        last = in_block(direct)[-1] if direct else read.owner
+        b = Builder(block, in_block(uses)[0], site.location)
+        with holding(b, route.channels[0], *readers) as slot:
+            read = named(b.value(pipe.ReadOp, value.type, named(slot, value.name_hint)), value.name_hint)
+            if direct:
+                b.anchor = in_block(direct)[-1].next_op
+        route.last_release = next(op for op in users(slot) if isinstance(op, pipe.ReleaseOp))
         for use in uses:
             use.operation.operands[use.index] = slot if use in direct else read
-        assert isinstance(last, Operation)
-        b = Builder.after(last)
-        b.location = site.location
-        route.last_release = b.create(pipe.ReleaseOp, channel, slot)
-        return read
-
-
-def is_matmul_operand(use: Use) -> bool:
-    return isinstance(use.operation, tile.DotOp) and use.index < 2
 
 
 def _finished_before(release: Operation, site: Operation) -> bool:

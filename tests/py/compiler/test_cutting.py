@@ -103,3 +103,30 @@ def test_as_many_consumers_as_the_rows_allow(rows, asked, given, device):
     compiled = run_key_usage(device, rows, schedule=attncc.Schedule(consumers=asked))
     assert f"{given} consumer(s)" in remarks(compiled)
     assert "the consumers take turns" in remarks(compiled)
+
+
+@attncc.jit(strict=True)
+def on_both_sides(P, X, W, O):
+    x, w = X.load([0, 0, 0]).reshape(256, 16), W.load([0, 0, 0]).reshape(16, 16)
+    out = tl.dot(P.load([0, 0, 0]).reshape(256, 256), x, tl.dot(x, w))
+    O.store([0, 0, 0], out.to(x.dtype).reshape(1, 256, 16))
+
+
+@on_both_chips
+def test_a_box_that_is_needed_both_in_parts_and_whole(any_device):
+    p, x, w = (randn(1, *shape, device=any_device, seed=sum(shape)) for shape in ((256, 256), (256, 16), (16, 16)))
+    out = nans(*x.shape, device=any_device)
+    on_both_sides[(1,)](box(p, 256), box(x, 256), box(w, 16), box(out, 256))
+    assert_close(out, p.double() @ x.double() + x.double() @ w.double())
+
+
+@attncc.jit(strict=True)
+def gram(X, O):
+    x = X.load([0, 0, 0]).reshape(256, 64)
+    O.store([0, 0, 0], tl.dot(x, x.T).to(x.dtype).reshape(1, 256, 256))
+
+
+def test_a_pair_that_does_not_fit_blames_what_it_lacks():
+    """The next smaller schedule has no pair, and so cannot take 256 rows at all."""
+    with attncc.simulation(arch="sm100"), pytest.raises(attncc.ResourceError, match=r"registers|shared memory"):
+        gram[(1,)](box(randn(1, 256, 64), 256), box(nans(1, 256, 256), 256))
