@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from xdsl.dialects import scf
 from xdsl.ir import Attribute, Block, BlockArgument, Operation, OpResult, SSAValue, Use
@@ -85,6 +85,13 @@ def remove_operand(op: Operation, index: int) -> None:
     op.operands = [operand for position, operand in enumerate(op.operands) if position != index]
 
 
+class Port(NamedTuple):
+    """An operand of an op, through which a value goes to a variable."""
+
+    op: Operation
+    position: int
+
+
 @dataclass(frozen=True)
 class Variable:
     """A variable of a loop or a branch: whichever port is reached gives its operand to the targets.
@@ -92,7 +99,7 @@ class Variable:
     A `for` has two ports, the initial value and the yield, and two targets, the argument and the result.
     """
 
-    ports: tuple[tuple[Operation, int], ...]
+    ports: tuple[Port, ...]
     targets: tuple[SSAValue, ...]
 
     @property
@@ -157,14 +164,17 @@ def _outgoing(op: Control, index: int) -> Variable:
     """The variable that gives result `index`."""
     result = op.results[index]
     if isinstance(op, scf.ForOp):
-        return Variable(((op, 3 + index), (terminator(op.body.block), index)), (op.body.block.args[1 + index], result))
+        ports = Port(op, 3 + index), Port(terminator(op.body.block), index)
+        return Variable(ports, (op.body.block.args[1 + index], result))
     if isinstance(op, scf.IfOp):
-        return Variable(tuple((terminator(region.block), index) for region in op.regions), (result,))
-    return Variable(((terminator(op.before_region.block), 1 + index),), (op.after_region.block.args[index], result))
+        return Variable(tuple(Port(terminator(region.block), index) for region in op.regions), (result,))
+    port = Port(terminator(op.before_region.block), 1 + index)
+    return Variable((port,), (op.after_region.block.args[index], result))
 
 
 def _incoming(op: scf.WhileOp, index: int) -> Variable:
-    return Variable(((op, index), (terminator(op.after_region.block), index)), (op.before_region.block.args[index],))
+    ports = Port(op, index), Port(terminator(op.after_region.block), index)
+    return Variable(ports, (op.before_region.block.args[index],))
 
 
 def variables_of(op: Operation) -> list[Variable]:

@@ -219,7 +219,7 @@ class IssueOp(Op):
     offset = prop_def(IntegerAttr)
 
     @property
-    def folded(self) -> bool:
+    def stacked(self) -> bool:
         """A cluster lays a product of few rows over all lanes, with its right half below its left."""
         return self.halved is not None and shape_of(self.a)[1 if self.transpose_a else 0] < shape_of(self.target)[0]
 
@@ -231,7 +231,7 @@ class IssueOp(Op):
         a, b, target = shape_of(self.a), shape_of(self.b), shape_of(self.target)
         a, b = a[::-1] if self.transpose_a else a, b[::-1] if self.transpose_b else b
         fits = len(a) == len(b) == 2 and self.offset.value.data + a[1] <= b[0]
-        fits = fits and target == ((2 * a[0], b[1]) if self.folded else (a[0], b[1] * (2 if self.halved else 1)))
+        fits = fits and target == ((2 * a[0], b[1]) if self.stacked else (a[0], b[1] * (2 if self.halved else 1)))
         require(fits, f"cannot multiply {a} by {b}, from row {self.offset.value.data}, into {target}")
 
 

@@ -36,12 +36,12 @@ class AllocateOp(Op):
 
 @irdl_op_definition
 class ViewOp(Op):
-    """The tile that starts at `column`. It is `folded` as the target of a matmul that is."""
+    """The tile that starts at `column`. It is `stacked` as the target of a matmul that is."""
 
     name = "tmem.view"
     memory = operand_def(TensorMemoryType)
     column = prop_def(IntegerAttr)
-    folded = opt_prop_def(UnitAttr)
+    stacked = opt_prop_def(UnitAttr)
     result = result_def(ViewType)
     traits = traits_def(Pure())
 

@@ -65,7 +65,7 @@ def _columns(f: Function, op: tmem.ViewOp) -> str:
     shared = any(isinstance(user, tmem.MmaOp) for user in users(view))
     assert isinstance(memory, tmem.AllocateOp)
     (rows, columns), packing = shape_of(view), 4 // element_bytes(view)
-    if op.folded:
+    if op.stacked:
         rows, columns, packing = rows // 2, 2 * columns, 2 * packing
     layout = _spread(f"blackwell.TensorMemoryLayout({(rows, columns)}, 1, two_ctas={shared})", 2, 0 if shared else None)
     shape = _doubled((rows, packing * memory.columns.value.data), 0 if shared else None)

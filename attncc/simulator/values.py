@@ -45,7 +45,7 @@ def multiply(op: tile.MatmulOp, a: Array, b: Array, accumulator: Array) -> Array
 def multiply_into(op: pipe.IssueOp, a: Array, b: Array, target: Array, accumulate: Array) -> Array:
     a, b = widened(a.T if op.transpose_a else a), widened(b.T if op.transpose_b else b)
     product = _product(a, b[op.offset.value.data :][: op.depth])
-    return (np.vstack(np.hsplit(product, 2)) if op.folded else product) + (target if accumulate else 0)
+    return (np.vstack(np.hsplit(product, 2)) if op.stacked else product) + (target if accumulate else 0)
 
 
 def whole_operand(op: tile.MatmulOp | pipe.IssueOp, halves: Arrays) -> Array:

@@ -93,7 +93,7 @@ def _follow(dot: tile.DotOp) -> Accumulator:
             found.resident &= bool(following)
         elif not all(following) or not _runs_once(users(value), block):
             found.resident = False
-    places = [(variable.ports[0][0], variable.op) for variable in found.variables]
+    places = [(variable.ports[0].op, variable.op) for variable in found.variables]
     found.resident &= len(set(places)) == len(places) and (found.carried or not found.rescaled)
     return found
 

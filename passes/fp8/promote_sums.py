@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation
 
-from attncc.dialects import hw, pipe, tile
+from attncc.dialects import pipe, tile
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import find, users, wrap_uses
 from attncc.dialects.syntax import to_attribute
@@ -13,6 +13,7 @@ from attncc.passes.analysis.match import number
 from attncc.passes.analysis.slices import is_pure
 from attncc.passes.base import KernelPass
 from attncc.passes.rewriting.cutting import Piece
+from attncc.passes.rewriting.workarounds import pinned
 from attncc.target import SM90
 
 
@@ -23,7 +24,7 @@ class PromoteSumsPass(KernelPass):
     Before:  %new = tile.dot(%p, %v, %acc)      After:  %step = tile.dot(%p, %v, 0)
                                                         %new = fma(%step, 1, %acc)
 
-    In place, a sum of 16k like terms would come out a quarter too small. Clean-up would fold a plain `add` back in.
+    In place, a sum of 16k like terms would come out a quarter too small. Clean-up would merge a plain `add` back in.
     A product that would not fit beside its sum is computed and added one half after the other.
     """
 
@@ -84,7 +85,7 @@ def _halve(dot: tile.DotOp, ops: list[Operation]) -> None:
         part = b.like(dot, [dot.a, dot.b, b.constant(0, half)], [half])
         part.properties["part"] = to_attribute(index)
         added = Piece(index, columns // 2, ops.__contains__, made | {dot.result: part.result}).of(b, total)
-        sums.append(b.value(hw.PinOp, half, added))  # or LLVM would add both at the end
+        sums.append(pinned(b, added))
     for release in [op for slot in (dot.a, dot.b) for op in users(slot) if isinstance(op, pipe.ReleaseOp)]:
         if release.parent is b.block and release.is_before_in_block(ops[-1]):
             b.insert(release)

@@ -14,6 +14,7 @@ from attncc.dialects.control import (
     find,
     inputs_of,
     steering,
+    terminator,
     users,
     variables_of,
 )
@@ -125,7 +126,10 @@ class _Cluster:
             on = self._is_on(dot)
             if dot in merged or (on is not self.real and any(dot in accumulator.dots for accumulator in summed)):
                 dot.operands[0] = named(Builder.before(dot).select(on, dot.a, 0.0), dot.a.name_hint)
-            self._merge(dot, merged[dot]) if dot in merged else self._halve(dot)
+            if dot in merged:
+                self._merge(dot, merged[dot])
+            else:
+                self._halve(dot)
             dot.properties["halved"] = UnitAttr()
         for write in writes:
             if not any(write in ops for ops in merged.values()):
@@ -193,7 +197,7 @@ class _Cluster:
             )
         for variable in variables_of(loop):
             if (old := variable.argument) not in summed:
-                variable.set_yielded(Builder.before(variable.ports[1][0]).select(on, variable.yielded, old))
+                variable.set_yielded(Builder.before(terminator(loop.body.block)).select(on, variable.yielded, old))
         loop.operands[0], loop.operands[1] = Builder.before(loop).constant(0, step.type), steps
         reindex(loop, lambda b, count: b.add(start, count))
 

@@ -147,7 +147,7 @@ def _lower_role(role: pipe.RoleOp, rings: dict[SSAValue, Ring]) -> None:
                 rings[op.channel].release(b, op.slot, readers[rings[op.channel]])
             case pipe.MultiplyOp():
                 target = rings[op.target].slot(b, b.constant(0))
-                defining_op(target).properties.update(to_properties({"folded": op.folded}))
+                defining_op(target).properties.update(to_properties({"stacked": op.stacked}))
                 b.create(tmem.MmaOp, op.a, op.b, target, op.accumulate, types=(), blocks=(), **op.properties)
             case pipe.PublishOp():
                 b.create(tmem.CommitOp, rings[op.channel].full, b.constant(0))

@@ -12,10 +12,20 @@ from attncc.dialects.types import element_bytes, is_float, is_tile, shape_of
 from attncc.passes.analysis.match import kind_of, operands
 
 
+def pinned(b: Builder, value: SSAValue) -> SSAValue:
+    """The value, computed by now. LLVM would sink its computation to its users."""
+    return named(b.value(hw.PinOp, value.type, value), value.name_hint)
+
+
 def pin(b: Builder, value: SSAValue, is_later: Callable[[Operation], bool]) -> None:
-    """Have a value computed by now. LLVM would sink its computation to the users that come later."""
+    """Have a value computed by now, for the users that come later."""
     if uses := {use for use in value.uses if is_later(use.operation)}:
-        value.replace_uses_with_if(named(b.value(hw.PinOp, value.type, value), value.name_hint), uses.__contains__)
+        value.replace_uses_with_if(pinned(b, value), uses.__contains__)
+
+
+def end_block(b: Builder) -> Operation:
+    """Keep what follows from starting any sooner. ptxas moves work only within a basic block."""
+    return b.create(hw.SplitBlockOp)
 
 
 def pin_packing(b: Builder, work: Collection[Operation]) -> None:
@@ -45,8 +55,8 @@ def start_exponentials(work: Sequence[Operation], pieces: int) -> Operation | No
     piece = b.piece(value, 0, width)
     for op in ops:
         piece = b.like(op, [piece, *op.operands[1:]], [piece.type]).results[0]
-    b.value(hw.PinOp, piece.type, piece)
-    end = b.create(hw.SplitBlockOp)
+    pinned(b, piece)
+    end = end_block(b)
     for op in ops:
         b.insert(op)
     return end

@@ -1,1 +1,1 @@
-"""Cut a program into roles that run side by side, joined by channels."""
+"""Cut a program into roles that run side by side, with channels between them."""

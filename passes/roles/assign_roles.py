@@ -26,7 +26,7 @@ _SHARING = {COLUMNS: "the consumers share this matmul by columns", None: "each c
 
 @dataclass(frozen=True)
 class AssignRolesPass(KernelPass):
-    """Slice the kernel into a producer that loads and consumers that compute, joined by channels.
+    """Slice the kernel into a producer that loads and consumers that compute, with channels between them.
 
     Before:  %k = tile.load_box(%desc, ...)      After:  pipe.role consumer0 { %k = pipe.get(%channel)
              %s = tile.dot(%q, %k, ...)                                        %s = tile.dot(%q, %k, ...)

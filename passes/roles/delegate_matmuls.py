@@ -14,7 +14,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import f32, i1
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from attncc.dialects import attn, hw, pipe, tile, tmem
+from attncc.dialects import attn, pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import ancestors, defining_op, erase, find, ops_before, users, variable_of, wrap_uses
 from attncc.dialects.internals import retype
@@ -26,6 +26,7 @@ from attncc.passes.analysis.match import number
 from attncc.passes.analysis.memory import Load, Write, adds, in_loop, may_overlap, synchronises
 from attncc.passes.analysis.slices import dependents
 from attncc.passes.rewriting.cutting import Piece, cut_columns
+from attncc.passes.rewriting.workarounds import end_block
 from attncc.passes.roles.owners import SITE, by, holding, new_channel, reads_ticket
 from attncc.passes.roles.relays import Relays
 from attncc.passes.roles.route_tiles import Router
@@ -71,12 +72,12 @@ def _widths(depth: int) -> list[int]:
 
 
 def _in_columns(dot: tile.DotOp) -> Attribute:
-    """How a product lies in tensor memory. See `IssueOp.folded`."""
+    """How a product lies in tensor memory. See `IssueOp.stacked`."""
     rows, columns = shape_of(dot.result)
     return tensor(f32, (2 * rows, columns // 2)) if dot.halved and rows < tmem.LANES else dot.result.type
 
 
-def _unfolded(b: Builder, value: SSAValue, shape: Shape) -> SSAValue:
+def _unstacked(b: Builder, value: SSAValue, shape: Shape) -> SSAValue:
     if shape_of(value) == shape:
         return value
     return b.reshape(b.permute(b.reshape(value, (2, shape[0], shape[1] // 2)), (1, 0, 2)), shape)
@@ -186,7 +187,7 @@ class _Delegation:
                     left[value] = channel, started
                     continue
                 with holding(b, channel, keeper) as slot:
-                    read = _unfolded(b, _read(b, slot, 0, shape_of(slot)[1]), shape_of(first.result))
+                    read = _unstacked(b, _read(b, slot, 0, shape_of(slot)[1]), shape_of(first.result))
             self.relays.computed.add(result := b.select(started, read, 0.0))
             value.replace_uses_with_if(named(result, value.name_hint), uses.__contains__)
         return left
@@ -203,7 +204,7 @@ class _Delegation:
             for index, a in enumerate(pieces):
                 with contextlib.ExitStack() as stack:
                     if index:
-                        b.create(hw.SplitBlockOp)  # or ptxas would start this piece before handing over the last
+                        end_block(b)  # so that the last piece is handed over before this one is started
                     if is_tile(a):
                         b.create(pipe.PutOp, own := self._channel(dot, a.type, "operand", index), a)
                         a = stack.enter_context(holding(b, own, MMA))
@@ -242,7 +243,7 @@ class _Delegation:
         stores = [op for op in ops if isinstance(op, tile.StoreBoxOp)]
         ((rows, columns),) = {shape_of(channel) for channel, _ in finals.values()}
         width = min(columns, _KEEPER_COLUMNS)
-        for value in (result for op in ops for result in op.results):  # a folded product is only scaled
+        for value in (result for op in ops for result in op.results):  # a stacked product is only scaled
             retype(value, tensor(element_of(value), (rows, columns)))
         inputs = dict.fromkeys(x for op in ops for x in op.operands if x not in finals and x.owner not in ops)
         with self._site(Builder.before(stores[-1]), stores[-1].value) as b, contextlib.ExitStack() as stack:

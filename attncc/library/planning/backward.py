@@ -99,7 +99,7 @@ def _transposition(n: BackwardScalars, given: ListShape, key_blocks: int, option
     width = max(min(query_blocks, LIST_WIDTH) if shortened else query_blocks, 1)
     lists = ListShape((batch, heads, key_blocks), width, width)
     fixed = BackwardScalars(n.q_len, n.kv_len, lists=lists.layout), given.layout, query_blocks, options.list_keys
-    return Transposition(Launch.folded(companions.transpose_lists, lists.counts[::-1], *fixed), lists)
+    return Transposition(Launch.on_one_axis(companions.transpose_lists, lists.counts[::-1], *fixed), lists)
 
 
 def _tilings(inputs: Inputs, options: AttentionOptions, target: Target) -> tuple[BackwardTiling, BackwardTiling]:
@@ -151,8 +151,8 @@ def plan_for(
     by_queries = Launch(gradients.by_queries, query_grid, layouts, n, *mods, derivatives.terms, of_queries)
 
     plain = summed._replace(before=None, after=None, lists=None, softcap=None, group=None)
-    prepare = Launch.folded(companions.prepare, query_grid, plain, strides_for(out.shape, out.strides), of_queries)
-    convert = Launch.folded(companions.convert, (cdiv(n.q_len, BLOCK), heads, batch), plain, n.dq, of_queries)
+    prepare = Launch.on_one_axis(companions.prepare, query_grid, plain, strides_for(out.shape, out.strides), of_queries)
+    convert = Launch.on_one_axis(companions.convert, (cdiv(n.q_len, BLOCK), heads, batch), plain, n.dq, of_queries)
     last = (None, convert) if fused else (by_queries, None)
     capped = derivatives.score_mod is None and options.softcap is not None and abs(options.softcap) <= _SMALL_CAP
     return BackwardPlan(

@@ -149,7 +149,7 @@ def _decode(
     (out, strides), merge = _output(inputs), None
     written, final = (splits * batch, *out[1:]), strides_for(out, strides)
     if splits > 1:
-        merge = Launch.folded(
+        merge = Launch.on_one_axis(
             merge_splits, (n.q_len, heads, batch), Scalars(None, None, splits=splits, out=final), out[3]
         )
     n = n._replace(batch=batch, stacked=stacked, splits=splits, lse=contiguous_strides((*written[:3], 1)))

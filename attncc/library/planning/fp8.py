@@ -80,7 +80,7 @@ def fp8_plan_for(plan: ForwardPlan, tape: str, *specs: Any) -> Fp8Plan:
     shares = Trio(*(Share(sum(counts[:index]), counts[index], *shape[1:]) for index, shape in enumerate(blocks)))
     widths = PrepassTiling(tiling.head_dim, tiling.value_dim, depth, rotated, tiling.page_size)
     sources = Scalars(n.q_len, n.kv_len, pages=n.pages, table_stride=n.table_stride, q=n.q, k=n.k, v=n.v)
-    prepass = Launch.folded(quantise, (sum(counts), 1, batch), sources, shares, widths)
+    prepass = Launch.on_one_axis(quantise, (sum(counts), 1, batch), sources, shares, widths)
 
     moved = {name: _strides(shape, shape[4]) for name, shape in targets._asdict().items() if shape}
     places = zip(Trio._fields, given, blocks, strict=True)

@@ -37,8 +37,8 @@ class Launch:
         self._warm: CompiledKernel | None = None
 
     @classmethod
-    def folded(cls, kernel: Kernel, grid: Sequence[int], *fixed: Any) -> "Launch":
-        """On one axis. The kernel finds its place by `tiles.program`, from the grid in its scalars."""
+    def on_one_axis(cls, kernel: Kernel, grid: Sequence[int], *fixed: Any) -> "Launch":
+        """The kernel finds its place by `tiles.program`, from the grid in its scalars."""
         given = [x._replace(grid=tuple(grid)) if "grid" in getattr(x, "_fields", ()) else x for x in fixed]
         return cls(kernel, (math.prod(grid),), *given)
 

@@ -60,7 +60,7 @@ def _search(helpers: Helpers, layouts: Shape, grid: Shape, n: Any, digests: int 
     width = max(min(cdiv(n.kv_len, BLOCK), LIST_WIDTH), 1)
     lists = ListShape(grid[::-1], width, 0)
     scalars = Scalars(n.q_len, n.kv_len, n.before, n.after, lists.layout)
-    return Search(Launch.folded(find_live_tiles, grid, digests, layouts, scalars, helpers.mask_mod, BLOCK), lists)
+    return Search(Launch.on_one_axis(find_live_tiles, grid, digests, layouts, scalars, helpers.mask_mod, BLOCK), lists)
 
 
 def search_for(inputs: Inputs, helpers: Helpers, layouts: Shape, grid: Shape, n: Any) -> Search:
