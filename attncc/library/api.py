@@ -123,7 +123,15 @@ def packed_attention(
     return (out[0].transpose(0, 1), lse[0]) if return_lse else out[0].transpose(0, 1)
 
 
-def packed_inputs(q: Any, k: Any, v: Any, q_offsets: Any, kv_offsets: Any, page_table: Any, sinks: Any) -> Inputs:
+def packed_inputs(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    q_offsets: torch.Tensor,
+    kv_offsets: torch.Tensor,
+    page_table: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+) -> Inputs:
     check_ranks("[tokens, heads, dim]", q=q)
     check_ranks("[sequences + 1]", q_offsets=q_offsets, kv_offsets=kv_offsets)
     check_ranks("[tokens, heads, dim]" if page_table is None else "[pages, heads, page size, dim]", k=k, v=v)
@@ -131,7 +139,7 @@ def packed_inputs(q: Any, k: Any, v: Any, q_offsets: Any, kv_offsets: Any, page_
     return Inputs(q, k, v, sinks, None, page_table, q_offsets, kv_offsets)
 
 
-def check_ranks(layout: str, **tensors: Any) -> None:
+def check_ranks(layout: str, **tensors: object) -> None:
     rank = layout.count(",") + 1
     for name, x in tensors.items():
         if not isinstance(x, torch.Tensor) or x.ndim != rank:

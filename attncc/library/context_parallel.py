@@ -3,9 +3,11 @@
 No process ever holds more than its own shard and the two that are passing, in either pass.
 """
 
+from __future__ import annotations  # some builds of PyTorch lack the types of `torch.distributed`
+
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +27,7 @@ _Shards = Sequence[torch.Tensor]
 
 @dataclass(frozen=True)
 class _Ring:
-    group: Any
+    group: dist.ProcessGroup | None
     kv_lengths: list[int]
     """Of each rank's shard."""
 
@@ -33,7 +35,7 @@ class _Ring:
         """The rank whose keys this one holds at a step."""
         return (dist.get_rank(self.group) - step) % len(self.kv_lengths)
 
-    def pass_on(self, tensors: _Shards, step: int) -> tuple[_Shards, list[Any]]:
+    def pass_on(self, tensors: _Shards, step: int) -> tuple[_Shards, list[dist.Work]]:
         """Start to send what this rank holds at a step. Returns what it will hold next, and the work to wait for."""
         if len(self.kv_lengths) == 1:
             return tensors, []
@@ -57,7 +59,7 @@ class _Ring:
         yield held
 
 
-def _arrived(tensors: _Shards, works: list[Any]) -> _Shards:
+def _arrived(tensors: _Shards, works: list[dist.Work]) -> _Shards:
     for work in works:
         work.wait()
     return tensors
@@ -100,7 +102,7 @@ class _RingAttention(torch.autograd.Function):
         learned, results = [i for i, needs in enumerate(needed[4:]) if needs], Results(out, lse, residue, *upstream)
         places = [0, 1, 2, *(place for place in range(3, len(tensors)) if needed[place])]
         sums = {place: torch.zeros_like(tensors[place], dtype=torch.float32) for place in places}
-        transfer: tuple[_Shards, list[Any]] = (sums[1], sums[2]), []
+        transfer: tuple[_Shards, list[dist.Work]] = (sums[1], sums[2]), []
         for step, (keys, request) in enumerate(zip(ring.circulate(k, v), ctx.steps, strict=True)):
             shares: _Shards = ()
             if request is not None:
@@ -115,7 +117,9 @@ class _RingAttention(torch.autograd.Function):
         return None, None, None, *(sums[i].to(x.dtype) if i in sums else None for i, x in enumerate(tensors))
 
 
-def _lengths(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: Any) -> tuple[list[int], list[int]]:
+def _lengths(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: dist.ProcessGroup | None
+) -> tuple[list[int], list[int]]:
     """Of every rank's queries and keys. If the shapes do not fit together, every rank raises."""
     own = torch.tensor([q.shape, k.shape, v.shape], device=q.device)
     gathered = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
@@ -127,7 +131,7 @@ def _lengths(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: Any) -> t
     return shapes[:, 0, 2].tolist(), shapes[:, 1, 2].tolist()
 
 
-def _at(mod: Any, first_query: int, first_key: int) -> Any:
+def _at(mod: Callable[..., Any] | None, first_query: int, first_key: int) -> Callable[..., Any] | None:
     """The mod for a pair of shards."""
     if not callable(mod):
         return mod
@@ -139,7 +143,7 @@ def context_parallel_attention(
     k: torch.Tensor,
     v: torch.Tensor,
     *,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     causal: bool = False,
     scale: float | None = None,
     window: int | None = None,
@@ -169,7 +173,7 @@ def context_parallel_attention(
         hidden = (band[0] is not None and band[0] <= -q.shape[2]) or (
             band[1] is not None and band[1] <= -kv_lengths[owner]
         )
-        mods = (_at(mod, first_query, first_keys[owner]) for mod in (score_mod, mask_mod))
+        mods = _at(score_mod, first_query, first_keys[owner]), _at(mask_mod, first_query, first_keys[owner])
         requests.append(
             None if hidden and requests else make_request(Inputs(q, k, v, sinks), band, scale, softcap, *mods)
         )

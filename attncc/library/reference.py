@@ -1,7 +1,7 @@
 """What `attncc.attention` computes, in float64 and with every score in memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,13 @@ from attncc.library.mods.tape import MaskMod, ScoreMod
 class _Gathering(TorchFunctionMode):
     """Older versions of PyTorch ask an index of no dimensions for its value, which `vmap` cannot give."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         items = (args[1] if isinstance(args[1], tuple) else args[1:]) if func is torch.Tensor.__getitem__ else ()
         if not any(map(torch.is_tensor, items)) or any(x is None or x is ... for x in items):
             return func(*args, **kwargs or {})
@@ -21,7 +27,7 @@ class _Gathering(TorchFunctionMode):
         return picked[tuple(x for x in items if not torch.is_tensor(x))]
 
 
-def everywhere(mod: Any, scores: torch.Tensor, first_batch: int, takes_score: bool) -> torch.Tensor:
+def everywhere(mod: Callable[..., Any], scores: torch.Tensor, first_batch: int, takes_score: bool) -> torch.Tensor:
     """The value of a mod at each score."""
     indices = [torch.arange(size, device=scores.device) for size in scores.shape]
     indices[0] += first_batch

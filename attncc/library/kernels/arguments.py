@@ -3,14 +3,15 @@
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 
 # In a kernel: a scalar, a tile or a pointer. On the host: the number or the tensor that becomes one.
 if TYPE_CHECKING:
-    Value = Constant = Any
+    Value: TypeAlias = Any
+    Constant: TypeAlias = Any
     helper: Callable[[Callable[..., Any]], Any]  # Triton's own annotation says that a helper never returns
     unrolled: Callable[[Any], range]  # and that its ranges cannot be iterated
 else:

@@ -1,7 +1,6 @@
 """Mods that read a mask or a bias from a tensor with an element for each score."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -21,7 +20,7 @@ def reader(name: str, table: torch.Tensor, shape: Sequence[int]) -> MaskMod:
 
 
 def adding(bias: MaskMod, inner: ScoreMod | None = None) -> ScoreMod:
-    def score_mod(score: Any, *indices: Any) -> Any:
+    def score_mod(score: torch.Tensor, *indices: torch.Tensor) -> torch.Tensor:
         return (score if inner is None else inner(score, *indices)) + bias(*indices)
 
     return score_mod

@@ -36,7 +36,9 @@ def record(score_mod: ScoreMod | None, mask_mod: MaskMod | None, device: torch.d
     return tape if score_mod is None and mask_mod is None else tape.record(score_mod, mask_mod)
 
 
-def explain_error(error: ModError, score_mod: ScoreMod | None, mask_mod: MaskMod | None, device: Any) -> ModError:
+def explain_error(
+    error: ModError, score_mod: ScoreMod | None, mask_mod: MaskMod | None, device: torch.device
+) -> ModError:
     """The same error, at the user's line. Lines are not noted until they are needed, so the mods run again."""
     if error.where is None and not torch.compiler.is_compiling():
         try:
@@ -88,7 +90,9 @@ class _Traced:
     symbol: str
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         for arg in args:
             if type(arg) is _Traced:
                 break
@@ -107,7 +111,7 @@ class _Traced:
             raise AttributeError(name)
         return lambda *args, **kwargs: self.tape.call(f"{self.symbol}.{name}", name, args, kwargs)
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: object) -> NoReturn:
         message = "Python needs the value of this tensor, which differs from score to score"
         way_out = "use torch.where and the operators & | ~ for `if`, `and`, `or` and `not`, and tensors for lists"
         raise ModError(message, users_line(), way_out)
@@ -127,7 +131,7 @@ def _operator(name: str) -> Callable[..., Any]:
     def unary(self: _Traced) -> Any:
         return self.tape.note(f"{self.symbol}.{name}()")
 
-    def binary(self: _Traced, other: Any) -> Any:
+    def binary(self: _Traced, other: object) -> Any:
         spelt = other.symbol if type(other) is _Traced else self.tape.spell(other, name)
         return self.tape.note(f"{self.symbol}.{name}({spelt})")
 
@@ -141,7 +145,7 @@ for _name in (*_REVERSIBLE.split(), *(f"r{name}" for name in _REVERSIBLE.split()
 
 
 def _update(name: str) -> Callable[..., Any]:
-    def apply(self: _Traced, other: Any) -> _Traced:
+    def apply(self: _Traced, other: object) -> _Traced:
         self.symbol = getattr(self, name)(other).symbol
         return self
 
@@ -160,7 +164,9 @@ class _Watching(TorchFunctionMode):
     def __init__(self, tape: "_EagerTape"):
         self.tape = tape
 
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         if _known_to_be_random(func):
             refuse_randomness(func, kwargs or {})
         result = func(*args, **kwargs or {})
@@ -188,7 +194,7 @@ class _EagerTape(Tape):
         traced.tape, traced.symbol = self, symbol
         return traced
 
-    def symbol_of(self, value: Any) -> str | None:
+    def symbol_of(self, value: object) -> str | None:
         return value.symbol if type(value) is _Traced else None
 
     def run(self, mod: Callable[..., Any], args: Sequence[Any]) -> Any:
@@ -219,7 +225,7 @@ class _DynamoTape(Tape):
         self.symbols.append(symbol)
         return self.stand_ins[-1]
 
-    def symbol_of(self, value: Any) -> str | None:
+    def symbol_of(self, value: object) -> str | None:
         if not isinstance(value, torch.Tensor):
             return None
         for tensor, symbol in zip(self.stand_ins, self.symbols, strict=True):
@@ -249,7 +255,9 @@ class _Diverting(TorchFunctionMode):
         super().__init__()
         self.tape = tape
 
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if is_random(func):
             refuse_randomness(func, kwargs)

@@ -64,7 +64,9 @@ class Symbolic(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # pyright: ignore[reportAssignmentType]
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # pyright: ignore
+    def __torch_dispatch__(
+        cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:  # pyright: ignore
         return _dispatch(func, args, kwargs or {})
 
     def __getitem__(self, index: Any) -> torch.Tensor:
@@ -79,7 +81,7 @@ class Number(Symbolic):
     """For a float, all of its 64 bits."""
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, Number) or not isinstance(value, torch.Tensor)
 
 
@@ -171,7 +173,9 @@ def _result(dtype: torch.dtype, exact: np.ndarray) -> Symbolic:
     return Symbolic.of(dtype, _each(lambda x: converted(x, dtype), exact))
 
 
-def _reduced(name: str, result: torch.Tensor, source: torch.Tensor, dim: Any = None, *_: Any, **__: Any) -> Symbolic:
+def _reduced(
+    name: str, result: torch.Tensor, source: torch.Tensor, dim: Any = None, *_: object, **__: object
+) -> Symbolic:
     nodes = nodes_of(source, result.dtype)
     axes = tuple(np.atleast_1d(dim)) if dim not in (None, [], ()) and nodes.ndim else tuple(range(nodes.ndim))
     pairwise = rules.REDUCTIONS[name]

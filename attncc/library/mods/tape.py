@@ -108,7 +108,7 @@ class Tape:
     def stand_in(self, symbol: str) -> Any:
         raise NotImplementedError
 
-    def symbol_of(self, value: Any) -> str | None:
+    def symbol_of(self, value: object) -> str | None:
         raise NotImplementedError
 
     def run(self, mod: Callable[..., Any], args: Sequence[Any]) -> Any:
@@ -147,7 +147,7 @@ class Tape:
             spelt.append(f"{key}={self.spell(value, '' if key == 'alpha' else name)}")
         return self.note(f"{callee}({', '.join(spelt)})")
 
-    def spell(self, value: Any, function: str) -> str:
+    def spell(self, value: object, function: str) -> str:
         """Python for an argument of the function with this name."""
         if (symbol := self.symbol_of(value)) is not None:
             return symbol
@@ -173,6 +173,6 @@ class Tape:
         raise ModError(f"a mod cannot compute with a {type(value).__name__}", users_line(), "use a tensor or a number")
 
 
-def _keep(values: list[Any], value: Any, prefix: str) -> str:
+def _keep(values: list[Any], value: object, prefix: str) -> str:
     values.append(value)
     return f"{prefix}{len(values) - 1}"

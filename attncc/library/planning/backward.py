@@ -3,7 +3,7 @@
 import functools
 import os
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from attncc.errors import LaunchError
 from attncc.library.kernels import tiles
@@ -19,6 +19,7 @@ from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs, spl
 from attncc.library.planning.specs import (
     Shape,
     Spec,
+    SpecFields,
     as_specs,
     cdiv,
     contiguous_strides,
@@ -119,7 +120,13 @@ def schedule_of_keys() -> Schedule:
 
 @functools.lru_cache(maxsize=256)
 def plan_for(
-    options: AttentionOptions, needs: Needs, target: Target, schedule: Schedule, bits: Shape, lists: int, *specs: Any
+    options: AttentionOptions,
+    needs: Needs,
+    target: Target,
+    schedule: Schedule,
+    bits: Shape,
+    lists: int,
+    *specs: SpecFields | None,
 ) -> BackwardPlan:
     """`specs` are those of the output, its gradient and the LSE's, and then as in the forward pass."""
     (out, do, _), (inputs, listed, captured) = as_specs(specs[:3]), split_specs(lists, specs[3:])

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -17,6 +16,7 @@ from attncc.library.planning.ranges import Guard, check_plain_reads, extents_of,
 from attncc.library.planning.request import BLOCK, LONGEST, AttentionOptions, Inputs, check, check_devices, split_specs
 from attncc.library.planning.specs import (
     Shape,
+    SpecFields,
     cdiv,
     contiguous_strides,
     is_addressable,
@@ -81,7 +81,7 @@ def scalars_for(inputs: Inputs, options: AttentionOptions) -> Scalars:
 
 @functools.lru_cache(maxsize=256)
 def plan_for(
-    options: AttentionOptions, sms: int, bits: Shape, probing: bool, lists: int, *specs: Any
+    options: AttentionOptions, sms: int, bits: Shape, probing: bool, lists: int, *specs: SpecFields | None
 ) -> ForwardPlan | list[str]:
     """The plan, or else the names of the inputs that must first be copied. `bits` are those of the mods' integers.
 

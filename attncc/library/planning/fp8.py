@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ from attncc.library.mods.helpers import helpers_for
 from attncc.library.planning.forward import ForwardPlan
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.request import require
-from attncc.library.planning.specs import Shape, Spec, as_specs, cdiv, types_of
+from attncc.library.planning.specs import Shape, Spec, SpecFields, as_specs, cdiv, types_of
 
 E4M3 = torch.float8_e4m3fn
 
@@ -58,7 +57,7 @@ def _strides(shape: Shape, row: int) -> Strides:
 
 
 @functools.lru_cache(maxsize=256)
-def fp8_plan_for(plan: ForwardPlan, tape: str, *specs: Any) -> Fp8Plan:
+def fp8_plan_for(plan: ForwardPlan, tape: str, *specs: SpecFields | None) -> Fp8Plan:
     """`specs` are those of q, k and v, then of their scales or None, then of the captured tensors."""
     known = as_specs(specs)
     inputs, given, captured = Trio(*known[:3]), Trio(*known[3:6]), known[6:]

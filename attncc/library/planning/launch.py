@@ -15,7 +15,7 @@ from attncc.schedule import Schedule
 _NUMBERS = (int, float, bool)
 
 
-def _flatten(values: Sequence[Any], leaves: list[Any]) -> list[Any]:
+def _flatten(values: Sequence[object], leaves: list[Any]) -> list[Any]:
     for value in values:
         if isinstance(value, tuple):
             _flatten(value, leaves)
@@ -42,10 +42,10 @@ class Launch:
         given = [x._replace(grid=tuple(grid)) if "grid" in getattr(x, "_fields", ()) else x for x in fixed]
         return cls(kernel, (math.prod(grid),), *given)
 
-    def arguments(self, first: Sequence[Any]) -> list[Any]:
+    def arguments(self, first: Sequence[object]) -> list[Any]:
         return _flatten(first, []) + self._leaves
 
-    def __call__(self, device: torch.device, *args: Any, integers: Sequence[int] = ()) -> None:
+    def __call__(self, device: torch.device, *args: object, integers: Sequence[int] = ()) -> None:
         """The tensors must have the same specs at every call, and the `integers` among the arguments their widths."""
         if 0 in self.grid:
             return
@@ -64,5 +64,5 @@ class Launch:
         if device.type == "cuda":
             self._warm = compiled
 
-    def _start(self, device: torch.device, args: Sequence[Any]) -> bool:
+    def _start(self, device: torch.device, args: Sequence[object]) -> bool:
         return self.kernel.start(device, *args, *self.fixed, schedule=self.schedule)

@@ -9,7 +9,7 @@ import torch
 from attncc.errors import LaunchError
 from attncc.library.kernels import arguments
 from attncc.library.kernels.splits import MOST_SPLITS
-from attncc.library.planning.specs import Spec, as_specs
+from attncc.library.planning.specs import Spec, SpecFields, as_specs
 
 BLOCK = 128
 """The side of the blocks in which live tiles are found, and the rows of a `prefill` tile."""
@@ -60,7 +60,7 @@ class Outputs(NamedTuple):
     """What rounding to float32 has taken off each LSE."""
 
 
-def split_specs(lists: int, fields: Sequence[Any]) -> tuple[Inputs, list[Spec], list[Spec]]:
+def split_specs(lists: int, fields: Sequence[SpecFields | None]) -> tuple[Inputs, list[Spec], list[Spec]]:
     """Those of the `Inputs`, then of as many tile lists as `lists` says, then of the captured tensors."""
     specs, count = as_specs(fields), len(Inputs._fields)
     return Inputs(*specs[:count]), specs[count : count + lists], specs[count + lists :]

@@ -20,12 +20,15 @@ class Spec(NamedTuple):
     misalignment: int
 
 
-def spec_of(x: torch.Tensor | None) -> Any:
-    """The fields of a `Spec`, which would take longer to make."""
+SpecFields = tuple[Sequence[int], Sequence[int], torch.dtype, torch.device, int]
+"""A `Spec` as a plain tuple, which is quicker to make at every call."""
+
+
+def spec_of(x: torch.Tensor | None) -> SpecFields | None:
     return None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16)
 
 
-def as_specs(fields: Sequence[Any]) -> list[Any]:
+def as_specs(fields: Sequence[SpecFields | None]) -> list[Any]:
     return [spec and Spec(*spec) for spec in fields]
 
 
@@ -68,7 +71,7 @@ def contiguous_strides(shape: Sequence[int]) -> Strides:
     return strides_for(shape, (heads * rows * dim, rows * dim, dim))
 
 
-def types_of(captured: Sequence[Spec]) -> list[Any]:
+def types_of(captured: Sequence[Spec]) -> list[tuple[torch.dtype, Sequence[int]]]:
     """What the code of a mod depends on."""
     return [(spec.dtype, spec.shape) for spec in captured]
 

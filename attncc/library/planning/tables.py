@@ -4,18 +4,27 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from attncc.library.kernels import sequences
 from attncc.library.kernels.arguments import ListLayout, Numbers, Scalars, Tensors, TileLists, Work
+from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
 from attncc.library.kernels.lists import DIGESTED, MOST_DIGESTS, digest_tensors, find_live_tiles, sort_lists
 from attncc.library.mods.helpers import Helpers, helpers_for
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.ranges import Extents, check_plain_reads
 from attncc.library.planning.request import BLOCK, Inputs, check_devices
-from attncc.library.planning.specs import Shape, Spec, as_specs, cdiv, contiguous_strides, layouts_of, types_of
+from attncc.library.planning.specs import (
+    Shape,
+    Spec,
+    SpecFields,
+    as_specs,
+    cdiv,
+    contiguous_strides,
+    layouts_of,
+    types_of,
+)
 
 LIST_WIDTH = 256
 """Entries in a list of live tiles. A fixed number keeps memory linear in the length."""
@@ -36,7 +45,7 @@ class ListShape:
     def layout(self) -> ListLayout:
         return ListLayout(*contiguous_strides((*self.counts, 1))[:2], self.cut_width, self.whole_width)
 
-    def empty(self, device: Any, allocate: Callable[..., torch.Tensor] = torch.empty) -> TileLists:
+    def empty(self, device: torch.device, allocate: Callable[..., torch.Tensor] = torch.empty) -> TileLists:
         shapes = self.counts, (*self.counts, self.cut_width), self.counts, (*self.counts, self.whole_width)
         return TileLists(*(allocate(shape, dtype=torch.int32, device=device) for shape in shapes))
 
@@ -48,22 +57,23 @@ class Search:
     launch: Launch
     lists: ListShape
 
-    def __call__(self, device: torch.device, t: Any, numbers: Numbers) -> TileLists:
-        """`t` holds the tensors of either pass."""
+    def __call__(self, device: torch.device, t: Tensors | BackwardTensors, numbers: Numbers) -> TileLists:
         lists = self.lists.empty(device)
         needed = Tensors(kv_lengths=t.kv_lengths, work=t.work, lists=lists, captured=t.captured)
         self.launch(device, needed, numbers, None, None, integers=numbers.integers)
         return lists
 
 
-def _search(helpers: Helpers, layouts: Shape, grid: Shape, n: Any, digests: int | None = None) -> Search:
+def _search(
+    helpers: Helpers, layouts: Shape, grid: Shape, n: Scalars | BackwardScalars, digests: int | None = None
+) -> Search:
     width = max(min(cdiv(n.kv_len, BLOCK), LIST_WIDTH), 1)
     lists = ListShape(grid[::-1], width, 0)
     scalars = Scalars(n.q_len, n.kv_len, n.before, n.after, lists.layout)
     return Search(Launch.on_one_axis(find_live_tiles, grid, digests, layouts, scalars, helpers.mask_mod, BLOCK), lists)
 
 
-def search_for(inputs: Inputs, helpers: Helpers, layouts: Shape, grid: Shape, n: Any) -> Search:
+def search_for(inputs: Inputs, helpers: Helpers, layouts: Shape, grid: Shape, n: Scalars | BackwardScalars) -> Search:
     """`grid` is (blocks, heads, batch). The lists leave out the dimensions that the mask does not depend on."""
     blocks, heads, batch = grid
     by_head, by_batch = "h" in helpers.mask_inputs, "b" in helpers.mask_inputs or inputs.kv_lengths
@@ -100,7 +110,7 @@ def _walk(spec: Spec) -> tuple[int, tuple[tuple[int, int], ...]]:
 
 
 @functools.lru_cache(maxsize=64)
-def renewal_for(tape: str, sizes: Shape, bits: Shape, device: torch.device, *specs: Any) -> Renewal:
+def renewal_for(tape: str, sizes: Shape, bits: Shape, device: torch.device, *specs: SpecFields | None) -> Renewal:
     """For a mask by itself. `sizes` are the batch, the heads, and the lengths of the queries and the keys."""
     (batch, heads, q_len, kv_len), captured = sizes, as_specs(specs)
     check_devices({"the live tiles": Spec((), (), torch.int32, device, 0)}, captured)

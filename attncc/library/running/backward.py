@@ -1,7 +1,7 @@
 """Carry out a backward pass: allocate what its plan needs, and launch the kernels."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -12,7 +12,7 @@ from attncc.library.planning.backward import BackwardPlan, Needs, Transposition,
 from attncc.library.planning.ranges import bits_of
 from attncc.library.planning.rehearsal import side_by_side
 from attncc.library.planning.request import BLOCK, Inputs, Request, beside
-from attncc.library.planning.specs import Spec, addressable_copy, is_addressable, output_strides, spec_of
+from attncc.library.planning.specs import addressable_copy, as_specs, is_addressable, output_strides, spec_of
 from attncc.library.running import searches
 
 
@@ -31,10 +31,9 @@ def new_gradient(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty_strided(x.shape, output_strides(x.stride(), x.shape))
 
 
-def _addressable(x: Any, name: str = "q") -> Any:
-    if x is None or is_addressable(name, Spec(*spec_of(x))):
-        return x
-    return addressable_copy(name, x)
+def _addressable(x: torch.Tensor, name: str = "q") -> torch.Tensor:
+    (spec,) = as_specs([spec_of(x)])
+    return x if is_addressable(name, spec) else addressable_copy(name, x)
 
 
 def _transposed(transpose: Transposition, of_queries: BackwardTensors, key_work: torch.Tensor | None) -> TileLists:
@@ -55,14 +54,16 @@ def _prepare(
 
 def stage(
     request: Request, results: Results, needs: Needs
-) -> tuple[BackwardPlan, BackwardTensors, BackwardTensors, Numbers, Any]:
+) -> tuple[BackwardPlan, BackwardTensors, BackwardTensors, Numbers, torch.Tensor | None]:
     """Do all that comes before the main kernels.
 
     Returns the plan, the tensors of the programs that hold keys and of those that hold queries, the mods' numbers,
     and the gradient of the sinks.
     """
     (inputs, options, _, captured, integers, floats), lists = request, searches.current_lists(request)
-    inputs, device = Inputs(*map(_addressable, inputs, Inputs._fields)), inputs.q.device
+    named = zip(Inputs._fields, inputs, strict=True)
+    inputs = Inputs(*[None if x is None else _addressable(x, name) for name, x in named])
+    device = inputs.q.device
     out, lse, residue, do, dlse = results
     out, do = _addressable(out), _addressable(do)
     results = Results(out, lse.contiguous(), residue.contiguous(), do, None if dlse is None else dlse.contiguous())
@@ -112,5 +113,5 @@ def _backward(request: Request, results: Results, needs: Needs) -> list[torch.Te
         plan.convert(q.device, BackwardTensors(dq=of_keys.dq), dq)
     if plan.by_queries:
         plan.by_queries(q.device, of_queries._replace(dq=dq, dcaptured=sums), numbers, integers=numbers.integers)
-    dsinks = [dsinks.to(sinks.dtype)] if needs.sinks else []
+    dsinks = [] if dsinks is None else [dsinks.to(sinks.dtype)]
     return [dq, of_keys.dk, of_keys.dv, *dsinks, *(total.to(x) for total, x in zip(sums, learned, strict=True))]

@@ -28,7 +28,7 @@ def stage(
     sms = cuda.device(device.index).sms if inputs.q.is_cuda else settings.current.get().sms
     specs = list(map(spec_of, (*inputs, *lists, *captured)))
     if fp8_as is not None:
-        specs[:3] = [(*x[:2], fp8_as, *x[3:]) if x[2].itemsize == 1 else x for x in specs[:3]]
+        specs[:3] = [(*x[:2], fp8_as, *x[3:]) if x and x[2].itemsize == 1 else x for x in specs[:3]]
     plan = plan_for(options, sms, bits_of(integers), probing, len(lists), *specs)
     if isinstance(plan, list):
         copies = {name: addressable_copy(name, getattr(inputs, name)) for name in plan}

@@ -1,11 +1,10 @@
 """Carry out a request in FP8."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from attncc.library.kernels.arguments import Tensors, Trio
+from attncc.library.kernels.arguments import Numbers, Tensors, Trio
 from attncc.library.planning.forward import ForwardPlan
 from attncc.library.planning.fp8 import E4M3, fp8_plan_for
 from attncc.library.planning.rehearsal import side_by_side
@@ -31,11 +30,11 @@ def _given_scale(name: str, x: torch.Tensor, scale: torch.Tensor | None) -> torc
     return scale.float()
 
 
-def _either(first: Trio, second: Sequence[Any]) -> list[Any]:
+def _either(first: Trio, second: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
     return [y if x is None else x for x, y in zip(first, second, strict=True)]
 
 
-def stage(request: Request, scales: Sequence[torch.Tensor | None]) -> tuple[ForwardPlan, Tensors, Any]:
+def stage(request: Request, scales: Sequence[torch.Tensor | None]) -> tuple[ForwardPlan, Tensors, Numbers]:
     """As `forward.stage`, with the pre-pass."""
     inputs = request.inputs[:3]
     given = [_given_scale(*each) for each in zip(Trio._fields, inputs, scales, strict=True)]

@@ -88,7 +88,9 @@ def save(ctx: Any, request: Request, deterministic: bool, output: Sequence[torch
     ctx.needs_sinks, ctx.learned = _learned_in(request)
 
 
-def differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None) -> tuple[Inputs, list[Any]]:
+def differentiate(
+    ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None
+) -> tuple[Inputs, list[torch.Tensor | None]]:
     """The gradients of the inputs and of the captured tensors, with None for those that need none."""
     (out, lse, residue, *saved), count = ctx.saved_tensors, len(Inputs._fields)
     inputs, lists, captured = saved[:count], saved[count : count + ctx.lists], saved[count + ctx.lists :]
@@ -118,12 +120,12 @@ class Attention(torch.autograd.Function):
     """For a call that only autograd watches. Its last arguments are q, k, v, the sinks and the captured tensors."""
 
     @staticmethod
-    def forward(ctx: Any, request: Request, deterministic: bool, *_: Any) -> Any:
+    def forward(ctx: Any, request: Request, deterministic: bool, *_: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
         output = side_by_side(lambda: forward(request), script=lambda: _both_passes(request, deterministic))
         save(ctx, request, deterministic, output)
         return tuple(output)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Any) -> Any:
+    def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         dinputs, dcaptured = differentiate(ctx, *upstream[:2])
         return None, None, *dinputs[:4], *dcaptured

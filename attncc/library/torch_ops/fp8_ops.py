@@ -62,8 +62,8 @@ def _no_gradient(upstream: torch.Tensor, shape: Sequence[int], dtype: torch.dtyp
 _no_gradient.register_fake(lambda upstream, shape, dtype: upstream.new_empty(shape, dtype=dtype))
 
 
-def _note_types(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    def type_of(x: Any) -> Any:
+def _note_types(ctx: Any, inputs: Sequence[object], output: Sequence[torch.Tensor]) -> None:
+    def type_of(x: object) -> object:
         if isinstance(x, list) and all(isinstance(item, torch.Tensor) for item in x):
             return list(map(type_of, x))
         return (x.shape, x.dtype) if isinstance(x, torch.Tensor) and x.requires_grad else None

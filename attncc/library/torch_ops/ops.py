@@ -74,7 +74,14 @@ _live_tiles = torch.library.custom_op("attncc::live_tiles", searches.search, mut
 
 
 @_live_tiles.register_fake
-def _(captured: Any, integers: Any, floats: Any, tape: str, sizes: Sequence[int], device: Any) -> list[torch.Tensor]:
+def _(
+    captured: Sequence[torch.Tensor],
+    integers: Sequence[int],
+    floats: Sequence[float],
+    tape: str,
+    sizes: Sequence[int],
+    device: torch.device,
+) -> list[torch.Tensor]:
     batch, heads, q_len, kv_len = sizes
     width: Any = torch.sym_max(torch.sym_min(cdiv(kv_len, BLOCK), tables.LIST_WIDTH), 1)
     return list(tables.ListShape((batch, heads, cdiv(q_len, BLOCK)), width, 0).empty(device))
