@@ -92,20 +92,21 @@ def test_softmax_gradients_are_right(kernel, d, m, schedule, device):
 
 
 @attncc.jit(strict=True)
-def linear(Q, K, V, O, length):
-    """Chunked linear attention: each consumer updates half of a state, and both multiply by all of it."""
-    head, state = tl.program_id(0), tl.zeros([128, 64], tl.float32)
+def linear(Q, K, V, O, length, E: tl.constexpr):
+    """Chunked linear attention, whose state each consumer updates half of."""
+    head, state = tl.program_id(0), tl.zeros([128, E], tl.float32)
     for n in range(0, length, 128):
         q, k = Q.load([head, n, 0]).reshape(128, 128), K.load([head, n, 0]).reshape(128, 128)
-        state = tl.dot(k.T, V.load([head, n, 0]).reshape(128, 64), state)
-        O.store([head, n, 0], tl.dot(q, state.to(q.dtype)).to(q.dtype).reshape(1, 128, 64))
+        state = tl.dot(k.T, V.load([head, n, 0]).reshape(128, E), state)
+        O.store([head, n, 0], tl.dot(q, state.to(q.dtype)).to(q.dtype).reshape(1, 128, E))
 
 
-def test_a_carried_state_is_handed_between_consumers(device):
-    q, k, v = (randn(3, LENGTH, d, seed=seed, device=device) for seed, d in enumerate((128, 128, 64)))
+@pytest.mark.parametrize(("columns", "remark"), [(16, HANDED), (64, "share this matmul by columns")])
+def test_a_carried_state_is_handed_between_consumers_unless_its_columns_can_be_cut(columns, remark, device):
+    q, k, v = (randn(3, LENGTH, d, seed=seed, device=device) for seed, d in enumerate((128, 128, columns)))
     out = nans(*v.shape, device=device)
     with attncc.simulation(sms=2):
-        assert HANDED in remarks(linear[(3,)](*(box(x, 128) for x in (q, k, v, out)), LENGTH))
+        assert remark in remarks(linear[(3,)](*(box(x, 128) for x in (q, k, v, out)), LENGTH, columns))
     chunk = torch.arange(LENGTH, device=device) // 128
     assert_close(out, (q.double() @ k.double().mT * (chunk[:, None] >= chunk)) @ v.double())
 

@@ -16,9 +16,9 @@ KERNELS_BY_REMARK = {
         "two_score_matmuls keys_are_values three_matmuls_in_a_chain early_returns chosen_descriptor computed_operands "
         "library_calls rotary_queries bucketed_distances"
     ),
-    "2 consumer(s) of 4 warps": "unrolled branch_around_a_step skipping_while",
-    "1 consumer(s) of 8 warps": "column_sums thin_atomics adds_to_its_output",
-    "1 consumer(s) of 4 warps": "linear_attention keys_as_rows",
+    "2 consumer(s) of 4 warps": "unrolled branch_around_a_step skipping_while column_sums thin_atomics",
+    "1 consumer(s) of 8 warps": "adds_to_its_output",
+    "the consumers share this matmul by columns": "linear_attention keys_as_rows",
     "tiles that the mask empties are skipped": "bounds_from_memory backwards several_tiles_a_program",
     "the mask is applied only to tiles that it may cut": "block_list branch_on_scores",
     "the mask is not index arithmetic alone": "loaded_masks",
@@ -29,7 +29,7 @@ KERNELS_BY_REMARK = {
     "the descriptor is made on the host": "ragged_descriptors adds_through_a_descriptor",
     "so pointers are used": "strided_descriptors",
     "the consumer issues this load itself": "branch_on_data while_on_data",
-    "no matmul of a step can start before": "best_key",
+    "a step has one matmul": "best_key",
     "rescaling is optimistic": "two_accumulators nested_loops two_passes",
     "rescaling is eager": "stores_in_the_loop",
     "may wait for another program": "waits_on_an_atomic",

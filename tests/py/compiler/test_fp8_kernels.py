@@ -111,7 +111,7 @@ def test_the_tensor_cores_alone_would_lose_a_tenth_of_4k_keys(device, monkeypatc
     """The figure is the H100's, so this also checks the simulator's model of it."""
     if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only sm90 is known to cut its sums")
-    monkeypatch.setattr(promote_sums, "_MOST_REGISTERS", 0)
+    monkeypatch.setattr(promote_sums.PromoteSumsPass, "run", lambda *_: None)
     monkeypatch.setenv("ATTNCC_CACHE_DIR", str(tmp_path))
     inputs = *with_scores(torch.zeros(4096), dim=32), torch.full((4096, 16), 1.375).to(E4M3)
     args, out = arguments(*(x.to(device) for x in inputs), 1.0)

@@ -137,7 +137,7 @@ def test_a_gpu_that_is_not_supported(monkeypatch):
         kernel_module.target_for(torch.device("cuda", 0))
 
 
-@pytest.mark.parametrize("fields", [{"softmax": "fast"}, {"stages": 0}, {"consumers": 3}, {"ping_pong": 1}], ids=str)
+@pytest.mark.parametrize("fields", [{"softmax": "fast"}, {"stages": 0}, {"consumers": 5}, {"ping_pong": 1}], ids=str)
 def test_bad_schedule(fields):
     with pytest.raises(ValueError, match=f"Schedule.{next(iter(fields))} must be one of"):
         attncc.Schedule(**fields)
