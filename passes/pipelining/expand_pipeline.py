@@ -6,11 +6,11 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import pipe, tile
 from attncc.dialects.builder import Builder, Values, named
-from attncc.dialects.control import defined_in, find, inputs_of, replace, terminator
+from attncc.dialects.control import defined_in, find, inputs_of, replace, terminator, users
 from attncc.passes.analysis.slices import dependents, is_pure
 from attncc.passes.base import KernelPass
 from attncc.passes.pipelining.plan import Plan
-from attncc.passes.pipelining.step import ops_of
+from attncc.passes.pipelining.step import TensorMemoryStep, ops_of, target_of
 
 
 @dataclass(frozen=True)
@@ -22,29 +22,52 @@ class ExpandPipelinePass(KernelPass):
                                                                       late(n - 1)
 
     With a late matmul go the ops that follow from it, and those that fetch for it alone. Where matmuls overhang, just
-    the releases of their operands are late. The producer sends a step late what the consumers get a step late. The
-    numbers do not change.
+    the releases of their operands are late. The producer and the epilogue role follow suit: they serve a channel a
+    step late if the consumers use it a step late. The numbers do not change.
     """
 
     name = "attn-expand-pipeline"
 
     def run(self, kernel: tile.KernelOp) -> None:
-        *others, producer = self.roles(kernel)
-        early_gets: set[tuple[Attribute | None, SSAValue]] = set()
-        for loop in (loop for role in others for loop in find(role, scf.ForOp)):
+        loops = [loop for role in self.roles(kernel) for loop in find(role, scf.ForOp)]
+        followers = [loop for loop in loops if pipe.LOOP_ID in loop.attributes and not _is_consumers(loop)]
+        used_early: set[tuple[Attribute | None, SSAValue]] = set()
+        for loop in (loop for loop in loops if loop not in followers):
             plan = Plan.read(loop)
             late = _late_ops(plan) if plan else set()
-            gets = [op for op in find(loop, pipe.GetOp) if op not in late]
-            early_gets.update((loop.attributes.get(pipe.LOOP_ID), get.channel) for get in gets)
+            early = [op for op in loop.walk() if isinstance(op, pipe.GetOp | pipe.PutOp) and op not in late]
+            used_early.update((loop.attributes.get(pipe.LOOP_ID), op.channel) for op in early)
+            if plan and isinstance(plan.step, TensorMemoryStep):
+                _mark_ahead(plan)
             if late:
                 _Rotation(loop, late).run()
-        for loop in find(producer, scf.ForOp):
-            if (identity := loop.attributes.get(pipe.LOOP_ID)) is not None:
-                puts = [op for op in loop.body.block.ops if isinstance(op, pipe.AnyPutOp)]
-                if late := [put for put in puts if (identity, put.channel) not in early_gets]:
-                    for copy in _Rotation(loop, late).run():
-                        if isinstance(copy, pipe.AnyPutOp) and copy.parent:  # the early tiles' slots come free first
-                            Builder.before(terminator(copy.parent)).insert(copy)
+        for loop in followers:
+            ends = [op for op in loop.body.block.ops if isinstance(op, pipe.AnyPutOp | pipe.GetOp)]
+            if late := [op for op in ends if (loop.attributes[pipe.LOOP_ID], op.channel) not in used_early]:
+                _follow(loop, late, ends)
+
+
+def _is_consumers(loop: scf.ForOp) -> bool:
+    return (role := pipe.role_around(loop)) is not None and pipe.is_consumer(role)
+
+
+def _follow(loop: scf.ForOp, late: Collection[Operation], ends: Collection[Operation]) -> None:
+    """Rotate a loop that only serves the consumers. Of its puts or gets, `ends`, some are `late`."""
+    if all(isinstance(op, pipe.GetOp) for op in ends):
+        if len(late) < len(ends):  # otherwise it takes the tiles in the order in which they come already
+            _Rotation(loop, [*late, *(user for get in late for user in users(get.results[0]))]).run()
+        return
+    for copy in _Rotation(loop, late).run():
+        if isinstance(copy, pipe.AnyPutOp) and copy.parent:  # the early tiles' slots come free first
+            Builder.before(terminator(copy.parent)).insert(copy)
+
+
+def _mark_ahead(plan: Plan) -> None:
+    """Flag the tiles that the MMA role fills out of the program's order, which therefore cannot share memory."""
+    early = [product for product in plan.order if product not in plan.late]
+    if any(x.chain == late.chain and x in early for late in plan.late for x in plan.order[: plan.order.index(late)]):
+        for product in early:
+            target_of(product).set_flags(ahead=True)
 
 
 def _late_ops(plan: Plan) -> set[Operation]:

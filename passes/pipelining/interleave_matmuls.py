@@ -12,7 +12,7 @@ from attncc.passes.canonical.tidy import tidy
 from attncc.passes.pipelining.futures import issue_alone, issue_overhanging
 from attncc.passes.pipelining.held_slots import hold_for_waiting_consumers, hold_slots
 from attncc.passes.pipelining.plan import Plan
-from attncc.passes.pipelining.step import TensorMemoryStep, goes_to_consumer, is_closing, ops_of, target_of
+from attncc.passes.pipelining.step import TensorMemoryStep, goes_to_consumer, is_closing, ops_of
 from attncc.passes.pipelining.waits import Turn, issue_in_batches
 
 
@@ -79,15 +79,11 @@ def _open_and_close_turns(role: pipe.RoleOp, turn: Turn) -> None:
 
 def _issue_in_order(plan: Plan) -> None:
     """Sort a step of the MMA role. A slot is got for the first matmul that needs it, and released after the last."""
-    order, products = Reordering(plan.step.loop.body.block), [product for batch in plan.batches for product in batch]
+    order = Reordering(plan.step.loop.body.block)
     order.place(op for op in order.ops if not first_effect(op))
-    for op in ops_of(products):
+    for op in ops_of(plan.order):
         order.place([op])
         order.place([closing for closing in filter(is_closing, order.ops) if order.direct[closing] <= order.placed])
     order.place(order.ops)
-    early = [product for product in products if product not in plan.late]
-    if any(x.chain == late.chain and x in early for late in plan.late for x in products[: products.index(late)]):
-        for product in early:
-            target_of(product).set_flags(ahead=True)
     if any(map(goes_to_consumer, plan.late)):
         hold_for_waiting_consumers(plan.step.loop)

@@ -44,6 +44,10 @@ class Plan:
         order = sorted(step.products, key=lambda product: (batch(product), product in late))
         return cls(step, [list(products) for _, products in itertools.groupby(order, batch)], late)
 
+    @property
+    def order(self) -> list[Product]:
+        return [product for batch in self.batches for product in batch]
+
     def write(self) -> None:
         for number, batch in enumerate(self.batches):
             for product in batch:

@@ -1,5 +1,6 @@
 """The pipeliner goes by the dependences between matmuls, whatever their number and whichever tiles they share."""
 
+import pytest
 import torch
 import triton.language as tl
 from support.common import arch_of, assert_close, box, nans, on_both_chips, randn, remarks
@@ -89,3 +90,47 @@ def test_a_loop_that_only_the_first_program_of_a_pair_can_enter(any_device):
     from_own_step[(2,)](box(q, 128), box(k, 64), box(out, 128), 1)
     assert_close(out[0], 1 + q[0].double() @ k[0].double(), torch.bfloat16)
     assert out[1].eq(1).all()
+
+
+@attncc.jit(strict=True)
+def two_additions(X, W, Late, Early, steps):
+    w = W.load([0, 0, 0]).reshape(64, 64)
+    for step in range(steps):
+        y = tl.dot(X.load([step, 0, 0]).reshape(128, 64), w)
+        Late.atomic_add([step, 0, 0], tl.dot(y.to(w.dtype), w).reshape(1, 128, 64))
+        Early.atomic_add([step, 0, 0], y.reshape(1, 128, 64))
+
+
+@on_both_chips
+def test_one_addition_is_late_and_another_is_not(any_device):
+    """With one slot for each, the role that adds them must not wait for the late one first."""
+    x, w = randn(4, 128, 64, device=any_device), randn(1, 64, 64, device=any_device, seed=1)
+    late, early = (torch.zeros_like(x, dtype=torch.float32) for _ in range(2))
+    two_additions[(1,)](box(x, 128), box(w, 64), box(late, 128), box(early, 128), 4, schedule=attncc.Schedule(stages=1))
+    assert_close(early, x.double() @ w.double(), torch.bfloat16)
+    assert_close(late, x.double() @ w.double() @ w.double(), torch.bfloat16)
+
+
+@attncc.jit(strict=True)
+def overtaking(X, W, Sum, Out, steps):
+    w, total = W.load([0, 0, 0]).reshape(64, 64), tl.zeros([128, 64], tl.float32)
+    for step in range(tl.program_id(0), steps):
+        y = tl.dot(X.load([step, 0, 0]).reshape(128, 64), w)
+        total = tl.dot(y.to(w.dtype), w, total)
+        z = tl.dot(tl.abs(y).to(w.dtype), w)
+        Out.store([step, 0, 0], tl.dot(z.to(w.dtype), w).reshape(1, 128, 64))
+    Sum.store([0, 0, 0], total.reshape(1, 128, 64))
+
+
+@on_both_chips
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_late_matmul_keeps_its_operand_while_others_overtake_it(steps, any_device):
+    """With 1 step compiled in, the expanded loop is gone, and only its reordered first step is left."""
+    x, w = randn(steps, 128, 64, device=any_device), randn(1, 64, 64, device=any_device, seed=1)
+    total, out = (nans(n, 128, 64, device=any_device, dtype=torch.float32) for n in (1, steps))
+    overtaking[(1,)](
+        box(x, 128), box(w, 64), box(total, 128), box(out, 128), steps, schedule=attncc.Schedule(consumers=1)
+    )
+    y, w = x.double() @ w.double(), w.double()
+    assert_close(total, (y @ w).sum(0, keepdim=True), torch.bfloat16)
+    assert_close(out, y.abs() @ w @ w, torch.bfloat16)

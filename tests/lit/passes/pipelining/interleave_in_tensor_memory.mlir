@@ -114,3 +114,34 @@ tile.kernel same_tile() {
   }
   tile.store_box(%os, %o, %m, %zero)
 } loc("same_tile":1:0)
+
+// -----
+
+// With one step no loop is left, but its scores were planned to go ahead, and so still share no columns.
+// CHECK-LABEL: tile.kernel one_step
+// CHECK:      %s_channel = pipe.channel() <ahead,
+!q = tensor<128x32xf16>
+!k = tensor<32x32xf16>
+!s = tensor<128x32xf32>
+tile.kernel one_step() {
+^bb0(%qs: !tile.descriptor<!q>, %ks: !tile.descriptor<!k>, %vs: !tile.descriptor<!k>, %os: !tile.descriptor<!s>, %n: i32):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %nought = tile.constant 0.0 : f32
+  %zeros = tile.broadcast(%nought) : !s
+  %m = tile.program_id() <axis = 0> : i32
+  %q = tile.load_box(%qs, %m, %zero) : !q
+  %o = scf.for %j = %zero to %one step %one iter_args(%acc = %zeros) -> (!s) : i32 {
+    %k = tile.load_box(%ks, %j, %zero) : !k
+    %s = tile.dot(%q, %k, %zeros) : !s
+    %factor = tile.reduce max(%s) <axis = 1> : tensor<128xf32>
+    %alpha = tile.expand(%factor) <axis = 1> : tensor<128x1xf32>
+    %p = tile.map cast(%s) : !q
+    %v = tile.load_box(%vs, %j, %zero) : !k
+    %scaled = tile.map mul(%acc, %alpha) : !s
+    %next = tile.dot(%p, %v, %scaled) : !s
+    scf.yield %next : !s
+  }
+  tile.store_box(%os, %o, %m, %zero)
+} loc("one_step":1:0)
+
