@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 
+from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile, tmem
@@ -20,6 +21,9 @@ MOST = 248
 
 WARPGROUP = 4
 """The warps that issue a matmul together, and that have one number of registers."""
+
+_CHEAP_SPILLS = 16
+"""How many registers cost less to spill outside the innermost loops than a smaller schedule would cost in them."""
 
 _TO_ISSUE = 24
 """What the role that issues matmuls into tensor memory adds, for the counters of its many channels."""
@@ -71,11 +75,13 @@ def unshared_columns(kernel: tile.KernelOp) -> int:
 class Peak:
     """The most registers that a role has live at a point that the back end cannot schedule across, and that point.
 
-    Between such points it fuses elementwise chains, so their intermediate tiles never exist whole.
+    Between such points it fuses elementwise chains, so their intermediate tiles never exist whole. Of those
+    registers, `essential` cannot be spilled cheaply.
     """
 
     def __init__(self, role: pipe.RoleOp):
-        self.registers, self.at = SCALARS, role
+        self.registers, self.at, self.essential = SCALARS, role, SCALARS
+        self._steps = {op for loop in find(role, scf.ForOp) if find(loop, scf.ForOp) == [loop] for op in loop.walk()}
         sources = (op for op in role.walk() if isinstance(op, hw.MmaOp | tmem.LoadOp | pipe.ReadOp | tile.LoadOp))
         sources = (op for op in sources if layout_of(op.results[0]))
         self._data = dependents((result for op in sources for result in op.results), only=layout_of)
@@ -89,6 +95,7 @@ class Peak:
     def _sample(self, op: Operation, live: set[SSAValue], extra: int = 0) -> None:
         distinct = {value.owner.source if isinstance(value.owner, ConvertOp) else value for value in live}
         total = SCALARS + extra + registers_for(filter(self._is_kept, distinct))
+        self.essential = max(self.essential, total if op in self._steps else total - _CHEAP_SPILLS)
         if total > self.registers:
             self.registers, self.at = total, op
 

@@ -48,7 +48,7 @@ class AllocateRegistersPass(KernelPass):
         share = equal_share(pool - sum(needs), groups)
         for role, peak in zip(consumers, peaks, strict=True):
             message = f"a consumer has about {peak.registers} registers live here, and is given {share}"
-            if peak.registers > share and not self.allow_spills:
+            if peak.essential > share and not self.allow_spills:
                 raise ResourceError(message, source_line(peak.at), "use smaller tiles")
             self.remark(peak.at, message, applied=peak.registers <= share)
             role.properties["registers"] = to_attribute(share)

@@ -10,8 +10,10 @@ from support.common import remarks, slow_unless
 
 import attncc
 from attncc.frontend.trace import flattened
+from attncc.library.kernels.backward import gradients
 from attncc.library.planning.launch import Launch
 from attncc.runtime import cuda
+from attncc.target import SM90
 from codegen.test_codegen import compiled as compiled_example
 from codegen.test_codegen import instructions, main_loops
 
@@ -89,6 +91,21 @@ def test_a_backward_step_does_not_spill(monkeypatch):
     _, by_keys = (kernel for kernel, _, _ in found if kernel.report.specialised)
     assert (loops := main_loops(by_keys.sass))
     assert not re.search(r"\b(STL|LDL)", "\n".join(loops))
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"softcap": 50.0}, marks=pytest.mark.slow)], ids=str)
+def test_a_backward_pass_over_grouped_heads_keeps_its_schedule(options, monkeypatch):
+    """Its sums are live in the peeled first step too, which is the tightest place for registers."""
+    schedules = []
+
+    def lower_only(launch, device, *args, integers=()):
+        if launch.kernel is gradients.by_keys:
+            call = launch.kernel.bind((*args, *launch.fixed), {})
+            schedules.append(launch.kernel.prepare(call, SM90, {}, assemble=False).lowered.options.schedule)
+
+    monkeypatch.setattr(Launch, "__call__", lower_only)
+    attncc.attention(Q.clone().requires_grad_(), K, V, causal=True, **options).sum().backward()
+    assert schedules == [attncc.Schedule()]
 
 
 @pytest.mark.slow
