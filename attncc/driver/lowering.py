@@ -12,6 +12,7 @@ from attncc.dialects import make_context
 from attncc.dialects.tile import KernelOp
 from attncc.errors import ResourceError, UnsupportedError
 from attncc.passes.base import Remark, collect_remarks
+from attncc.passes.canonical.tidy import tidying_only_changes
 from attncc.passes.pipeline import pipeline
 from attncc.schedule import Schedule
 from attncc.target import Target
@@ -72,7 +73,7 @@ def run_pipeline(
     """Lower a copy of the module. `observe` sees it, verified, as imported and after each pass."""
     module, context = imported.clone(), make_context()
     passes = pipeline(**vars(options))
-    with collect_remarks() as remarks, paused_collector():
+    with collect_remarks() as remarks, tidying_only_changes(), paused_collector():
         for step in [None, *passes]:
             if step:
                 step.apply(context, module)

@@ -59,6 +59,7 @@ class Prover:
         self.linear = functools.cache(self._linear)
         self._bounds = functools.cache(lambda atom, lower: list(self._ways_to_bound(atom, lower)))
         self._height = functools.cache(self._find_height)
+        self._has_floor = functools.cache(lambda terms: self._search(Linear(dict(terms), 2**128)))
 
     def _linear(self, value: SSAValue, depth: int = _DEPTH) -> Linear:
         if (constant := number(value)) is not None:
@@ -106,7 +107,11 @@ class Prover:
         return 1 + max((self._height(below) for form in forms for below in form.terms), default=0)
 
     def never_negative(self, form: Linear) -> bool:
-        """Try to prove `form >= 0`, by putting its worst case in place of one atom after another."""
+        """Try to prove `form >= 0`. A mask's comparisons often differ only in constants, and fail for any constant."""
+        return self._has_floor(tuple(form.terms.items())) and self._search(form)
+
+    def _search(self, form: Linear) -> bool:
+        """Put its worst case in place of one atom after another."""
         budget = iter(range(_MOST_STEPS))
 
         def prove(form: Linear) -> bool:

@@ -1,6 +1,8 @@
 """Simplifying, common subexpressions, hoisting and dead code, run to a fixed point after every pass."""
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
@@ -21,8 +23,21 @@ Known = dict[Hashable, tuple[Operation, ...]]
 """The pure ops that dominate a place, by their class and operands."""
 
 
+_changes: ContextVar[Changes | None] = ContextVar("changes", default=None)
+
+
+@contextlib.contextmanager
+def tidying_only_changes() -> Iterator[None]:
+    """Meanwhile, rules that have failed on an op in one run of `tidy` are not tried on it again in the next."""
+    token = _changes.set(Changes())
+    try:
+        yield
+    finally:
+        _changes.reset(token)
+
+
 def tidy(kernel: tile.KernelOp) -> None:
-    changes = Changes()
+    changes = _changes.get() or Changes()
     untidy = roles_of(kernel) or [kernel]
     while untidy:
         remove_dead_code(kernel)
