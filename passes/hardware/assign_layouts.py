@@ -29,6 +29,9 @@ from attncc.target import target_named
 
 _WHOLE_ROWS = BlockedLayout.of((1, 1), (32, 1), (4, 1), (1, 0))
 
+_MOST_REPEATED = 24
+"""The most ops for each column that cost less than a trip through shared memory."""
+
 
 @dataclass(frozen=True)
 class AssignLayoutsPass(KernelPass):
@@ -38,7 +41,8 @@ class AssignLayoutsPass(KernelPass):
     After:   %m = tile.reduce max(%s) : tensor<64xf32, #layout.slice<1, #layout.mma<4, 128>>>
 
     What is computed from a matmul stays in its accumulator's layout, where rows never leave their warp. Index
-    arithmetic and loads are repeated in each layout that is wanted. Anything else is converted.
+    arithmetic and loads are repeated in each layout that is wanted. Anything else is converted. So is long arithmetic
+    on the columns' indices, of which each thread would otherwise do a quarter or more.
 
     Tensor memory gives each thread a whole row, if there are enough rows.
 
@@ -73,6 +77,17 @@ def _blocked(shape: Shape, warps: int, fastest: int, run: int) -> BlockedLayout:
 def _with_layout(value: SSAValue, layout: Layout) -> Attribute:
     type_ = tensor(element_of(value), shape_of(value), layout)
     return FutureType(type_) if isinstance(value.type, FutureType) else type_
+
+
+def _is_long_row(value: SSAValue) -> bool:
+    """Whether a vector is stretched down the rows of a matrix, and takes many ops."""
+    if not any(isinstance(op, tile.ExpandOp) and shape_of(op.result)[0] == 1 for op in users(value)):
+        return False
+    vectors = [value]
+    for vector in vectors:
+        if isinstance(vector.owner, tile.MapOp):
+            vectors += [x for x in set(vector.owner.args) if is_tile(x) and x not in vectors]
+    return len(shape_of(value)) == 1 and len(vectors) > _MOST_REPEATED
 
 
 class _Assigner(OnDemand[Layout]):
@@ -129,7 +144,7 @@ class _Assigner(OnDemand[Layout]):
                 return SliceLayout.of(op.axis, self._default(shape_of(op.operands[0])))
             case tile.ElementwiseOp() | tile.LoadOp() | tile.AtomicOp() | hw.PinOp() if homes and len(shape) == 1:
                 return homes[0]
-        return self._default(shape) if homes or has_effect(op) else None
+        return self._default(shape) if homes or has_effect(op) or _is_long_row(result) else None
 
     def _repacking(self, op: RepackOp, of_source: bool) -> Layout:
         if op.axis.value.data == 1 and self._default(shape_of(op.result)) == _WHOLE_ROWS:

@@ -17,6 +17,7 @@ from attncc.passes.base import KernelPass
 from attncc.passes.canonical.simplify import SimplifyingBuilder
 from attncc.passes.canonical.tidy import tidy
 from attncc.passes.masks.intervals import Intervals, masks_in
+from attncc.passes.masks.rectangles import pack_rectangles
 
 _LANE_BITS = 0b110
 """The bits of a column's number that depend on the lane, in the layout of sm90's accumulators."""
@@ -99,6 +100,7 @@ def _apply(b: Builder, selects: Sequence[tile.MapOp]) -> Values:
         if not any(isinstance(op, tile.LoadOp) for op in b.block.ops):  # an address must stay plainly contiguous
             for op in list(b.block.ops):
                 _add_lane_first(op, last.parent_op())
+        keep = pack_rectangles(b, keep)
         return [b.like(select, [keep, x, select.args[2]]).result for select, x in zip(selects, values, strict=True)]
 
     terms = _terms(last.args[0])

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.common import assert_close, assert_statistic, box, define, nans, randn
+from support.common import assert_close, assert_statistic, box, define, nans, randn, slow_unless
 
 import attncc
 from attncc.dialects import hw
@@ -58,7 +58,7 @@ def attend(mask, scalars, device, fill="float('-inf')", offset=0.0):
         out, lse = nans(1, LENGTH, 64, device=device), nans(LENGTH, device=device, dtype=torch.float32)
         args = box(q, 128), box(k, 64), box(v, 64), box(out, 128), lse, LENGTH, a, b
         compiled = kernel[(LENGTH // 128,)](*args)
-        keep = eval(mask, dict(i=position[:, None], j=position, a=a, b=b, length=LENGTH))
+        keep = eval(mask, dict(i=position[:, None], j=position, a=a, b=b, length=LENGTH)).expand(LENGTH, LENGTH)
         scores = (q.double() @ k.double().mT * 0.125 + offset).masked_fill(~keep, eval(fill))
         assert_close(out, scores.softmax(-1).nan_to_num(0) @ v.double())
         assert_statistic(lse, scores.logsumexp(-1))
@@ -66,7 +66,7 @@ def attend(mask, scalars, device, fill="float('-inf')", offset=0.0):
             trace = {}
             simulate(compiled.lowered.kernel, args, (LENGTH // 128, 1, 1), Settings(sms=1), trace)
             visited = sum(isinstance(event.op, hw.MmaOp) for event in trace["consumer0"]) // 2
-            yield visited, keep.view(LENGTH // 128, 128, LENGTH // 64, 64).any(3).any(1).sum().item()
+            yield visited, keep.reshape(LENGTH // 128, 128, LENGTH // 64, 64).any(3).any(1).sum().item()
 
 
 @pytest.mark.parametrize("name", MASKS)
@@ -83,3 +83,18 @@ def test_a_finite_stand_in_for_infinity_skips_nothing(device):
 def test_a_masked_first_tile_before_very_negative_scores(device):
     for visited, alive in attend("i + a >= j", [(-70, 2)], device, offset=-300.0):
         assert visited == alive
+
+
+STARTS = range(0, LENGTH, 30)
+SPANS = {
+    "of keys": " | ".join(f"((j >= {start}) & (j < {start} + a))" for start in STARTS[:16]),
+    "of both": " | ".join(f"((i >= {x}) & (j >= {x}) & (i < {x} + a) & (j < {x} + b))" for x in STARTS[::2]),
+    "beside others": " | ".join(["(i == j)", "(j < b)", *(f"((i // 100 == {x}) & (j % 7 == {x}))" for x in range(5))]),
+    "more than a word": " | ".join(f"((i // 30 == {x // 30}) & (j // a == {x // 30}))" for x in STARTS),
+}
+
+
+@pytest.mark.parametrize("name", slow_unless(["beside others"], SPANS))
+def test_an_or_of_many_spans(name, device):
+    for visited, alive in attend(SPANS[name], [(20, 45)], device):
+        assert visited >= alive

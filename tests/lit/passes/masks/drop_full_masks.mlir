@@ -204,3 +204,52 @@ tile.kernel terms() {
   }
   tile.store_box(%d, %total, %zero, %zero)
 }
+
+// -----
+
+// Four rectangles become a bit each, so that an element takes one test.
+// CHECK-LABEL: tile.kernel rectangles
+// CHECK:      } else {
+// CHECK-NOT:    tensor<4x8xi1>
+// CHECK:        %[[BOTH:.*]] = tile.map and({{.*}}) : tensor<4x8xi32>
+// CHECK:        %[[KEEP:.*]] = tile.map ne(%[[BOTH]],
+// CHECK-NEXT:   tile.map select(%[[KEEP]], %x, %fill)
+!tile = tensor<4x8xf32>
+tile.kernel rectangles() {
+^bb0(%d: !tile.descriptor<!tile>, %n: i32, %first: i32, %init: !tile):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %fill = tile.constant 0.0 : f32
+  %down = tile.range() : tensor<4xi32>
+  %across = tile.range() : tensor<8xi32>
+  %queries = tile.map add(%down, %first) : tensor<4xi32>
+  %rows = tile.expand(%queries) <axis = 1> : tensor<4x1xi32>
+  %total = scf.for %j = %zero to %n step %one iter_args(%acc = %init) -> (!tile) : i32 {
+    %x = tile.load_box(%d, %j, %zero) : !tile
+    %keys = tile.map add(%across, %j) : tensor<8xi32>
+    %columns = tile.expand(%keys) <axis = 0> : tensor<1x8xi32>
+    %at0 = tile.constant 0 : i32
+    %row0 = tile.map ge(%rows, %at0) : tensor<4x1xi1>
+    %column0 = tile.map gt(%columns, %at0) : tensor<1x8xi1>
+    %box0 = tile.map and(%row0, %column0) : tensor<4x8xi1>
+    %at1 = tile.constant 1 : i32
+    %row1 = tile.map ge(%rows, %at1) : tensor<4x1xi1>
+    %column1 = tile.map gt(%columns, %at1) : tensor<1x8xi1>
+    %box1 = tile.map and(%row1, %column1) : tensor<4x8xi1>
+    %at2 = tile.constant 2 : i32
+    %row2 = tile.map ge(%rows, %at2) : tensor<4x1xi1>
+    %column2 = tile.map gt(%columns, %at2) : tensor<1x8xi1>
+    %box2 = tile.map and(%row2, %column2) : tensor<4x8xi1>
+    %at3 = tile.constant 3 : i32
+    %row3 = tile.map ge(%rows, %at3) : tensor<4x1xi1>
+    %column3 = tile.map gt(%columns, %at3) : tensor<1x8xi1>
+    %box3 = tile.map and(%row3, %column3) : tensor<4x8xi1>
+    %two = tile.map or(%box0, %box1) : tensor<4x8xi1>
+    %three = tile.map or(%two, %box2) : tensor<4x8xi1>
+    %keep = tile.map or(%three, %box3) : tensor<4x8xi1>
+    %masked = tile.map select(%keep, %x, %fill) : !tile
+    %next = tile.map add(%acc, %masked) : !tile
+    scf.yield %next : !tile
+  }
+  tile.store_box(%d, %total, %zero, %zero)
+}
