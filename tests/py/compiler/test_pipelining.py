@@ -134,3 +134,23 @@ def test_a_late_matmul_keeps_its_operand_while_others_overtake_it(steps, any_dev
     y, w = x.double() @ w.double(), w.double()
     assert_close(total, (y @ w).sum(0, keepdim=True), torch.bfloat16)
     assert_close(out, y.abs() @ w @ w, torch.bfloat16)
+
+
+@attncc.jit(strict=True)
+def added_in_another_order(X, W, First, Last, steps):
+    w = W.load([0, 0, 0]).reshape(64, 64)
+    for step in range(steps):
+        x = X.load([step, 0, 0]).reshape(128, 64)
+        first, y = tl.dot(x, w.T), tl.dot(x, w)
+        Last.atomic_add([step, 0, 0], tl.dot(y.to(w.dtype), w).reshape(1, 128, 64))
+        First.atomic_add([step, 0, 0], first.reshape(1, 128, 64))
+
+
+@on_both_chips
+def test_the_first_product_of_a_step_is_added_after_the_late_one(any_device):
+    """So its slot comes free only after the late one has been issued."""
+    x, w = randn(4, 128, 64, device=any_device), randn(1, 64, 64, device=any_device, seed=1)
+    first, last = (torch.zeros_like(x, dtype=torch.float32) for _ in range(2))
+    added_in_another_order[(1,)](box(x, 128), box(w, 64), box(first, 128), box(last, 128), 4)
+    assert_close(first, x.double() @ w.double().mT, torch.bfloat16)
+    assert_close(last, x.double() @ w.double() @ w.double(), torch.bfloat16)
