@@ -113,11 +113,20 @@ class TensorMemoryStep(Step):
             for publish in find(op, pipe.PublishOp):
                 unpublished.pop(publish.channel, None)
         for index, product in enumerate(products):
-            waits = self._waits_for_consumer(product)
-            for other in (other for other in products[:index] if other.chain == product.chain):
-                if target_of(other) is target_of(product) or (waits and goes_to_consumer(other)):
-                    product.needs.append(other)
+            product.needs = [earlier for earlier in products[:index] if self._may_wait_for(product, earlier)]
         return products
+
+    def _may_wait_for(self, product: Product, earlier: Product) -> bool:
+        """Whether a role that a product waits for may itself be waiting for an earlier one.
+
+        A consumer takes all the chains of its program in order, and the correction role those of both programs.
+        """
+        own, other = target_of(product), target_of(earlier)
+        if own is other or other.kept:
+            return own is other
+        if other.is_read_by_consumer:
+            return own.part == other.part and self._waits_for_consumer(product)
+        return bool(own.kept)
 
     def _waits_for_consumer(self, product: Product) -> bool:
         """Whether an operand of the product, or the sum that it adds to, may wait for a consumer's work."""

@@ -19,7 +19,7 @@ def pinned(b: Builder, value: SSAValue) -> SSAValue:
 
 def pin(b: Builder, value: SSAValue, is_later: Callable[[Operation], bool]) -> None:
     """Have a value computed by now, for the users that come later."""
-    if uses := {use for use in value.uses if is_later(use.operation)}:
+    if uses := {use for use in value.uses if is_later(use.operation) and not isinstance(use.operation, hw.PinOp)}:
         value.replace_uses_with_if(pinned(b, value), uses.__contains__)
 
 

@@ -138,6 +138,11 @@ def test_in_the_simulator(seed, arch):
     check(seed, "cpu", arch)
 
 
+@pytest.mark.parametrize("seed", slow_unless([317], [34, 124, 295, 317, 326]))
+def test_graphs_whose_roles_take_their_products_in_different_orders(seed):
+    check(seed, "cpu", "sm100")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(ASSEMBLED))
 @pytest.mark.parametrize("arch", ["sm90", "sm100"])
