@@ -35,7 +35,8 @@ class DropFullMasksPass(KernelPass):
 
     The mask is computed inside the branch, loads and all, and each term of an `and` has a branch of its own there.
     Where the first step is the only partial one, peeling it leaves a loop with no branch at all. Otherwise the mask
-    shares its branch with the rare work that follows it. The numbers do not change.
+    shares its branch with the rare work that follows it. An `or` of many rectangles costs one test for each element.
+    The numbers do not change.
     """
 
     name = "attn-drop-full-masks"
