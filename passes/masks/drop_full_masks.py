@@ -50,7 +50,7 @@ class DropFullMasksPass(KernelPass):
             last, unmasked = group[-1], [op.args[1] for op in group]
             whole = _holds_everywhere(b := Builder.before(last), last.args[0])
             if number(whole) == 0:
-                self.remark(last, "the mask is not index arithmetic alone, so it is applied to every tile", False)
+                self.remark(last, "no tile is known to be whole, so the mask is applied to every one", False)
                 continue
 
             self.remark(last, "the mask is applied only to tiles that it may cut")

@@ -21,7 +21,7 @@ KERNELS_BY_REMARK = {
     "the consumers share this matmul by columns": "linear_attention keys_as_rows",
     "tiles that the mask empties are skipped": "bounds_from_memory backwards several_tiles_a_program",
     "the mask is applied only to tiles that it may cut": "block_list branch_on_scores",
-    "the mask is not index arithmetic alone": "loaded_masks",
+    "no tile is known to be whole": "loaded_masks",
     "depends on the order of the keys": "stick_breaking",
     "treated as a `for` loop": "counting_while",
     "the producer prefetches this tile": "block_pointers paged_keys",

@@ -57,7 +57,7 @@ def slots(compiled):
 EFFECTS = [
     ({"softmax": "eager"}, says("rescaling is (optimistic|lazy)")),
     ({"softmax": "lazy"}, says("rescaling is optimistic")),
-    ({"interleave": False}, says("attn-(interleave|order)-matmuls")),
+    ({"interleave": False}, says("of the step before")),
     ({"ping_pong": False}, count(hw.AwaitTurnOp)),
     ({"persistent": False}, count(tile.ClaimOp)),
     ({"mask_ranges": False}, says("attn-drop-full-masks")),

@@ -62,7 +62,7 @@ tile.kernel always_whole() {
 // CHECK-LABEL: tile.kernel data_mask
 // CHECK-NOT:  scf.if
 // CHECK:      %masked = tile.map select(%keep, %x, %fill)
-// REMARK-NEXT: declined: the mask is not index arithmetic alone, so it is applied to every tile
+// REMARK-NEXT: declined: no tile is known to be whole, so the mask is applied to every one
 !tile = tensor<4x8xf32>
 tile.kernel data_mask() {
 ^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile):
