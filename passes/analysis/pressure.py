@@ -22,7 +22,7 @@ MOST = 248
 WARPGROUP = 4
 """The warps that issue a matmul together, and that have one number of registers."""
 
-_CHEAP_SPILLS = 16
+_CHEAP_SPILLS = 24
 """How many registers cost less to spill outside the innermost loops than a smaller schedule would cost in them."""
 
 _TO_ISSUE = 24

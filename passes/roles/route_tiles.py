@@ -8,17 +8,7 @@ from xdsl.ir import Operation, SSAValue, Use
 
 from attncc.dialects import pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import (
-    ancestors,
-    defined_in,
-    defining_op,
-    erase,
-    find,
-    ops_after,
-    users,
-    variable_of,
-    wrap_uses,
-)
+from attncc.dialects.control import ancestors, defined_in, defining_op, erase, find, users, variable_of, wrap_uses
 from attncc.dialects.pipe import CONSUMER, EPILOGUE, PRODUCER
 from attncc.dialects.syntax import source_line
 from attncc.dialects.tmem import LANES
@@ -212,7 +202,6 @@ class Router:
             holders = {block.find_ancestor_op_in_block(use.operation) for use in some}
             return [op for op in block.ops if op in holders]
 
-        _sink_rearrangements(value)
         b = Builder(block, in_block(uses)[0], site.location)
         with holding(b, route.channels[0], *readers) as slot:
             read = named(b.value(pipe.ReadOp, value.type, named(slot, value.name_hint)), value.name_hint)
@@ -221,16 +210,6 @@ class Router:
         route.last_release = next(op for op in users(slot) if isinstance(op, pipe.ReleaseOp))
         for use in uses:
             use.operation.operands[use.index] = slot if use in direct else read
-
-
-def _sink_rearrangements(value: SSAValue) -> None:
-    """Move the ops that only reshape a tile down to its first real use, so that it need not be in registers sooner."""
-    for op in users(value):
-        if isinstance(op, tile.ReshapeOp | tile.ExpandOp) and (block := op.parent) is not None:
-            _sink_rearrangements(op.result)
-            holders = {block.find_ancestor_op_in_block(user) for user in users(op.result)}
-            if first := next((other for other in ops_after(op) if other in holders), None):
-                Builder.before(first).insert(op)
 
 
 def _finished_before(release: Operation, site: Operation) -> bool:
