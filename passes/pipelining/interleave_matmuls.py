@@ -14,6 +14,7 @@ from attncc.passes.pipelining.held_slots import hold_for_waiting_consumers, hold
 from attncc.passes.pipelining.plan import Plan
 from attncc.passes.pipelining.step import TensorMemoryStep, goes_to_consumer, is_closing, ops_of
 from attncc.passes.pipelining.waits import Turn, issue_in_batches
+from attncc.passes.rewriting.workarounds import pin_rounded_products
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class InterleaveMatmulsPass(KernelPass):
         tidy(kernel)
         for dot in find(kernel, tile.DotOp):
             issue_alone(dot)
+        pin_rounded_products(kernel)
 
     def _carry_out(self, plan: Plan, turn: Turn | None) -> None:
         loop, got_late = plan.step.loop, plan.step.graph.before(ops_of(plan.late))

@@ -10,6 +10,7 @@ from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import defining_op, find
 from attncc.dialects.types import element_bytes, is_float, is_tile, shape_of
 from attncc.passes.analysis.match import kind_of, operands
+from attncc.passes.analysis.memory import origins
 
 
 def pinned(b: Builder, value: SSAValue) -> SSAValue:
@@ -33,6 +34,17 @@ def pin_packing(b: Builder, work: Collection[Operation]) -> None:
     for op in work:
         if isinstance(op, tile.MapOp) and is_tile(op.result) and is_float(op.result) and element_bytes(op.result) < 4:
             pin(b, op.result, lambda user: b.block.find_ancestor_op_in_block(user) not in work)
+
+
+def pin_rounded_products(kernel: tile.KernelOp) -> None:
+    """Pack a product where it is rounded, if that is all that makes it an operand of another matmul.
+
+    LLVM would pack it just before that one. ptxas then reads an accumulator among matmuls, and so serialises them all.
+    """
+    for operand in origins((mma.a for mma in find(kernel, hw.MmaOp)), follow=lambda _: ()):
+        rounded = operands(operand, "cast")
+        if rounded and isinstance(rounded[0].owner, hw.MmaWaitOp):
+            pin(Builder.after_definition(operand), operand, lambda _: True)
 
 
 def start_exponentials(work: Sequence[Operation], pieces: int) -> Operation | None:

@@ -151,6 +151,12 @@ def test_the_back_end_accepts_it(seed, arch):
     assert compiled.report.specialised
 
 
+@pytest.mark.parametrize("seed", slow_unless([1146], [1027, 1099, 1146]))
+def test_matmuls_overlap_where_a_rounded_product_is_an_operand(seed):
+    compiled, _ = scheduled(generate(seed), "cpu", "sm90")
+    assert not compiled.report.serialised
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(ON_GPU))
 def test_on_the_gpu(seed):

@@ -139,6 +139,28 @@ tile.kernel wide() {
 
 // -----
 
+// A product that is only rounded on its way to the next matmul is packed at once.
+// CHECK-LABEL: tile.kernel rounded
+// CHECK:      %[[FIRST:.*]] = hw.mma_wait(
+// CHECK-NEXT: %[[ROUNDED:.*]] = tile.map cast(%[[FIRST]])
+// CHECK-NEXT: %[[PACKED:.*]] = hw.pin(%[[ROUNDED]])
+// CHECK:      hw.mma(%[[PACKED]],
+!q = tensor<64x64xf16>
+!s = tensor<64x64xf32>
+tile.kernel rounded() {
+^bb0(%qs: !tile.descriptor<!q>, %out: !tile.descriptor<!s>):
+  %zero = tile.constant 0 : i32
+  %nothing = tile.constant 0.0 : f32
+  %zeros = tile.broadcast(%nothing) : !s
+  %q = tile.load_box(%qs, %zero, %zero) : !q
+  %first = tile.dot(%q, %q, %zeros) : !s
+  %rounded = tile.map cast(%first) : !q
+  %second = tile.dot(%rounded, %q, %zeros) : !s
+  tile.store_box(%out, %second, %zero, %zero)
+}
+
+// -----
+
 // A loop that only accumulates carries a future, and holds each tile until the next matmul has been issued.
 // CHECK-LABEL: tile.kernel accumulates
 // CHECK:      %k_channel = pipe.channel() <held = 2,
