@@ -58,7 +58,7 @@ class Prover:
     def __init__(self) -> None:
         self.linear = functools.cache(self._linear)
         self._bounds = functools.cache(lambda atom, lower: list(self._ways_to_bound(atom, lower)))
-        self._height = functools.cache(self._find_height)
+        self._below = functools.cache(self._find_below)
         self._has_floor = functools.cache(lambda terms: self._search(Linear(dict(terms), 2**128)))
 
     def _linear(self, value: SSAValue, depth: int = _DEPTH) -> Linear:
@@ -101,10 +101,15 @@ class Prover:
                 yield [(dividend - (size - 1 if lower else 0)) * Fraction(1, size)]
                 yield from [[Linear({})]] if lower else ()
 
-    def _find_height(self, atom: SSAValue) -> int:
-        """A number that is greater than the height of any atom that bounds this one."""
+    def _find_below(self, atom: SSAValue) -> frozenset[SSAValue]:
+        """The atoms that bound this one, directly or not."""
         forms = (form for lower in (True, False) for way in self._bounds(atom, lower) for form in way)
-        return 1 + max((self._height(below) for form in forms for below in form.terms), default=0)
+        return frozenset(below for form in forms for term in form.terms for below in (term, *self._below(term)))
+
+    def _is_hopeless(self, form: Linear) -> bool:
+        """Whether the form has an atom that nothing bounds, and that no other could cancel."""
+        unbounded = (atom for atom, factor in form.terms.items() if not self._bounds(atom, factor > 0))
+        return any(not any(atom in self._below(other) for other in form.terms) for atom in unbounded)
 
     def never_negative(self, form: Linear) -> bool:
         """Try to prove `form >= 0`. A mask's comparisons often differ only in constants, and fail for any constant."""
@@ -117,9 +122,9 @@ class Prover:
         def prove(form: Linear) -> bool:
             if not form.terms:
                 return form.constant > -1  # the form that we began with is a whole number
-            if next(budget, None) is None:
+            if next(budget, None) is None or self._is_hopeless(form):
                 return False
-            atom = max(form.terms, key=self._height) if len(form.terms) > 1 else next(iter(form.terms))
+            atom = max(form.terms, key=lambda atom: len(self._below(atom)))
             factor = form.terms[atom]
             rest = Linear({other: f for other, f in form.terms.items() if other is not atom}, form.constant)
             return any(all(prove(rest + bound * factor) for bound in way) for way in self._bounds(atom, factor > 0))
