@@ -10,7 +10,7 @@ from attncc.dialects.control import defined_in, find, inputs_of, replace, termin
 from attncc.passes.analysis.slices import dependents, is_pure
 from attncc.passes.base import KernelPass
 from attncc.passes.pipelining.plan import Plan
-from attncc.passes.pipelining.step import TensorMemoryStep, ops_of, target_of
+from attncc.passes.pipelining.step import Product, TensorMemoryStep, ops_of, target_of
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,13 @@ def _follow(loop: scf.ForOp, late: Collection[Operation], ends: Collection[Opera
 def _mark_ahead(plan: Plan) -> None:
     """Flag the tiles that the MMA role fills out of the program's order, which therefore cannot share memory."""
     early = [product for product in plan.order if product not in plan.late]
-    if any(x.chain == late.chain and x in early for late in plan.late for x in plan.order[: plan.order.index(late)]):
+
+    def overtakes(product: Product, late: Product) -> bool:
+        """Whether it is issued before a late product of the step before, or one that it followed in its own step."""
+        is_issued_first = product.chain == late.chain and plan.order.index(product) < plan.order.index(late)
+        return is_issued_first or late in plan.step.kept_behind(product)
+
+    if any(overtakes(product, late) for product in early for late in plan.late):
         for product in early:
             target_of(product).set_flags(ahead=True)
 

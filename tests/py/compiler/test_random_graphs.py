@@ -143,6 +143,10 @@ def test_graphs_whose_roles_take_their_products_in_different_orders(seed):
     check(seed, "cpu", "sm100")
 
 
+def test_a_product_that_passes_a_late_one_of_its_own_step_keeps_its_columns():
+    check(9, "cpu", "sm100")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(ASSEMBLED))
 @pytest.mark.parametrize("arch", ["sm90", "sm100"])
