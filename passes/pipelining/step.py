@@ -106,7 +106,7 @@ class TensorMemoryStep(Step):
                 target = pipe.declaration(multiply.target)
                 chain = tuple(0 if number is None else number.value.data for number in (target.part, target.chain))
                 latest = [product for product in products if product.chain == chain][-1:]
-                if latest != [unpublished.get(multiply.target)]:
+                if latest != [unpublished.get(multiply.target)] or _are_planned_apart(latest[0].matmuls[0], multiply):
                     products.append(Product([], chain))
                     unpublished[multiply.target] = products[-1]
                 unpublished[multiply.target].ops.append(op)
@@ -145,6 +145,11 @@ class TensorMemoryStep(Step):
     def kept_behind(self, product: Product) -> list[Product]:
         """Those of its chain, since a consumer takes them in that order, and their tiles may share columns."""
         return [other for other in self.products[: self.products.index(product)] if other.chain == product.chain]
+
+
+def _are_planned_apart(first: tile.PlannedOp, second: tile.PlannedOp) -> bool:
+    """Expanding a loop can bring two products of one sum side by side. Each must keep its own place in the plan."""
+    return (first.batch, first.late) != (second.batch, second.late)
 
 
 def target_of(product: Product) -> pipe.ChannelOp:

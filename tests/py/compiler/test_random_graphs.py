@@ -147,6 +147,11 @@ def test_a_product_that_passes_a_late_one_of_its_own_step_keeps_its_columns():
     check(9, "cpu", "sm100")
 
 
+@pytest.mark.parametrize("seed", slow_unless([891], [891, 1016, 1123]))
+def test_a_sum_with_a_late_product_and_an_early_one(seed):
+    check(seed, "cpu", "sm100")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(ASSEMBLED))
 @pytest.mark.parametrize("arch", ["sm90", "sm100"])
