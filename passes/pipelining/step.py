@@ -140,7 +140,7 @@ class TensorMemoryStep(Step):
         return [product for product in last if product not in overtaken or (target_of(product).kept and not in_order)]
 
     def held_up_by(self, late: Collection[Product]) -> list[Product]:
-        return [x for x in self.products if self._waits_for_consumer(x) or any(_is_read_after(x, y) for y in late)]
+        return [x for x in self.products if self._waits_for_consumer(x) or any(_is_freed_after(x, y) for y in late)]
 
     def kept_behind(self, product: Product) -> list[Product]:
         """Those of its chain, since a consumer takes them in that order, and their tiles may share columns."""
@@ -156,13 +156,18 @@ def target_of(product: Product) -> pipe.ChannelOp:
     return pipe.declaration(find(product.ops[0], pipe.MultiplyOp)[0].target)
 
 
-def _is_read_after(product: Product, other: Product) -> bool:
-    """Whether the correction role frees the slot of a product only once it has had another of the same step."""
+def _is_freed_after(product: Product, other: Product) -> bool:
+    """Whether the reader of a product frees its slot only once it has had another product of the same step."""
     own, awaited = target_of(product), target_of(other)
-    if own.kept or awaited.kept or own.is_read_by_consumer:
+    if own.kept or awaited.kept:
         return False
-    gets = [get.channel for role in own.roles_with(pipe.GetOp) if role for get in find(role, pipe.GetOp)]
-    return any(channel is awaited.result and own.result in gets[index + 1 :] for index, channel in enumerate(gets))
+    for role in filter(None, own.roles_with(pipe.GetOp)):
+        has_waited = False
+        for op in role.walk():
+            has_waited |= isinstance(op, pipe.GetOp) and op.channel is awaited.result
+            if has_waited and isinstance(op, pipe.ReleaseOp) and op.channel is own.result:
+                return True
+    return False
 
 
 def goes_to_consumer(product: Product) -> bool:

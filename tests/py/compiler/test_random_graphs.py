@@ -138,7 +138,7 @@ def test_in_the_simulator(seed, arch):
     check(seed, "cpu", arch)
 
 
-@pytest.mark.parametrize("seed", slow_unless([317], [34, 124, 295, 317, 326]))
+@pytest.mark.parametrize("seed", slow_unless([317], [34, 124, 295, 317, 326, 3036]))
 def test_graphs_whose_roles_take_their_products_in_different_orders(seed):
     check(seed, "cpu", "sm100")
 
