@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import UnionType
+from typing import NamedTuple
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32
@@ -13,13 +13,23 @@ from attncc.dialects.functions import WRAPPING, unwrapped
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import PointerType, is_tile, size_in_bytes
 from attncc.passes.analysis.match import kind_of, number, operands
-from attncc.passes.analysis.memory import Load, in_loop, is_program_loop, origins
+from attncc.passes.analysis.memory import Load, adds, in_loop, is_program_loop, origins
 from attncc.passes.analysis.slices import dependents
 from attncc.passes.base import KernelPass
 from attncc.passes.grid.align_programs import program_ids
 
-_TAIL_WAVES = 3
-"""Programs per CTA at the end of the queue that are sorted by length. Two even out a causal mask; more cost L2."""
+
+class _Tail(NamedTuple):
+    """The end of the queue, where sweeps are dealt out across each other, so that it is sorted by length."""
+
+    waves: int
+    """Programs per CTA. Two even out a causal mask; more cost L2."""
+    run: int = 1
+    """Neighbouring programs of a sweep that stay together, and so still share their tiles."""
+
+
+_NO_TAIL, _READING, _ADDING = _Tail(0), _Tail(3), _Tail(2, run=4)
+"""A step that adds to memory moves three times the bytes when it misses L2, and DRAM cannot keep up with that."""
 
 _MONOTONIC = ("add", "sub", "mul", "div", "divu", "shl", "shr", "min", "max", "cast", *WRAPPING.values())
 
@@ -35,8 +45,8 @@ class PersistProgramsPass(KernelPass):
                                                              }
 
     One axis of the grid is the sweep: the programs along it stream the same tiles, so they are queued together,
-    longest first, and meet in L2. The last few sweeps are dealt out across each other, so that only short
-    programs remain at the end.
+    longest first, and meet in L2. Where programs differ in length, the last few sweeps are dealt out across each
+    other, so that only short ones remain at the end.
     """
 
     name = "attn-persist-programs"
@@ -52,7 +62,9 @@ class PersistProgramsPass(KernelPass):
         body = list(kernel.body.block.ops)
         ids = find(kernel, tile.ProgramIdOp)
         sweep = min(sorted({op.axis.value.data for op in ids}), key=lambda axis: _sweep_cost(kernel, axis), default=0)
-        ascending = _growth(kernel, program_ids(kernel, sweep)) < 0
+        growth = _growth(kernel, program_ids(kernel, sweep))
+        ascending, tail = growth < 0, _ADDING if any(adds(op) and in_loop(op) for op in kernel.walk()) else _READING
+        tail = tail if growth or _has_loaded_lengths(kernel) else _NO_TAIL
         grid = [kernel.parameter(i32, ("grid", axis), f"grid{axis}") for axis in range(3)]
         for op in find(kernel, tile.NumProgramsOp):
             op.result.replace_all_uses_with(grid[op.axis.value.data])
@@ -65,7 +77,7 @@ class PersistProgramsPass(KernelPass):
         cta, ctas = named(b.value(tile.ProgramIdOp, i32, axis=0), "cta"), b.value(tile.NumProgramsOp, i32, axis=0)
         programs = named(b.mul(b.mul(grid[0], grid[1]), grid[2]), "programs")
         inner, outer = (size for axis, size in enumerate(grid) if axis != sweep)
-        order = _Order(b, grid[sweep], b.mul(inner, outer), named(ctas, "ctas"))
+        order = _Order(b, grid[sweep], b.mul(inner, outer), named(ctas, "ctas"), tail)
 
         def run_program(b: Builder, carried: Values) -> Values:
             rank, group = order.decode(b, named(carried[0], "ticket"))
@@ -84,11 +96,11 @@ class PersistProgramsPass(KernelPass):
 
 
 class _Order:
-    """The order of the queue: `groups` sweeps of `length` programs each."""
+    """The order of the queue: `groups` sweeps of `length` programs each, of which the last make up the tail."""
 
-    def __init__(self, b: Builder, length: SSAValue, groups: SSAValue, ctas: SSAValue):
-        wanted = b.map("divu", b.add(b.mul(ctas, _TAIL_WAVES), b.sub(length, 1)), length)
-        self.length = length
+    def __init__(self, b: Builder, length: SSAValue, groups: SSAValue, ctas: SSAValue, tail: _Tail):
+        wanted = b.map("divu", b.add(b.mul(ctas, tail.waves), b.sub(length, 1)), length)
+        self.length, self.run = length, tail.run
         self.tail_groups = named(b.map("min", wanted, groups), "tail_groups")
         self.head_groups = b.sub(groups, self.tail_groups)
         self.head = named(b.mul(self.head_groups, length), "head_programs")
@@ -97,14 +109,27 @@ class _Order:
         """A ticket's place in its sweep, and the number of the sweep."""
         in_tail = b.map("ge", ticket, self.head)
         place = b.select(in_tail, b.sub(ticket, self.head), ticket)
-        divisor = b.select(in_tail, self.tail_groups, self.length)
-        quotient = b.map("divu", place, divisor)
-        remainder = b.sub(place, b.mul(quotient, divisor))
-        return b.select(in_tail, quotient, remainder), b.select(in_tail, b.add(self.head_groups, remainder), quotient)
+        quotient, remainder = _divide(b, place, b.select(in_tail, b.mul(self.tail_groups, self.run), self.length))
+        rank, group = b.mul(quotient, self.run), remainder
+        if self.run > 1:  # a sweep's last run may be shorter
+            width = b.map("max", b.map("min", b.sub(self.length, rank), self.run), 1)
+            group, within = _divide(b, remainder, width)
+            rank = b.add(rank, within)
+        return b.select(in_tail, rank, remainder), b.select(in_tail, b.add(self.head_groups, group), quotient)
+
+
+def _divide(b: Builder, dividend: SSAValue, divisor: SSAValue) -> tuple[SSAValue, SSAValue]:
+    quotient = b.map("divu", dividend, divisor)
+    return quotient, b.sub(dividend, b.mul(quotient, divisor))
 
 
 def _loops(kernel: tile.KernelOp) -> list[scf.ForOp]:
     return [loop for loop in find(kernel, scf.ForOp) if not is_program_loop(loop)]
+
+
+def _has_loaded_lengths(kernel: tile.KernelOp) -> bool:
+    loaded = dependents(op.result for op in find(kernel, tile.LoadOp))
+    return not loaded.isdisjoint(bound for loop in _loops(kernel) for bound in (loop.lb, loop.ub))
 
 
 def _sweep_cost(kernel: tile.KernelOp, axis: int) -> tuple[int, int, bool]:
@@ -114,15 +139,16 @@ def _sweep_cost(kernel: tile.KernelOp, axis: int) -> tuple[int, int, bool]:
     """
     ids = program_ids(kernel, axis)
     streamed = [op for op in kernel.walk() if isinstance(op, Load) and is_tile(op.result) and in_loop(op)]
+    innermost = [loop for loop in _loops(kernel) if find(loop, scf.ForOp) == [loop]]
 
-    def distinct_bytes(stop_at: type | UnionType) -> int:
+    def distinct_bytes(through_loads: bool) -> int:
         def follow(op: Operation) -> Values:
-            return () if isinstance(op, stop_at) else op.operands
+            return () if op in innermost or (isinstance(op, Load) and not through_loads) else op.operands
 
         return sum(size_in_bytes(op.result) for op in streamed if not origins(op.operands, follow).isdisjoint(ids))
 
     same_lengths = dependents(ids).isdisjoint(bound for loop in _loops(kernel) for bound in (loop.lb, loop.ub))
-    return distinct_bytes(stop_at=scf.ForOp | Load), distinct_bytes(stop_at=scf.ForOp), same_lengths
+    return distinct_bytes(through_loads=False), distinct_bytes(through_loads=True), same_lengths
 
 
 def _growth(kernel: tile.KernelOp, seeds: Sequence[SSAValue]) -> int:
