@@ -26,6 +26,8 @@ from attncc.passes.pipelining.chain_matmuls import ChainMatmulsPass
 from attncc.passes.pipelining.expand_pipeline import ExpandPipelinePass
 from attncc.passes.pipelining.interleave_matmuls import InterleaveMatmulsPass
 from attncc.passes.pipelining.plan_pipeline import PlanPipelinePass
+from attncc.passes.pipelining.seed_matmuls import SeedMatmulsPass
+from attncc.passes.pipelining.separate_usual_steps import SeparateUsualStepsPass
 from attncc.passes.roles.assign_roles import AssignRolesPass
 from attncc.passes.roles.stream_columns import StreamColumnsPass
 from attncc.passes.softmax.emulate_exp2 import EmulateExp2Pass
@@ -64,11 +66,13 @@ def pipeline(
         LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
         DropFullMasksPass(),
         RepackOperandsPass(arch),
+        SeedMatmulsPass(),
         AssignRolesPass(schedule.consumers, overlapping, arch),
         PromoteSumsPass(),
         PlanPipelinePass(overlapping, arch),
         ExpandPipelinePass(),
         InterleaveMatmulsPass(schedule.ping_pong),
+        SeparateUsualStepsPass(overlapping),
         EmulateExp2Pass(polynomial),
         AssignLayoutsPass(arch),
         InsertBarriersPass(schedule.stages, reserve, arch),
@@ -114,6 +118,7 @@ def pipeline(
         PairProgramsPass: schedule.consumers > 1,
         PlanPipelinePass: schedule.interleave,
         ExpandPipelinePass: schedule.interleave,
+        SeparateUsualStepsPass: schedule.interleave,
     }
     return [step for step in {"sm90": sm90, "sm100": sm100}[arch] if switches.get(type(step), True)]
 

@@ -195,9 +195,13 @@ class MmaWaitOp(Op):
 
 @irdl_op_definition
 class PinOp(Op):
-    """Pass a value through, and make the back end compute it here, and what follows from it no earlier."""
+    """Pass a value through, and make the back end compute it here, and what follows from it no earlier.
+
+    ptxas sees only a `firm` pin, which costs an idle instruction for each four registers of a 16-bit tile.
+    """
 
     name = "hw.pin"
+    firm = opt_prop_def(UnitAttr)
     source = operand_def()
     result = result_def()
 

@@ -89,7 +89,8 @@ class ChannelOp(Op):
     A channel in `tensor_memory` has one slot, which starts at `column` once that has been allocated. It is `kept`
     if each tile is built on the one before, and `ahead` if it is filled before earlier matmuls have been issued.
     `part` tells which program of a pair a channel serves, unless it serves both. The MMA role keeps to the order of
-    the program only among channels of one `chain`.
+    the program only among channels of one `chain`. Where the consumers' turns keep every put and get `in_turn`, the
+    channel needs no barriers.
     """
 
     name = "pipe.channel"
@@ -99,6 +100,7 @@ class ChannelOp(Op):
     tensor_memory = opt_prop_def(UnitAttr)
     kept = opt_prop_def(UnitAttr)
     ahead = opt_prop_def(UnitAttr)
+    in_turn = opt_prop_def(UnitAttr)
     column = opt_prop_def(IntegerAttr)
     part = opt_prop_def(IntegerAttr)
     chain = opt_prop_def(IntegerAttr)

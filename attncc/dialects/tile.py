@@ -460,15 +460,17 @@ class PlannedOp(Op):
     """A matmul, with its place in the plan of its loop while the pipelining passes run.
 
     A step issues its matmuls by `batch`, from 0. One that is `late` is issued among those of the next step, and one
-    that `overhangs` is waited for only once those have been issued.
+    that `overhangs` is waited for only once those have been issued. Where the plan is `staggered`, the last consumer
+    issues on time what the others issue late.
     """
 
     batch = opt_prop_def(IntegerAttr)
     late = opt_prop_def(UnitAttr)
     overhangs = opt_prop_def(UnitAttr)
+    staggered = opt_prop_def(UnitAttr)
 
     def forget_plan(self) -> None:
-        self.set_flags(batch=False, late=False, overhangs=False)
+        self.set_flags(batch=False, late=False, overhangs=False, staggered=False)
 
 
 @irdl_op_definition

@@ -64,11 +64,13 @@ def _turn(role: Role, op: hw.TurnOp) -> Steps:
         role.note((role.cta, consumer, taken[consumer]))
         yield Waiting(lambda: given[consumer] > taken[consumer], "its turn")
         taken[consumer] += 1
+        role.clock.merge(role.cta.turn_clocks[consumer])
     elif given[consumer] > taken[consumer]:
         raise RaceError(f"consumer {consumer} is given the turn again before it has taken it")
     else:
         role.note((role.cta, consumer, given[consumer]))
         given[consumer] += 1
+        role.cta.turn_clocks[consumer] = role.clock.of(role)
     return ()
 
 

@@ -27,6 +27,10 @@ class Clock(dict[Hashable, int]):
             if time > self.get(actor, 0):
                 self[actor] = time
 
+    def of(self, actor: Hashable) -> "Clock":
+        """The part that speaks of one actor."""
+        return Clock({key: time for key, time in self.items() if key in (actor, _Fenced(actor))})
+
     def fence(self) -> None:
         self.update({_Fenced(actor): time for actor, time in self.items() if not isinstance(actor, _Fenced)})
 

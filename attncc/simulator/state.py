@@ -52,6 +52,8 @@ class Cta:
     """Copies into shared memory, and commits, that have yet to land. A cluster has one list."""
     turns_given: Counter[int] = field(default_factory=Counter)
     turns_taken: Counter[int] = field(default_factory=Counter)
+    turn_clocks: dict[int, Clock] = field(default_factory=dict)
+    """What the role that last gave each consumer its turn had done itself. Each must wait for its own copies."""
 
 
 @dataclass(eq=False)

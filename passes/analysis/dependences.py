@@ -1,6 +1,6 @@
 """Which ops of a block must come before which, and a way to reorder them within that."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from xdsl.ir import Block, Operation
 
@@ -11,10 +11,13 @@ from attncc.passes.analysis.slices import has_effect
 
 
 class Dependences:
-    """Which ops of a block must come before which: by data, by slots and channels, and by order in memory."""
+    """Which ops of a block must come before which: by data, by slots and channels, and by order in memory.
 
-    def __init__(self, block: Block):
-        self.ops = list(block.ops)[:-1]
+    A `stretch` of consecutive ops may stand for the block.
+    """
+
+    def __init__(self, block: Block, stretch: Sequence[Operation] = ()):
+        self.block, self.ops = block, list(stretch) or list(block.ops)[:-1]
         self.direct: dict[Operation, set[Operation]] = {}
         last: dict[object, Operation] = {}
         for op in self.ops:
@@ -58,9 +61,9 @@ def _resource(op: Operation) -> object:
 class Reordering(Dependences):
     """Gives a block a new order, by moving its ops to the end one after another. All must be placed in the end."""
 
-    def __init__(self, block: Block):
-        super().__init__(block)
-        self.b = Builder.before(terminator(block))
+    def __init__(self, block: Block, stretch: Sequence[Operation] = ()):
+        super().__init__(block, stretch)
+        self.b = Builder.after(stretch[-1]) if stretch else Builder.before(terminator(block))
         self.placed: set[Operation] = set()
 
     def place(self, ops: Iterable[Operation]) -> None:

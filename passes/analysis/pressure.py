@@ -3,13 +3,13 @@
 import math
 from collections.abc import Collection, Iterable
 
-from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile, tmem
 from attncc.dialects.control import Control, Loop, find, inputs_of, users, variable_of
 from attncc.dialects.layout import ConvertOp, Layout
 from attncc.dialects.types import element_bytes, is_float, is_tile, layout_of, shape_of
+from attncc.passes.analysis.memory import is_program_loop
 from attncc.passes.analysis.slices import dependents
 from attncc.target import Target
 
@@ -81,7 +81,9 @@ class Peak:
 
     def __init__(self, role: pipe.RoleOp):
         self.registers, self.at, self.essential = SCALARS, role, SCALARS
-        self._steps = {op for loop in find(role, scf.ForOp) if find(loop, scf.ForOp) == [loop] for op in loop.walk()}
+        loops = [op for op in role.walk() if isinstance(op, Loop) and not is_program_loop(op)]
+        innermost = [loop for loop in loops if sum(map(loop.is_ancestor, loops)) == 1]
+        self._steps = {op for loop in innermost for op in loop.walk()}
         sources = (op for op in role.walk() if isinstance(op, hw.MmaOp | tmem.LoadOp | pipe.ReadOp | tile.LoadOp))
         sources = (op for op in sources if layout_of(op.results[0]))
         self._data = dependents((result for op in sources for result in op.results), only=layout_of)

@@ -227,12 +227,12 @@ def _gather_factors(b: Builder, m: Map) -> SSAValue | None:
 
 @_rule("add")
 def _accumulate_in_matmul(b: Builder, m: Map) -> SSAValue | None:
-    """`x + dot(a, b, 0)` becomes `dot(a, b, x)`, unless that would make the matmul wait for a load."""
+    """`x + dot(a, b, 0)` becomes `dot(a, b, x)`, unless `x` is stretched or would make the matmul wait for a load."""
     for product, x in either_order(m.result, "add"):
         dot = product.owner
         if not isinstance(dot, tile.DotOp) or number(dot.accumulator) != 0 or not product.has_one_use():
             continue
-        if x.type == m.result.type and dot.parent is b.block and kind_of(x) != "cast":
+        if unbroadcast(x).type == m.result.type and dot.parent is b.block and kind_of(x) != "cast":
             return b.like(dot, [dot.a, dot.b, x]).result
 
 

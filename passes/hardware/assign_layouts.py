@@ -24,6 +24,7 @@ from attncc.dialects.types import FutureType, Shape, element_of, is_fp8, is_tile
 from attncc.passes.analysis.slices import has_effect
 from attncc.passes.base import KernelPass
 from attncc.passes.fp8 import byte_layouts
+from attncc.passes.hardware import in_place
 from attncc.passes.rewriting.on_demand import OnDemand
 from attncc.target import target_named
 
@@ -43,6 +44,8 @@ class AssignLayoutsPass(KernelPass):
     What is computed from a matmul stays in its accumulator's layout, where rows never leave their warp. Index
     arithmetic and loads are repeated in each layout that is wanted. Anything else is converted. So is long arithmetic
     on the columns' indices, of which each thread would otherwise do a quarter or more.
+
+    A tile that is rearranged on its way to shared memory stays where it is, and only the addresses change.
 
     Tensor memory gives each thread a whole row, if there are enough rows.
 
@@ -134,6 +137,8 @@ class _Assigner(OnDemand[Layout]):
                 return self._operand_layout(mma)  # so that the four elements of a register are packed together
             case hw.PinOp() if is_fp8(result):
                 return self._usual(op.source)
+            case tile.ReshapeOp() | tile.PermuteOp() if homes and (layout := self._in_place(op)):
+                return layout
             case pipe.ReadOp() if op.column is not None and shape[0] > 1:
                 return self._default(shape)
             case tile.AtomicOp() if len(shape) == 2 and (shape[0] < 16 or shape[1] < 2):
@@ -145,6 +150,11 @@ class _Assigner(OnDemand[Layout]):
             case tile.ElementwiseOp() | tile.LoadOp() | tile.AtomicOp() | hw.PinOp() if homes and len(shape) == 1:
                 return homes[0]
         return self._default(shape) if homes or has_effect(op) or _is_long_row(result) else None
+
+    def _in_place(self, op: in_place.Rearrangement) -> Layout | None:
+        if self.whole_rows or is_fp8(op.result) or not in_place.goes_to_shared_memory(op):
+            return None
+        return in_place.rearranged(op, self.home[op.source])
 
     def _repacking(self, op: RepackOp, of_source: bool) -> Layout:
         if op.axis.value.data == 1 and self._default(shape_of(op.result)) == _WHOLE_ROWS:

@@ -10,6 +10,7 @@ from attncc.dialects.control import defining_op, erase, find, ops_after, ops_bef
 from attncc.passes.analysis.slices import is_pure
 
 _Fence = hw.FenceOp | tmem.FenceOp
+_NeedsNoFence = hw.ArriveOp | hw.FenceOp | hw.MmaOp | hw.MmaWaitOp | hw.TurnOp | hw.PinOp
 
 
 def guards_tensor_memory(op: Operation, cls: type[hw.BarrierOp]) -> bool:
@@ -36,9 +37,9 @@ def _ends_run(access: Operation) -> bool:
 
 
 def merge_fences(role: pipe.RoleOp) -> None:
-    """Keep one fence of each kind before several arrivals in a row, and one after several waits."""
+    """Drop a fence that has no ordinary access since the last one, and keep one of each kind after several waits."""
     for fence in find(role, hw.FenceOp):
-        earlier = takewhile(lambda op: is_pure(op) or isinstance(op, hw.ArriveOp | hw.FenceOp), ops_before(fence))
+        earlier = takewhile(lambda op: is_pure(op) or isinstance(op, _NeedsNoFence), ops_before(fence))
         if any(isinstance(op, hw.FenceOp) for op in earlier):
             erase(fence)
     for fence in [op for op in role.walk() if isinstance(op, _Fence)]:

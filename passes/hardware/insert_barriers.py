@@ -1,4 +1,5 @@
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import i32
@@ -20,6 +21,7 @@ from attncc.dialects.syntax import to_properties
 from attncc.dialects.types import BarriersType, BufferType, TensorMemoryType, is_slot, size_in_bytes, tile_of
 from attncc.errors import CompileError
 from attncc.passes.base import KernelPass
+from attncc.passes.hardware.convoys import Convoy, find_convoys
 from attncc.passes.hardware.fences import fence_tensor_memory, merge_fences
 from attncc.passes.hardware.plan_memory import MemoryPlan, plan_memory
 from attncc.passes.hardware.rings import Columns, Ring, runs_on_leader_only
@@ -39,7 +41,8 @@ class InsertBarriersPass(KernelPass):
              pipe.release(%c, %k)                 hw.arrive(%empty, %i)
 
     Each role counts its own puts and gets, so skipped steps and programs cannot put the phases out of step. Rings
-    get up to `stages` slots, as memory allows once `reserve` bytes are set aside.
+    get up to `stages` slots, as memory allows once `reserve` bytes are set aside. Tiles that come and go together
+    share their barriers, and those that the turns keep in order have none.
 
     A role that issues matmuls into tensor memory signals by commits, which arrive once those have finished. In a
     cluster only the leader runs it, so the barriers for which it waits are the leader's.
@@ -53,8 +56,12 @@ class InsertBarriersPass(KernelPass):
     def run(self, kernel: tile.KernelOp) -> None:
         roles = self.roles(kernel)
         plan = plan_memory(kernel, self.stages, target_named(self.arch).shared_bytes - self.reserve)
+        convoys = find_convoys(kernel)
+        for convoy in convoys:
+            plan.slots |= dict.fromkeys(convoy, min(plan.slots[channel] for channel in convoy))
+            self.remark(convoy[0], f"{len(convoy)} tiles come and go together, and share their barriers")
         stage_stores(kernel, plan.pieces, Builder.before(roles[0]))
-        rings = _rings(kernel, plan)
+        rings = _rings(kernel, plan, convoys)
         for channel, slots in plan.slots.items():
             self.remark(channel, f"a ring of {slots} slot(s) of {size_in_bytes(channel.result)} bytes")
         for role in roles:
@@ -69,7 +76,7 @@ class InsertBarriersPass(KernelPass):
             erase(ring.channel)
 
 
-def _rings(kernel: tile.KernelOp, plan: MemoryPlan) -> dict[SSAValue, Ring]:
+def _rings(kernel: tile.KernelOp, plan: MemoryPlan, convoys: Sequence[Convoy]) -> dict[SSAValue, Ring]:
     rings: dict[SSAValue, Ring] = {}
     for channel, slots in plan.slots.items():
         type_ = BufferType(tile_of(channel.result))
@@ -84,6 +91,12 @@ def _rings(kernel: tile.KernelOp, plan: MemoryPlan) -> dict[SSAValue, Ring]:
         columns = max(1 << (max(ends) - 1).bit_length(), 32)
         memory = Builder.at_start(kernel.body.block).value(tmem.AllocateOp, TensorMemoryType(), columns=columns)
         rings |= {channel.result: Columns(channel, named(memory, "tensor_memory"), slots=1) for channel in channels}
+    followers = [channel for convoy in convoys for channel in convoy[1:]]
+    for ring in rings.values():
+        if not ring.channel.in_turn and ring.channel not in followers:
+            ring.add_barriers()
+    for convoy in convoys:
+        rings[convoy[0].result].share_barriers([rings[channel.result] for channel in convoy])
     return rings
 
 
@@ -118,11 +131,15 @@ def _add_counters(block: Block, rings: dict[SSAValue, Ring]) -> dict[Operation, 
 
 
 def _index_slots(role: pipe.RoleOp, rings: dict[SSAValue, Ring]) -> dict[Ring, set[type[Operation]]]:
-    """Make loops carry a slot's index, and each use look it up again. Returns the kinds of op that use each ring."""
+    """Make loops carry a slot's index, and each use look it up again.
+
+    Returns the kinds of op that use each ring, or another with the same barriers.
+    """
     values: list[SSAValue] = []
     for op in role.walk():
         values += op.results if isinstance(op, pipe.GetOp) else [x for each in variables_of(op) for x in each.targets]
-    readers: dict[Ring, set[type[Operation]]] = {ring: set() for ring in rings.values()}
+    by_barriers: dict[object, set[type[Operation]]] = defaultdict(set)
+    readers = {ring: by_barriers[ring.full or ring] for ring in rings.values()}
     for slot in list(filter(is_slot, values)):
         ring = rings[pipe.channel_of(slot)]
         for use in list(slot.uses):
@@ -142,15 +159,16 @@ def _lower_role(role: pipe.RoleOp, rings: dict[SSAValue, Ring]) -> None:
             case pipe.AnyPutOp():
                 rings[op.channel].put(b, op, counts[op])
             case pipe.GetOp():
-                op.result.replace_all_uses_with(rings[op.channel].get(b, counts[op], readers[rings[op.channel]]))
+                ring = rings[op.channel]
+                op.result.replace_all_uses_with(ring.get(b, op, counts[op], readers[ring]))
             case pipe.ReleaseOp():
-                rings[op.channel].release(b, op.slot, readers[rings[op.channel]])
+                rings[op.channel].release(b, op, readers[rings[op.channel]])
             case pipe.MultiplyOp():
                 target = rings[op.target].slot(b, b.constant(0))
                 defining_op(target).properties.update(to_properties({"stacked": op.stacked}))
                 b.create(tmem.MmaOp, op.a, op.b, target, op.accumulate, types=(), blocks=(), **op.properties)
             case pipe.PublishOp():
-                b.create(tmem.CommitOp, rings[op.channel].full, b.constant(0))
+                rings[op.channel].announce(b, tmem.CommitOp, b.constant(0))
             case pipe.VacantOp():
                 op.result.replace_all_uses_with(b.constant(0))
             case _:

@@ -6,7 +6,7 @@ from xdsl.ir import Operation
 
 from attncc.dialects import pipe, tile
 from attncc.dialects.control import ancestors, find, users
-from attncc.dialects.layout import ConvertOp, Layout
+from attncc.dialects.layout import ConvertOp, Layout, LinearLayout
 from attncc.dialects.syntax import source_line
 from attncc.dialects.types import element_bytes, layout_of, shape_of, size_in_bytes
 from attncc.errors import ResourceError
@@ -15,6 +15,9 @@ from attncc.passes.hardware.staging import Staging, staging_of
 
 _OVERHEAD = 1024
 """Barriers, padding and the arguments of the roles."""
+
+SMALL_BYTES = 1024
+"""A tile of at most this size takes no time to load, and no room to keep."""
 
 SWIZZLE_BYTES = 128
 """The width at which a tile in shared memory has no bank conflicts. None is cut into narrower pieces."""
@@ -53,6 +56,8 @@ def _scratch_bytes(op: Operation) -> int:
         return 0 if local else 8 * len(op.operands) * size_in_bytes(source) // shape_of(source)[axis]
     if isinstance(op, ConvertOp) and op.stays_in_threads:
         return 0
+    if isinstance(op, tile.PermuteOp | tile.ReshapeOp) and isinstance(layout_of(op.result), LinearLayout):
+        return 0
     moves = isinstance(op, ConvertOp | tile.PermuteOp | tile.ReshapeOp) and shape_of(op.results[0])
     return min(size_in_bytes(op.results[0]), 8192) if moves else 0
 
@@ -81,7 +86,7 @@ def plan_memory(kernel: tile.KernelOp, stages: int, capacity: int) -> MemoryPlan
         plan.widen()
     plan.deepen(per_program, stages)
 
-    small = [channel for channel in streamed if size_in_bytes(channel.result) <= _OVERHEAD]
+    small = [channel for channel in streamed if size_in_bytes(channel.result) <= SMALL_BYTES]
     large = [channel for channel in streamed if channel not in small]
     for _ in range(stages):  # A small tile gains nothing from more slots than the large, and would cost registers.
         plan.deepen(large, stages)

@@ -1,6 +1,6 @@
 """What a channel becomes, for `attn-insert-barriers`: slots, with a full and an empty mbarrier for each."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import takewhile
 
 from xdsl.dialects.builtin import i32
@@ -10,6 +10,7 @@ from attncc.dialects import cluster, hw, pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import defining_op, erase, ops_after, ops_before, replace, users
 from attncc.dialects.types import BarriersType, SlotType, ViewType, element_bytes, shape_of, size_in_bytes, tile_of
+from attncc.passes.hardware.convoys import ends_by_block
 from attncc.passes.hardware.fences import guards_tensor_memory
 from attncc.passes.rewriting.cutting import switched
 
@@ -61,7 +62,15 @@ class Ring:
         self.name = (channel.result.name_hint or "tile").removesuffix("_channel")
         self.channel, self.storage, self.slots = channel, storage, slots
         self.filled_by = next(type(op) for op in users(channel.result) if isinstance(op, pipe.AnyPutOp))
-        b = Builder.before(channel)
+        self.full: SSAValue | None = None
+        self.empty: SSAValue | None = None
+        self.bytes_due = size_in_bytes(channel.result)
+        """What lands on the full barrier in one phase."""
+        self.covered: Collection[Operation] = ()
+        """The puts, gets and releases for which another of the convoy waits or arrives."""
+
+    def add_barriers(self) -> None:
+        channel, slots, b = self.channel, self.slots, Builder.before(self.channel)
 
         def barriers(suffix: str, arrivals: int, waiter: type[Operation]) -> SSAValue:
             leader = any(map(runs_on_leader_only, channel.roles_with(waiter)))
@@ -74,6 +83,15 @@ class Ring:
         readers = channel.readers.value.data
         self.empty = barriers("empty", readers, pipe.AnyPutOp) if _needs_empty_barrier(channel) else None
 
+    def share_barriers(self, rings: Sequence["Ring"]) -> None:
+        """Give this ring's barriers to all those of its convoy."""
+        convoy = [ring.channel for ring in rings]
+        covered = [op for cls in (pipe.AnyPutOp, pipe.GetOp) for ops in ends_by_block(convoy, cls) for op in ops[1:]]
+        covered += [op for ops in ends_by_block(convoy, pipe.ReleaseOp) for op in ops[:-1]]
+        for ring in rings:
+            ring.full, ring.empty, ring.covered = self.full, self.empty, covered
+            ring.bytes_due = sum(size_in_bytes(channel.result) for channel in convoy)
+
     def _position(self, b: Builder, count: SSAValue) -> tuple[SSAValue, SSAValue]:
         """The slot of the `count`-th tile, and the parity of its lap."""
         index = named(b.map("remu", count, self.slots), f"{self.name}_index")
@@ -81,22 +99,30 @@ class Ring:
 
     def put(self, b: Builder, op: pipe.AnyPutOp, count: SSAValue) -> None:
         index, lap = self._position(b, count)
-        if self.empty is not None:
+        if self.empty is not None and op not in self.covered:
             b.create(hw.WaitOp, self.empty, index, b.map("xor", lap, 1))
         self._fill(b, op, index)
 
-    def get(self, b: Builder, count: SSAValue, readers: Collection[type[Operation]]) -> SSAValue:
+    def get(self, b: Builder, op: pipe.GetOp, count: SSAValue, readers: Collection[type[Operation]]) -> SSAValue:
         index, lap = self._position(b, count)
-        b.create(hw.WaitOp, self.full, index, lap)
+        if self.full is not None and op not in self.covered:
+            b.create(hw.WaitOp, self.full, index, lap)
         if self.filled_by is pipe.PutGatherOp and (hw.MmaOp in readers or pipe.MultiplyOp in readers):
             b.create(hw.FenceOp)  # The writer cannot fence, since it does not wait for its copies.
         return index
 
-    def release(self, b: Builder, index: SSAValue, readers: Collection[type[Operation]]) -> None:
+    def release(self, b: Builder, op: pipe.ReleaseOp, readers: Collection[type[Operation]]) -> None:
+        if op in self.covered:
+            return
         if self.filled_by is pipe.PutBoxOp and pipe.ReadOp in readers:
             b.create(hw.FenceOp)
         if self.empty is not None:
-            b.create(tmem.CommitOp if pipe.MultiplyOp in readers else hw.ArriveOp, self.empty, index)
+            b.create(tmem.CommitOp if pipe.MultiplyOp in readers else hw.ArriveOp, self.empty, op.slot)
+
+    def announce(self, b: Builder, cls: type[hw.BarrierOp], index: SSAValue, *args: SSAValue, **more: object) -> None:
+        """Create an op on the full barrier, if there is one."""
+        if self.full is not None:
+            b.create(cls, self.full, index, *args, types=(), blocks=(), **more)
 
     def slot(self, b: Builder, index: SSAValue) -> SSAValue:
         return named(b.value(hw.SlotOp, SlotType(tile_of(self.storage)), self.storage, index), self.name)
@@ -123,19 +149,20 @@ class Ring:
         slot = self.slot(b, index)
         match op:
             case pipe.PutBoxOp():
-                b.create(hw.ArriveOp, self.full, index, bytes=size_in_bytes(slot))
-                b.create(hw.CopyInOp, self.full, index, slot, op.descriptor, *op.coordinates)
+                if op not in self.covered:
+                    self.announce(b, hw.ArriveOp, index, bytes=self.bytes_due)
+                self.announce(b, hw.CopyInOp, index, slot, op.descriptor, *op.coordinates)
             case pipe.PutGatherOp():
-                b.create(hw.GatherInOp, self.full, index, slot, op.pointers, op.mask, axis=op.axis, run=op.run)
+                self.announce(b, hw.GatherInOp, index, slot, op.pointers, op.mask, axis=op.axis, run=op.run)
             case pipe.PutOp() if isinstance(swap := op.value.owner, cluster.SwapOp):
                 _write(b, cluster.ScatterOp, slot, swap.source)
                 b.create(cluster.FenceOp)
-                b.create(hw.ArriveOp, self.full, index)
+                self.announce(b, hw.ArriveOp, index)
             case pipe.PutOp():
                 b.create(hw.WriteOp, slot, op.value, part=op.part)
                 if len(shape_of(slot)) == 2:  # Only a matrix can go to the tensor cores or the copy engine.
                     b.create(hw.FenceOp)
-                b.create(hw.ArriveOp, self.full, index)
+                self.announce(b, hw.ArriveOp, index)
 
 
 class Columns(Ring):
@@ -163,7 +190,7 @@ class Columns(Ring):
     def _fill(self, b: Builder, op: pipe.AnyPutOp, index: SSAValue) -> None:
         if isinstance(op, pipe.PutOp):
             self._store(b, op.value)
-            b.create(hw.ArriveOp, self.full, index)
+            self.announce(b, hw.ArriveOp, index)
 
     def _store(self, b: Builder, value: SSAValue) -> None:
         """Store a tile. A concatenation goes by piece, each as early as can be, to free its registers."""

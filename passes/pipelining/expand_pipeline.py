@@ -11,6 +11,7 @@ from attncc.passes.analysis.slices import dependents, is_pure
 from attncc.passes.base import KernelPass
 from attncc.passes.pipelining.plan import Plan
 from attncc.passes.pipelining.step import Product, TensorMemoryStep, ops_of, target_of
+from attncc.passes.rewriting.workarounds import pinned
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class ExpandPipelinePass(KernelPass):
             if plan and isinstance(plan.step, TensorMemoryStep):
                 _mark_ahead(plan)
             if late:
-                _Rotation(loop, late).run()
+                _Rotation(loop, late).run(keeps_plan=bool(plan and plan.staggered))
         for loop in followers:
             ends = [op for op in loop.body.block.ops if isinstance(op, pipe.AnyPutOp | pipe.GetOp)]
             if late := [op for op in ends if (loop.attributes[pipe.LOOP_ID], op.channel) not in used_early]:
@@ -112,9 +113,10 @@ class _Rotation:
             b.insert(op.clone(copies))
         return [copies.get(value, value) for value in self.end.operands]
 
-    def run(self) -> list[Operation]:
-        """Returns the ops of the new body that finish the step before."""
-        loop, finishing = self.loop, []
+    def run(self, keeps_plan: bool = False) -> list[Operation]:
+        """Returns the ops of the new body that finish the step before. `keeps_plan` speaks of the peeled steps."""
+        loop, finishing, b = self.loop, [], Builder.before(self.loop)
+        steps = pinned(b, loop.ub) if keeps_plan else loop.ub  # so that no known count dissolves the branch or the loop
 
         def body(b: Builder, index: SSAValue, crossing: Values) -> Values:
             carried = self._finish_step(b, b.sub(named(index, self.index.name_hint), 1), crossing)
@@ -122,14 +124,13 @@ class _Rotation:
             return self._start_step(b, index, carried)
 
         def all_steps(b: Builder) -> Values:
-            rotated = b.for_(1, loop.ub, self._start_step(b, loop.lb, loop.iter_args), body)
-            results = self._finish_step(b, b.sub(loop.ub, 1), rotated.results)
-            for peeled in (op for op in b.block.ops if op is not rotated):
+            rotated = b.for_(1, steps, self._start_step(b, loop.lb, loop.iter_args), body)
+            results = self._finish_step(b, b.sub(steps, 1), rotated.results)
+            for peeled in (op for op in b.block.ops if op is not rotated and not keeps_plan):
                 for matmul in find(peeled, tile.PlannedOp):
                     matmul.forget_plan()
             return results
 
-        b = Builder.before(loop)
-        results = b.if_(b.map("gt", loop.ub, 0), all_steps, lambda _: tuple(loop.iter_args))
+        results = b.if_(b.map("gt", steps, 0), all_steps, lambda _: tuple(loop.iter_args))
         replace(loop, [named(new, old.name_hint) for new, old in zip(results, loop.results, strict=True)])
         return finishing

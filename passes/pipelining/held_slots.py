@@ -27,7 +27,7 @@ def hold_slots(loop: scf.ForOp, got_late: Collection[Operation]) -> None:
             if is_carried or block.find_ancestor_op_in_block(defining_op(op.slot)) in got_late:
                 blocked = {channel for puts in _puts_by_step(op.channel) for channel in puts[puts.index(op.channel) :]}
                 if blocked & (awaited if is_carried else awaited_early):
-                    _hold_two(op.channel)
+                    hold_two(op.channel)
 
 
 def hold_for_waiting_consumers(loop: scf.ForOp) -> None:
@@ -36,7 +36,7 @@ def hold_for_waiting_consumers(loop: scf.ForOp) -> None:
         if pipe.declaration(get.channel).writer.kind.data == pipe.PRODUCER:
             for channel in (channel for puts in _puts_by_step(get.channel) for channel in puts):
                 if pipe.declaration(channel).is_read_by_consumer:
-                    _hold_two(channel)
+                    hold_two(channel)
 
 
 def _puts_by_step(channel: SSAValue) -> list[list[SSAValue]]:
@@ -46,5 +46,5 @@ def _puts_by_step(channel: SSAValue) -> list[list[SSAValue]]:
     return [[put.channel for put in find(loop, pipe.AnyPutOp)] for loop in loops if loop]
 
 
-def _hold_two(channel: SSAValue) -> None:
+def hold_two(channel: SSAValue) -> None:
     pipe.declaration(channel).properties["held"] = to_attribute(2)

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from xdsl.dialects import scf
 
-from attncc.dialects import hw, pipe, tile
+from attncc.dialects import tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import find
 from attncc.passes.analysis.dependences import Reordering
@@ -10,10 +10,11 @@ from attncc.passes.analysis.slices import first_effect
 from attncc.passes.base import KernelPass
 from attncc.passes.canonical.tidy import tidy
 from attncc.passes.pipelining.futures import issue_alone, issue_overhanging
-from attncc.passes.pipelining.held_slots import hold_for_waiting_consumers, hold_slots
-from attncc.passes.pipelining.plan import Plan
+from attncc.passes.pipelining.held_slots import hold_for_waiting_consumers, hold_slots, hold_two
+from attncc.passes.pipelining.plan import Peeled, Plan
 from attncc.passes.pipelining.step import TensorMemoryStep, goes_to_consumer, is_closing, ops_of
-from attncc.passes.pipelining.waits import Turn, issue_in_batches
+from attncc.passes.pipelining.turns import Turn, add_idle_turns, ordered_by_turns, turns_of
+from attncc.passes.pipelining.waits import issue_in_batches
 from attncc.passes.rewriting.workarounds import pin_rounded_products
 
 
@@ -27,8 +28,10 @@ class InterleaveMatmulsPass(KernelPass):
                                                                    wait for s;  next p = softmax(s);  wait for acc
 
     With `ping_pong`, the consumers take turns to issue a batch, so one's vector work also runs under another's
-    matmuls. The MMA role never waits for a matmul, so there only the order changes. A matmul that has no plan is
-    issued where it stands. The numbers do not change.
+    matmuls. Where the turns also order the tiles that two consumers hand each other, those need no barriers.
+
+    The MMA role never waits for a matmul, so there only the order changes. A matmul that has no plan is issued where
+    it stands. The numbers do not change.
     """
 
     name = "attn-interleave-matmuls"
@@ -36,14 +39,21 @@ class InterleaveMatmulsPass(KernelPass):
 
     def run(self, kernel: tile.KernelOp) -> None:
         plans = {role: list(filter(None, map(Plan.read, find(role, scf.ForOp)))) for role in self.roles(kernel)}
+        peeled = {plan.step: plan.peeled() for own in plans.values() for plan in own}
         for matmul in find(kernel, tile.PlannedOp):
             matmul.forget_plan()
-        turns = _turns(plans) if self.ping_pong else {}
+        turns = turns_of(plans) if self.ping_pong else {}
         for role in plans:
             for plan in plans[role]:
                 self._carry_out(plan, turns.get(role))
+                for part in peeled[plan.step]:
+                    _carry_out_peeled(part, turns.get(role))
         for role, turn in turns.items():
-            _open_and_close_turns(role, turn)
+            add_idle_turns(role, turn, plans[role])
+        for channel in ordered_by_turns([plans[role] for role in turns]):
+            channel.set_flags(in_turn=True)
+            hold_two(channel.result)
+            self.remark(channel, "the turns order the hand-over of this tile, so it needs no barriers")
         tidy(kernel)
         for dot in find(kernel, tile.DotOp):
             issue_alone(dot)
@@ -62,21 +72,12 @@ class InterleaveMatmulsPass(KernelPass):
         hold_slots(loop, got_late)
 
 
-def _turns(plans: dict[pipe.RoleOp, list[Plan]]) -> dict[pipe.RoleOp, Turn]:
-    """Each consumer's place in the round, if there are several and all issue the same batches."""
-    consumers = list(filter(pipe.is_consumer, plans))
-    counts = {tuple(len(plan.batches) for plan in plans[role] if not plan.overhangs) for role in consumers}
-    if len(consumers) < 2 or len(counts) > 1 or counts == {()}:
-        return {}
-    return {role: Turn(own=index, following=(index + 1) % len(consumers)) for index, role in enumerate(consumers)}
-
-
-def _open_and_close_turns(role: pipe.RoleOp, turn: Turn) -> None:
-    """Have the last consumer give the first turn to consumer 0, which at its end takes the turn that is left over."""
-    if turn.following == 0:
-        Builder.at_start(role.body.block).create(hw.GiveTurnOp, consumer=0)
-    if turn.own == 0:
-        Builder(role.body.block, None, role.location).create(hw.AwaitTurnOp, consumer=0)
+def _carry_out_peeled(peeled: Peeled, turn: Turn | None) -> None:
+    if peeled.plan:
+        issue_in_batches(peeled.plan, turn)
+    if turn:
+        for _ in range(peeled.turns - (len(peeled.plan.batches) if peeled.plan else 0)):
+            turn.pass_on(Builder.before(peeled.end))
 
 
 def _issue_in_order(plan: Plan) -> None:

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.dialects import scf
 
@@ -29,6 +29,7 @@ class PlanPipelinePass(KernelPass):
     3. They are late and issued just before those, which may then reuse their memory. This takes several chains, so
        that the tensor cores work on one while a consumer works on another.
     4. Only the products that need a tile from another consumer are late, so that no consumer waits for another.
+       The last consumer to take its turn has every part by then, so it issues those on time.
     5. No product is late. Each is issued as soon as it can start.
 
     Nothing is rewritten: `attn-expand-pipeline` and `attn-interleave-matmuls` carry the plan out.
@@ -74,7 +75,7 @@ class PlanPipelinePass(KernelPass):
             return Plan(step, [step.products], overhangs=not isinstance(step, TensorMemoryStep))
         with self.unless_declined():
             if any(map(is_exchange, step.graph.ops)):
-                return self._delay_exchange(step)
+                return self._delay_exchange(step, role)
             return self._overlap_steps(step, kernel, role)
         return Plan.with_late(step, late=())
 
@@ -105,7 +106,7 @@ class PlanPipelinePass(KernelPass):
             room, unit = pressure.room_for_tiles(target, pressure.consumer_warps(kernel)), "registers"
         return f"two steps would take {needed} {unit}, and there are {room}" if needed > room else None
 
-    def _delay_exchange(self, step: Step) -> Plan:
+    def _delay_exchange(self, step: Step, role: pipe.RoleOp) -> Plan:
         graph = step.graph
         gets = [op for op in graph.ops if isinstance(op, pipe.GetOp) and is_exchange(op)]
         following = graph.after(gets)
@@ -117,7 +118,11 @@ class PlanPipelinePass(KernelPass):
         if any(isinstance(op, pipe.PutOp) and is_exchange(op) for op in delayed):
             raise DeclinedError(gets[0], "the consumers wait for each other here, since they exchange what follows too")
         self.remark(gets[0], "this matmul is issued a step late, so that neither consumer waits for the other")
-        return Plan.with_late(step, late, level=1)
+        plan, on_time = Plan.with_late(step, late, level=1), Plan.with_late(step, late=())
+        if list(map(set, plan.batches)) != list(map(set, on_time.batches)) or not set(late) < set(plan.batches[-1]):
+            return plan  # the consumers could not take the same turns
+        is_last = not (isinstance(role.next_op, pipe.RoleOp) and pipe.is_consumer(role.next_op))
+        return replace(on_time if is_last else plan, staggered=True)
 
 
 def _loop_around(matmul: tile.PlannedOp) -> Loop | None:

@@ -1,6 +1,6 @@
 """One step of a loop, as a graph of the products that a role's matmuls compute."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.dialects import scf
@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from attncc.dialects import pipe, tile
 from attncc.dialects.control import defined_in, find, inputs_of, terminator, users, variables_of
 from attncc.passes.analysis.dependences import Dependences
-from attncc.passes.analysis.slices import first_effect
+from attncc.passes.analysis.slices import first_effect, is_pure
 
 
 @dataclass(eq=False)
@@ -27,6 +27,19 @@ class Product:
     def matmuls(self) -> list[tile.PlannedOp]:
         return [matmul for op in self.ops for matmul in find(op, tile.PlannedOp)]
 
+    @property
+    def is_sent(self) -> bool:
+        """Whether it goes from a consumer's registers to memory by itself, which can be done under other matmuls."""
+        value = self.ops[-1].results[0] if isinstance(self.ops[-1], tile.DotOp) else None
+        while value is not None and (use := value.get_unique_use()) and is_pure(use.operation):
+            value = None if isinstance(use.operation, tile.DotOp) else use.operation.results[0]
+        ends = users(value) if value is not None else []
+        return len(ends) == 1 and isinstance(ends[0], pipe.PutOp) and _is_for_epilogue(ends[0])
+
+
+def _is_for_epilogue(put: pipe.PutOp) -> bool:
+    return not pipe.declaration(put.channel).is_read_by_consumer
+
 
 def ops_of(products: Iterable[Product]) -> list[Operation]:
     return [op for product in products for op in product.ops]
@@ -42,10 +55,13 @@ def step_of(loop: scf.ForOp) -> "Step":
 
 
 class Step:
-    """A step whose products come to the role's own registers, so that the dataflow shows what each needs."""
+    """A step whose products come to the role's own registers, so that the dataflow shows what each needs.
 
-    def __init__(self, loop: scf.ForOp):
-        self.loop, self.graph = loop, Dependences(loop.body.block)
+    It is the loop's body, or else ops that have been `peeled` off it.
+    """
+
+    def __init__(self, loop: scf.ForOp, peeled: Sequence[Operation] = ()):
+        self.loop, self.graph = loop, Dependences((peeled and loop.parent) or loop.body.block, peeled)
         self.products = self._find_products()
 
     def _find_products(self) -> list[Product]:

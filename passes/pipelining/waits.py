@@ -1,13 +1,12 @@
 """Order a step of a consumer that issues its own matmuls, so that it waits for each as late as it can."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder
-from attncc.dialects.control import inputs_of, terminator, users
+from attncc.dialects.control import inputs_of, users
 from attncc.dialects.types import is_fp8, is_tile, shape_of
 from attncc.passes.analysis import pressure
 from attncc.passes.analysis.dependences import Reordering
@@ -15,14 +14,8 @@ from attncc.passes.analysis.slices import has_effect
 from attncc.passes.pipelining.futures import issue, wait
 from attncc.passes.pipelining.plan import Plan
 from attncc.passes.pipelining.step import Product, is_exchange, ops_of
-from attncc.passes.rewriting.workarounds import pin_packing, start_exponentials
-
-
-class Turn(NamedTuple):
-    """The number of a consumer, and of the one that issues after it."""
-
-    own: int
-    following: int
+from attncc.passes.pipelining.turns import Turn
+from attncc.passes.rewriting.workarounds import pack_left_operand, pin_packing, start_exponentials
 
 
 def issue_in_batches(plan: Plan, turn: Turn | None) -> None:
@@ -36,10 +29,11 @@ class _Waits(Reordering):
     """To place a matmul is to issue it, and to place an op that needs one is to wait for it first."""
 
     def __init__(self, plan: Plan):
-        super().__init__(plan.step.loop.body.block)
+        super().__init__(plan.step.graph.block, plan.step.graph.ops)
         self.b.location = plan.step.loop.location
         self.late, self.dots = plan.late, ops_of(plan.step.products)
         self.product_of = {dot: product for product in plan.step.products for dot in product.ops}
+        self.sent = [product for product in plan.step.products if product.is_sent]
         self.is_fp8 = any(is_fp8(dot.operands[0]) for dot in self.dots)
         self.in_flight: dict[Operation, SSAValue] = {}
         """The futures of the matmuls that have not been waited for, oldest first."""
@@ -67,6 +61,9 @@ class _Waits(Reordering):
         self.place(needs if self.is_fp8 else [*needs, *loads])
         self.place(op for op in self._free_work() if isinstance(op, pipe.PutOp | pipe.ReleaseOp))
         self._release()
+        if batch[0] in self.sent:
+            for dot in ops_of(batch[1:]):
+                pack_left_operand(dot)
         if turn:
             self.b.create(hw.AwaitTurnOp, consumer=turn.own)
         for product in batch:
@@ -84,14 +81,15 @@ class _Waits(Reordering):
         self.place(self.ops)
 
     def _groups(self) -> list[list[Operation]]:
-        """The matmuls in flight, by their waits. One has a wait of its own if that is only to free its operands."""
+        """The matmuls in flight, by their waits. One has its own if it is sent, or if that only frees its operands."""
         groups: list[list[Operation]] = [[]]
-        end = terminator(self.b.block)
         for dot, future in self.in_flight.items():
-            if groups[-1] and (self.product_of[dot] in self.late) != (self.product_of[groups[-1][-1]] in self.late):
+            product = self.product_of[dot]
+            if groups[-1] and (product in self.late) != (self.product_of[groups[-1][-1]] in self.late):
                 groups.append([])
             groups[-1].append(dot)
-            if users(future) == [end] and len(self.after([dot])) > 1:
+            is_sent = product in self.sent and dot is product.ops[-1]
+            if is_sent or (users(future) == [self.b.anchor] and len(self.after([dot])) > 1):
                 groups.append([])
         return list(filter(None, groups))
 

@@ -7,9 +7,9 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import defining_op, find
+from attncc.dialects.control import defined_in, defining_op, find, users
 from attncc.dialects.types import element_bytes, is_float, is_tile, shape_of
-from attncc.passes.analysis.match import kind_of, operands
+from attncc.passes.analysis.match import kind_of, number, operands
 from attncc.passes.analysis.memory import origins
 
 
@@ -22,6 +22,26 @@ def pin(b: Builder, value: SSAValue, is_later: Callable[[Operation], bool]) -> N
     """Have a value computed by now, for the users that come later."""
     if uses := {use for use in value.uses if is_later(use.operation) and not isinstance(use.operation, hw.PinOp)}:
         value.replace_uses_with_if(pinned(b, value), uses.__contains__)
+
+
+def pack_left_operand(dot: Operation) -> None:
+    """Have a matmul's left operand packed to 16 bits where it is computed, unless a put sees to that.
+
+    ptxas would pack it under the matmul before. It would then keep the floats beside that one's result, and spill.
+    """
+    operand = dot.operands[0]
+    is_fresh = is_tile(operand) and defining_op(operand).parent is dot.parent
+    if is_fresh and element_bytes(operand) == 2 and not any(isinstance(op, pipe.PutOp) for op in users(operand)):
+        packed = Builder.after_definition(operand).value(hw.PinOp, operand.type, operand, firm=True)
+        dot.operands[0] = named(packed, operand.name_hint)
+
+
+def keep_inside(branch: Operation, loop: Operation) -> None:
+    """Keep a rare branch's arithmetic on tiles in it. LLVM would hoist what it can, to hold registers in every step."""
+    for op in [op for op in branch.walk() if isinstance(op, tile.MapOp) and is_tile(op.result)]:
+        for index, operand in enumerate(op.operands):
+            if operand.type == i32 and number(operand) is None and not defined_in(operand, loop):
+                op.operands[index] = pinned(Builder.before(op), operand)
 
 
 def end_block(b: Builder) -> Operation:

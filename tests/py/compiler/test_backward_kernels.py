@@ -5,11 +5,16 @@ import math
 import pytest
 import torch
 import triton.language as tl
-from support.common import assert_close, box, example, nans, problem, randn, remarks
+from support.common import assert_close, box, example, imported, nans, problem, randn, remarks
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import attncc
 from attncc import Schedule
-from attncc.driver.lowering import Options
+from attncc.dialects import hw
+from attncc.dialects.control import erase, find
+from attncc.driver.lowering import Options, lower
+from attncc.simulator.machine import simulate
+from attncc.simulator.settings import Settings
 from attncc.target import SM90
 from compiler.test_mutations import check
 
@@ -89,6 +94,50 @@ def test_softmax_gradients_are_right(kernel, d, m, schedule, device):
     assert "tiles that the mask empties are skipped" in said
     assert (HANDED in said) == ("consumers" not in schedule)
     assert (ADDED in said) == (kernel is transposed)
+
+
+@attncc.jit(strict=True)
+def with_boxes(Q, K, V, DO, DQ, DK, DV, LSE, DELTA, length, scale, D: tl.constexpr, M: tl.constexpr):
+    """The statistics come by boxes too, and the loop starts at the diagonal."""
+    start, head = tl.program_id(0) * 128, tl.program_id(1)
+    k, v = K.load([head, start, 0]).reshape(128, D), V.load([head, start, 0]).reshape(128, D)
+    dk, dv = tl.zeros([128, D], tl.float32), tl.zeros([128, D], tl.float32)
+    for m in range(start, length, M):
+        q, do = Q.load([head, m, 0]).reshape(M, D), DO.load([head, m, 0]).reshape(M, D)
+        lse, delta = LSE.load([head, m]), DELTA.load([head, m])
+        p = tl.exp(tl.dot(k, q.T) * scale - lse)
+        p = tl.where(m + tl.arange(0, M)[None, :] >= start + tl.arange(0, 128)[:, None], p, 0.0)
+        ds = (p * (tl.dot(v, do.T) - delta) * scale).to(q.dtype)
+        dv, dk = tl.dot(p.to(q.dtype), do, dv), tl.dot(ds, q, dk)
+        DQ.atomic_add([head, m, 0], tl.dot(ds.T, k).reshape(1, M, D))
+    DK.store([head, start, 0], dk.to(k.dtype).reshape(1, 128, D))
+    DV.store([head, start, 0], dv.to(k.dtype).reshape(1, 128, D))
+
+
+def test_a_plain_backward_kernel_gets_the_librarys_schedule(device):
+    """Five programs to a head make the queue's last run of neighbours a short one."""
+    grid, (*boxes, _, lse, delta, length, scale), constants, outputs, expected = softmax_problem(64, 64, device, 640)
+    statistics = (TensorDescriptor.from_tensor(x, [1, 64]) for x in (lse, delta))
+    with attncc.simulation(sms=2):
+        said = remarks(with_boxes[grid](*boxes, *statistics, length, scale, **constants))
+    for actual, exact in zip(outputs, expected, strict=True):
+        assert_close(actual[:, 1:], exact[:, 1:], torch.bfloat16)
+    assert "this matmul starts from the term that is added to it" in said
+    assert "4 tiles come and go together" in said
+    assert "the turns order the hand-over" in said
+    assert "have a loop of their own" in said
+
+
+@pytest.mark.slow
+def test_the_turns_that_stand_for_barriers_are_needed():
+    """The simulator must see the race, not only the deadlock, when the consumers take no turns at all."""
+    grid, args, constants, _, _ = softmax_problem(64, 64, "cpu")
+    module, call = imported(transposed, args, constants)
+    kernel = lower(module, Options(SM90, Schedule())).kernel
+    for turn in find(kernel, hw.TurnOp):
+        erase(turn)
+    with pytest.raises(attncc.RaceError, match=r"before it is full|while in use"):
+        simulate(kernel, call.args, call.grid(grid), Settings(sms=1))
 
 
 @attncc.jit(strict=True)

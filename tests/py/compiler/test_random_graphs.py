@@ -152,6 +152,11 @@ def test_a_sum_with_a_late_product_and_an_early_one(seed):
     check(seed, "cpu", "sm100")
 
 
+@pytest.mark.parametrize("seed", slow_unless([3060], [3060, 4098, 4153, 5037, 5167]))
+def test_graphs_that_hand_over_tiles_or_send_a_chain_of_matmuls_to_memory(seed):
+    check(seed, "cpu", "sm90")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(ASSEMBLED))
 @pytest.mark.parametrize("arch", ["sm90", "sm100"])

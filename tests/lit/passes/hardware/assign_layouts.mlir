@@ -138,3 +138,31 @@ tile.kernel thin_atomic() {
     %older = tile.atomic add(%columns, %pairs) <ordering = "relaxed", scope = "gpu"> : tensor<64x2xf32>
   }
 }
+
+// -----
+
+// A product that is rearranged on its way to a channel stays in its registers.
+// CHECK-LABEL: tile.kernel in_place
+// CHECK:      tile.reshape({{.*}} : tensor<64x4x8xf32, #layout.linear<
+// CHECK-NEXT: tile.permute({{.*}} : tensor<4x64x8xf32, #layout.linear<
+// CHECK-NEXT: tile.reshape({{.*}} : tensor<8x256xf32, #layout.linear<
+// CHECK-NEXT: pipe.put
+!s = tensor<64x32xf32>
+!lines = tensor<8x256xf32>
+tile.kernel in_place() {
+^bb0(%q: !pipe.slot<tensor<64x16xf16>>, %k: !pipe.slot<tensor<16x32xf16>>, %zero: f32):
+  %channel = pipe.channel() <held = 1, readers = 1> : !pipe.channel<!lines>
+  pipe.role consumer0() <warps = 4> {
+    %zeros = tile.broadcast(%zero) : !s
+    %future = hw.mma(%q, %k, %zeros) : !hw.future<!s>
+    %s = hw.mma_wait(%future) <pending = 0> : !s
+    %chunks = tile.reshape(%s) : tensor<64x4x8xf32>
+    %turned = tile.permute(%chunks) <order = [1, 0, 2]> : tensor<4x64x8xf32>
+    %lines = tile.reshape(%turned) : !lines
+    pipe.put(%channel, %lines)
+  }
+  pipe.role epilogue() <warps = 1> {
+    %slot = pipe.get(%channel) : !pipe.slot<!lines>
+    pipe.release(%channel, %slot)
+  }
+}

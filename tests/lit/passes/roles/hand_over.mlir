@@ -3,6 +3,8 @@
 // RUN: attncc-opt %s -p attn-assign-roles,attn-plan-pipeline,attn-expand-pipeline,attn-interleave-matmuls --split-input-file | filecheck %s --check-prefix=STEP
 // RUN: attncc-opt %s -p attn-assign-roles,attn-plan-pipeline,attn-expand-pipeline,attn-interleave-matmuls,attn-assign-layouts,attn-insert-barriers \
 // RUN:   --split-input-file | filecheck %s --check-prefix=RING
+// RUN: attncc-opt %s -p 'attn-assign-roles,attn-plan-pipeline,attn-expand-pipeline,attn-interleave-matmuls{ping_pong=false},attn-assign-layouts,attn-insert-barriers' \
+// RUN:   --split-input-file | filecheck %s --check-prefix=NO-TURNS
 
 // dQ has too few rows to split, so it is cut by columns, and needs the dS of both consumers. k is cut both ways, and
 // loaded once. The epilogue role adds dQ to memory.
@@ -23,9 +25,13 @@
 // REMARK:     the epilogue role adds this to memory
 // REMARK:     the consumers hand each other their parts of an operand
 
-// The matmuls go in two batches, a turn each. dQ is the previous step's, and nothing blocks during a turn.
+// The matmuls go in two batches, a turn each, and nothing blocks during a turn. Consumer 0's dQ is the previous step's,
+// so its first step and its last dQ are peeled. dQ comes first, and is put while dK runs.
 // STEP-LABEL: tile.kernel backward
-// STEP:       %ds_channel = pipe.channel() <held = 2, readers = 2>
+// STEP:       %ds_channel = pipe.channel() <held = 2, in_turn, readers = 2>
+// STEP:       hw.give_turn() <consumer = 1>
+// STEP:       pipe.put(%ds_channel,
+// STEP:       hw.give_turn() <consumer = 1>
 // STEP:       scf.for
 // STEP:         hw.await_turn() <consumer = 0>
 // STEP-NEXT:    hw.mma({{.*}}) <part = 0, transpose_b>
@@ -33,19 +39,40 @@
 // STEP:         %[[OLD:.*]] = pipe.get(%ds_channel)
 // STEP:         pipe.put(%ds_channel, %[[NEW:.*]]) <part = 0>
 // STEP-NEXT:    hw.await_turn() <consumer = 0>
-// STEP-NEXT:    %[[DK:.*]] = hw.mma(%[[NEW]],
 // STEP-NEXT:    %[[DQ:.*]] = hw.mma(%[[OLD]],
+// STEP-NEXT:    %[[DK:.*]] = hw.mma(%[[NEW]],
 // STEP-NEXT:    hw.give_turn() <consumer = 1>
-// STEP-NEXT:    hw.mma_wait(%[[DK]], %[[NEW]]) <pending = 1>
+// STEP-NEXT:    %[[SENT:.*]] = hw.mma_wait(%[[DQ]]) <pending = 1>
+// STEP-NEXT:    pipe.release(%ds_channel,
+// STEP-NEXT:    pipe.put(%dq_channel, %[[SENT]])
+// STEP-NEXT:    hw.mma_wait(%[[DK]], %[[NEW]]) <pending = 0>
 // STEP-NEXT:    pipe.release(%q_channel,
-// STEP-NEXT:    hw.mma_wait(%[[DQ]]) <pending = 0>
+// STEP:       pipe.get(%ds_channel)
+// STEP-NEXT:  hw.await_turn() <consumer = 0>
 
-// A tile is full once both consumers have written their parts.
+// Consumer 1 issues its dQ on time, and passes the turn for consumer 0's last.
+// STEP:       pipe.role consumer1()
+// STEP:         pipe.put(%ds_channel, {{.*}}) <part = 1>
+// STEP-NEXT:    %[[OWN:.*]] = pipe.get(%ds_channel)
+// STEP-NEXT:    hw.await_turn() <consumer = 1>
+// STEP-NEXT:    hw.mma(%[[OWN]],
+// STEP:       scf.if
+// STEP-NEXT:    hw.await_turn() <consumer = 1>
+// STEP-NEXT:    hw.give_turn() <consumer = 0>
+
+// The turns order dS, which needs only a fence.
 // RING-LABEL: tile.kernel backward
-// RING:       %ds_full = hw.barriers() <arrivals = 2, slots = 2>
+// RING-NOT:   %ds_full
 // RING:       hw.write({{.*}}) <part = 0>
 // RING-NEXT:  hw.fence()
-// RING-NEXT:  hw.arrive(%ds_full,
+// RING-NEXT:  hw.await_turn()
+
+// Without turns, a tile is full once both consumers have written their parts.
+// NO-TURNS-LABEL: tile.kernel backward
+// NO-TURNS:       %ds_full = hw.barriers() <arrivals = 2, slots = 2>
+// NO-TURNS:       hw.write({{.*}}) <part = 0>
+// NO-TURNS-NEXT:  hw.fence()
+// NO-TURNS-NEXT:  hw.arrive(%ds_full,
 !k = tensor<128x128xf16>
 !q = tensor<64x128xf16>
 !s = tensor<128x64xf32>

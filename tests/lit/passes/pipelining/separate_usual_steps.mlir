@@ -1,0 +1,79 @@
+// RUN: attncc-opt %s -p attn-separate-usual-steps --split-input-file --remarks > %t
+// RUN: filecheck %s < %t && filecheck %s --check-prefix=REMARK < %t
+
+// Any step is followed by a loop of usual ones. Each works out, under its matmuls, whether the next is usual.
+// CHECK-LABEL: tile.kernel foreseen
+// CHECK:      scf.while
+// CHECK:        hw.mma(
+// CHECK:        %[[USUAL:usual\w*]] = tile.map and(
+// CHECK-NEXT:   hw.mma_wait
+// CHECK:        scf.if
+// CHECK:        scf.while (%{{\w+}} = %[[USUAL]],
+// CHECK-NOT:      scf.if
+// CHECK:          %[[NEXT:usual\w*]] = tile.map and(
+// CHECK-NEXT:     %[[S:.*]] = hw.mma_wait
+// CHECK-NEXT:     scf.yield %[[NEXT]], %{{\w+}}, %[[S]]
+// REMARK: attn-separate-usual-steps: the steps that skip every branch have a loop of their own
+!s = tensor<64x64xf32>
+!slot = !pipe.slot<tensor<64x64xf16>>
+tile.kernel foreseen() {
+^bb0(%a: !slot, %start: !s, %out: !tile.descriptor<!s>, %n: i32, %edge: i32):
+  pipe.role consumer0() <warps = 4> {
+    %zero = tile.constant 0 : i32
+    %one = tile.constant 1 : i32
+    %total = scf.for %j = %zero to %n step %one iter_args(%sum = %start) -> (!s) : i32 {
+      %first = hw.mma(%a, %a, %sum) : !hw.future<!s>
+      %second = hw.mma(%a, %a, %first) : !hw.future<!s>
+      %third = hw.mma(%a, %a, %second) : !hw.future<!s>
+      %s = hw.mma_wait(%third) <pending = 0> : !s
+      %whole = tile.map ge(%j, %edge) : i1
+      %next = scf.if %whole -> (!s) {
+        scf.yield %s : !s
+      } else {
+        %masked = tile.map mul(%s, %s) : !s
+        scf.yield %masked : !s
+      }
+      scf.yield %next : !s
+    }
+    tile.store_box(%out, %total, %zero, %zero)
+  }
+  pipe.role producer() <warps = 1> {
+  ^bb0:
+  }
+}
+
+// -----
+
+// A branch on a step's own results cannot be foreseen.
+// CHECK-LABEL: tile.kernel by_results
+// CHECK-NOT:  scf.while
+// CHECK:      scf.for
+// REMARK-NEXT: declined: this branch cannot be foreseen
+!s = tensor<64x64xf32>
+!slot = !pipe.slot<tensor<64x64xf16>>
+tile.kernel by_results() {
+^bb0(%a: !slot, %start: !s, %out: !tile.descriptor<!s>, %n: i32, %edge: i32):
+  pipe.role consumer0() <warps = 4> {
+    %zero = tile.constant 0 : i32
+    %one = tile.constant 1 : i32
+    %total = scf.for %j = %zero to %n step %one iter_args(%sum = %start) -> (!s) : i32 {
+      %first = hw.mma(%a, %a, %sum) : !hw.future<!s>
+      %second = hw.mma(%a, %a, %first) : !hw.future<!s>
+      %third = hw.mma(%a, %a, %second) : !hw.future<!s>
+      %s = hw.mma_wait(%third) <pending = 0> : !s
+      %limit = tile.constant 8.0 : f32
+      %whole = attn.any_above(%s, %limit) : i1
+      %next = scf.if %whole -> (!s) {
+        scf.yield %s : !s
+      } else {
+        %masked = tile.map mul(%s, %s) : !s
+        scf.yield %masked : !s
+      }
+      scf.yield %next : !s
+    }
+    tile.store_box(%out, %total, %zero, %zero)
+  }
+  pipe.role producer() <warps = 1> {
+  ^bb0:
+  }
+}
