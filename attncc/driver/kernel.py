@@ -78,6 +78,10 @@ def target_for(device: torch.device) -> Target:
     raise LaunchError(message, way_out="pass CPU tensors to use the simulator, or use @triton.jit on this GPU")
 
 
+def sms_of(device: torch.device) -> int:
+    return settings.current.get().sms if device.type == "cpu" else cuda.device(device.index).sms
+
+
 class Kernel(JITFunction):
     """A Triton function that attncc compiles. It is a `JITFunction`, so it can be a helper or be autotuned."""
 

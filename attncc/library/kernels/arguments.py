@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     Value: TypeAlias = Any
     Constant: TypeAlias = Any
     helper: Callable[[Callable[..., Any]], Any]  # Triton's own annotation says that a helper never returns
-    unrolled: Callable[[Any], range]  # and that its ranges cannot be iterated
+    unrolled: Callable[..., range]  # that its ranges cannot be iterated
+    in_python: Callable[[Callable[..., Any]], Callable[..., int]]  # and that these give no plain number on the host
 else:
     Value = tl.tensor  # Triton evaluates annotations, and accepts only its own types
-    Constant, helper, unrolled = tl.constexpr, triton.jit, tl.static_range
+    Constant, helper, unrolled, in_python = tl.constexpr, triton.jit, tl.static_range, triton.constexpr_function
 
 
 SCALED_ROWS = tl.constexpr(128)
@@ -149,5 +150,7 @@ class Tiling:
     list_rows: int
     list_keys: int
     """The size of the blocks that `TileLists` speak of."""
+    cut: bool = False
+    """Whether a head dim may lie in two `pieces`."""
     laid_out: bool = False
     """Whether V is stored as FP8 matmuls take it."""

@@ -7,7 +7,7 @@ captured, the other scalars `n`, the mods themselves and a `Tiling`.
 import triton.language as tl
 
 from attncc.driver.kernel import jit
-from attncc.library.kernels import tiles
+from attncc.library.kernels import pieces, tiles
 from attncc.library.kernels.arguments import Constant, Scalars, Tensors, Value, Work, helper
 
 NEVER = tl.constexpr(float("-inf"))
@@ -59,7 +59,7 @@ def _attend(
         row_of_scale = work.first_row if split is None else q_idx  # a tile of one head lies within one block
         scale *= tiles.scale_of(t.scales.q, n.scales.q, work.b, h, row_of_scale, None)
     kv_head, m = first_head // n.group, tl.full([T.rows], NEVER, tl.float32)
-    l, acc = tl.full([T.rows], 0.0, tl.float32), tl.full([T.rows, tiles.padded(T.value_dim)], 0.0, tl.float32)
+    l, acc = tl.full([T.rows], 0.0, tl.float32), pieces.zeros(T.rows, T.value_dim, T.cut)
     for count in range(first, end, T.keys):
         start, whole = count, False
         if t.lists is not None:
@@ -71,7 +71,7 @@ def _attend(
             gain = scale * tiles.scale_of(t.scales.k, n.scales.k, work.b, kv_head, start, length)
             v_scale = tiles.scale_of(t.scales.v, n.scales.v, work.b, kv_head, start, length)
         k = tiles.load_keys(t.k, n.k, T.head_dim, t, n, work, kv_head, start, T)
-        s = tl.dot(query, k.T) * gain
+        s = pieces.inner_products(query, k) * gain
         if n.softcap is not None:
             s = n.softcap * tanh(s / n.softcap)
         if score_mod is not None:
@@ -91,9 +91,9 @@ def _attend(
         else:
             v = tiles.load_keys(t.v, n.v, T.value_dim, t, n, work, kv_head, start, T)
         if t.scales is None:
-            acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None])
+            acc = pieces.add_weighted(pieces.times(acc, alpha[:, None]), p.to(v[0].dtype), v)
         else:
-            acc = acc * alpha[:, None] + tl.dot(p.to(v.dtype), v) * v_scale  # pyright: ignore[reportPossiblyUnboundVariable]
+            acc = (acc[0] * alpha[:, None] + tl.dot(p.to(v[0].dtype), v[0]) * v_scale,)  # pyright: ignore[reportPossiblyUnboundVariable]
     return m, l, acc
 
 
@@ -117,7 +117,7 @@ def _normalise(state: Value, sink: Value) -> Value:
         m, l = top, l * alpha + tl.exp(sink - safe)
         factor = alpha / tl.where(top == NEVER, 1.0, l)
     lse, residue = logarithm(m, l)
-    return acc * factor[:, None], lse, residue
+    return pieces.times(acc, factor[:, None]), lse, residue
 
 
 @jit(strict=True, do_not_specialize=UNSPECIALISED)
@@ -133,14 +133,13 @@ def prefill(
     """A tile's rows are consecutive queries of one head. The grid is (tiles, heads, batch), or (work, heads)."""
     work, h = tiles.locate(t, n, tl.program_id(0) * T.rows), tl.program_id(1)
     rows, captured = work.first_row + tl.arange(0, T.rows), (t.captured, layouts, numbers)
-    queries = tiles.describe(tiles.address(t.q, n.q, work.b, h, work.q_start), n.q, work.q_len, T.rows, T.head_dim)
-    query = queries.load([work.first_row, 0])
+    queries = tiles.address(t.q, n.q, work.b, h, work.q_start)
+    query = pieces.load(queries, n.q, work.q_len, work.first_row, T.rows, T.head_dim, T.cut)
     state = _attend(query, h, rows[:, None], h, None, work, t, n, captured, score_mod, mask_mod, T)
     out, lse, residue = _normalise(state, None if t.sinks is None else tl.load(t.sinks + h).to(tl.float32))
 
-    start = tiles.address(t.out, n.out, work.b, h, work.q_start)
-    outputs = tiles.describe(start, n.out, work.q_len, T.rows, T.value_dim)
-    outputs.store([work.first_row, 0], out.to(outputs.dtype))
+    outputs = tiles.address(t.out, n.out, work.b, h, work.q_start)
+    pieces.store(outputs, n.out, work.q_len, work.first_row, out, T.value_dim)
     offset = work.b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + work.q_start
     tl.store(t.lse + offset + rows, lse, rows < work.q_len)
     tl.store(t.residue + offset + rows, residue, rows < work.q_len)
@@ -165,14 +164,14 @@ def decode(
     rows, captured = tile * T.rows + tl.arange(0, T.rows), (t.captured, layouts, numbers)
     h, q_idx = first_head + rows % n.stacked, tl.minimum(rows // n.stacked, work.q_len - 1)
     present = rows < work.q_len * n.stacked
-    query = tiles.gather(tiles.address(t.q, n.q, work.b, h, q_idx), present, T.head_dim)
+    query = (tiles.gather(tiles.address(t.q, n.q, work.b, h, q_idx), present, T.head_dim),)
     state = _attend(query, h[:, None], q_idx[:, None], first_head, split, work, t, n, captured, score_mod, mask_mod, T)
     sink = None if t.sinks is None else tl.where(split == 0, tl.load(t.sinks + h).to(tl.float32), NEVER)
     out, lse, residue = _normalise(state, sink)
 
-    b, columns = split * n.batch + work.b, tl.arange(0, tiles.padded(T.value_dim))[None, :]
+    b, columns = split * n.batch + work.b, tl.arange(0, pieces.padded(T.value_dim))[None, :]
     starts = tiles.address(t.out, n.out, b, h, q_idx)
-    tl.store(starts[:, None] + columns, out, present[:, None] & (columns < T.value_dim))
+    tl.store(starts[:, None] + columns, out[0], present[:, None] & (columns < T.value_dim))
     offsets = b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + q_idx
     tl.store(t.lse + offsets, lse, present)
     tl.store(t.residue + offsets, residue, present)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from attncc.driver.unscheduled import unscheduled
-from attncc.library.kernels import tiles
+from attncc.library.kernels import pieces, tiles
 from attncc.library.kernels.arguments import (
     SCALED_ROWS,
     Constant,
@@ -76,7 +76,7 @@ def _load_block(
 
 @helper
 def _convert(INDEX: Constant, t: Tensors, target: Value, n: Scalars, share: Share, W: Value) -> None:
-    WIDTH: Constant = tiles.padded(W.value_dim) if INDEX == 2 else W.depth
+    WIDTH: Constant = pieces.padded(W.value_dim) if INDEX == 2 else W.depth
     SIZE: Constant = min(WIDTH, _MOST_ROTATED) if INDEX < 2 and W.rotated else 1
     work, total = tiles.locate(t, n, 0), share.heads * share.blocks
     rotation = _signed_hadamard(SIZE).to((t.q, t.k, t.v)[INDEX].dtype.element_ty) if SIZE > 1 else None

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from attncc.driver.unscheduled import unscheduled
-from attncc.library.kernels import tiles
+from attncc.library.kernels import pieces, tiles
 from attncc.library.kernels.arguments import Constant, Scalars, Value
 from attncc.library.kernels.attention import NEVER, logarithm
 
@@ -16,7 +16,7 @@ def merge_splits(parts: Value, merged: Value, n: Scalars, DIM: Constant) -> None
 
     `parts` and `merged` are each an `Outputs`.
     """
-    row, split, columns = tl.program_id(0), tl.arange(0, MOST_SPLITS), tl.arange(0, tiles.padded(DIM))
+    row, split, columns = tl.program_id(0), tl.arange(0, MOST_SPLITS), tl.arange(0, pieces.padded(DIM))
     rows, present = row + split.to(tl.int64) * tl.num_programs(0), split < n.splits
     logs, residues = tl.load(parts.lse + rows, present, NEVER), tl.load(parts.residue + rows, present, 0.0)
     values = tl.load(parts.out + rows[:, None] * DIM + columns, present[:, None] & (columns < DIM), 0.0)

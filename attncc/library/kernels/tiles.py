@@ -1,8 +1,8 @@
 """Which tiles a program works on, and how it loads them."""
 
-import triton
 import triton.language as tl
 
+from attncc.library.kernels import pieces
 from attncc.library.kernels.arguments import (
     LONGEST,
     SCALED_ROWS,
@@ -15,14 +15,9 @@ from attncc.library.kernels.arguments import (
     Work,
     helper,
 )
+from attncc.library.kernels.pieces import padded
 
 WORK_FIELDS = tl.constexpr(len(Work._fields))
-
-
-@triton.constexpr_function
-def padded(head_dim: int) -> int:
-    """The width of a tile, whose spare columns are zeros."""
-    return max(1 << (head_dim - 1).bit_length(), 16)
 
 
 @helper
@@ -140,12 +135,6 @@ def address(x: Value, strides: Strides, b: Value, h: Value, row: Value) -> Value
 
 
 @helper
-def describe(start: Value, strides: Strides, length: Value, ROWS: Constant, DIM: Constant) -> Value:
-    """A descriptor that ends with the sequence, since what lies beyond may be NaN, or another sequence's output."""
-    return tl.make_tensor_descriptor(start, [length, DIM], [strides.row, 1], [ROWS, padded(DIM)])  # pyright: ignore[reportArgumentType]
-
-
-@helper
 def gather(starts: Value, present: Value, DIM: Constant) -> Value:
     columns = tl.arange(0, padded(DIM))[None, :]
     return tl.load(starts[:, None] + columns, present[:, None] & (columns < DIM), 0.0)
@@ -162,17 +151,17 @@ def page_of(t: Tensors, n: Scalars, work: Work, key: Value, PAGE: Constant) -> V
 def load_keys(
     x: Value, strides: Strides, DIM: Constant, t: Tensors, n: Scalars, work: Work, h: Value, start: Value, T: Value
 ) -> Value:
-    """The tile of K or V that begins at key `start`, with zeros past the end of the sequence."""
+    """The tile of K or V that begins at key `start`, as `pieces`, with zeros past the end of the sequence."""
     if T.page_size is None:
         sequence = address(x, strides, work.b, h, work.kv_start)
-        tile = describe(sequence, strides, work.kv_len, T.keys, DIM).load([start, 0])
+        tile = pieces.load(sequence, strides, work.kv_len, start, T.keys, DIM, T.cut)
     elif T.page_size % T.keys == 0:
         first = address(x, strides, page_of(t, n, work, start, T.page_size), h, start % T.page_size)
-        tile = describe(first, strides, tl.minimum(work.kv_len - start, T.keys), T.keys, DIM).load([0, 0])
+        tile = pieces.load(first, strides, tl.minimum(work.kv_len - start, T.keys), 0, T.keys, DIM, T.cut)
     else:
         keys = start + tl.arange(0, T.keys)
         starts = address(x, strides, page_of(t, n, work, keys, T.page_size), h, keys % T.page_size)
-        tile = gather(starts, keys < work.kv_len, DIM)
+        tile = (gather(starts, keys < work.kv_len, DIM),)
     return tile
 
 
@@ -183,7 +172,7 @@ def load_laid_out(t: Tensors, n: Scalars, work: Work, h: Value, start: Value, T:
     shape = [tl.cdiv(n.kv_len, SCALED_ROWS) * DIM, SCALED_ROWS]
     blocks = tl.make_tensor_descriptor(address(t.v, n.v, work.b, h, 0), shape, [SCALED_ROWS, 1], [DIM, T.keys])  # pyright: ignore[reportArgumentType]
     stored = blocks.load([start // SCALED_ROWS * DIM, start % SCALED_ROWS])
-    return stored.reshape(DIM, T.keys // 16, 4, 2, 2).permute(1, 3, 2, 4, 0).reshape(T.keys, DIM)
+    return (stored.reshape(DIM, T.keys // 16, 4, 2, 2).permute(1, 3, 2, 4, 0).reshape(T.keys, DIM),)
 
 
 @helper

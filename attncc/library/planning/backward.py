@@ -2,17 +2,19 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from attncc.errors import LaunchError
-from attncc.library.kernels import tiles
-from attncc.library.kernels.arguments import Strides
+from attncc.library.kernels.arguments import Scalars, Strides
 from attncc.library.kernels.backward import companions, gradients
-from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTiling
+from attncc.library.kernels.backward import sums as dq_sums
+from attncc.library.kernels.backward.arguments import BackwardScalars
 from attncc.library.mods.derivatives import derivatives_for
 from attncc.library.mods.helpers import helpers_for
+from attncc.library.planning.backward_tiles import choose_tiles
 from attncc.library.planning.forward import scalars_for
+from attncc.library.planning.key_splits import choose_splits
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.ranges import extents_of
 from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs, split_specs
@@ -31,9 +33,6 @@ from attncc.library.planning.specs import (
 from attncc.library.planning.tables import LIST_WIDTH, ListShape, Order, Search, order_for, search_for
 from attncc.schedule import Schedule
 from attncc.target import Target
-
-_MOST_COLUMNS = 256
-"""Of dK and dV together, beyond which their accumulators do not fit in registers."""
 
 _SCHEDULES = {"1": Schedule(), "2": Schedule(ctas=2)}
 
@@ -59,6 +58,14 @@ class Transposition:
 
 
 @dataclass(frozen=True)
+class Shares:
+    """The float32 shares of dK or dV, which a split tile of keys gives, and the launch that adds them up."""
+
+    shape: Shape
+    add: Launch
+
+
+@dataclass(frozen=True)
 class BackwardPlan:
     prepare: Launch
     query_grid: Shape
@@ -67,20 +74,25 @@ class BackwardPlan:
     """For each launch, the gradients that it gives."""
     by_queries: Launch | None
     convert: Launch | None
+    sums: Shape | None
+    """Of dQ in float32, if the programs that hold keys add to it."""
+    shares: dict[str, Shares]
     query_order: Order | None
     key_order: Order | None
     search: Search | None
     transpose: Transposition | None
     capped: bool
     """Whether the scores are known to be too small for any block to be coarse."""
+    seeded: bool
+    """Whether the products `q . k` start from the LSE."""
 
 
 def _like(x: Spec) -> Strides:
     return strides_for(x.shape, output_strides(x.strides, x.shape))
 
 
-def _backward_scalars(inputs: Inputs, do: Spec, options: AttentionOptions) -> BackwardScalars:
-    n, (_, heads, q_len, _) = scalars_for(inputs, options), inputs.q.shape
+def _backward_scalars(inputs: Inputs, do: Spec, n: Scalars) -> BackwardScalars:
+    _, heads, q_len, _ = inputs.q.shape
     shared = {name: getattr(n, name) for name in ("q_len", "kv_len", "before", "after", "scale", "softcap", *"qkv")}
     spare = inputs.q_offsets.shape[0] if inputs.q_offsets else 0
     return BackwardScalars(
@@ -103,12 +115,11 @@ def _transposition(n: BackwardScalars, given: ListShape, key_blocks: int, option
     return Transposition(Launch.on_one_axis(companions.transpose_lists, lists.counts[::-1], *fixed), lists)
 
 
-def _tilings(inputs: Inputs, options: AttentionOptions, target: Target) -> tuple[BackwardTiling, BackwardTiling]:
-    """For the programs that hold keys, and for those that hold queries."""
-    dims, lists = (inputs.q.shape[3], inputs.v.shape[3]), (options.list_rows, options.list_keys)
-    step = 32 if min(dims) > 128 else 64
-    rows = BLOCK if target.tensor_columns and max(dims) <= 128 else step
-    return BackwardTiling(*dims, rows, BLOCK, *lists), BackwardTiling(*dims, BLOCK, step, *lists)
+def _shares(x: Spec, count: int) -> Shares:
+    batch, heads, length, dim = x.shape
+    shape, grid = (batch, heads * count, length, dim), (cdiv(length, companions.ADDED_ROWS.value), heads, batch)
+    fixed = Scalars(length, length), count, contiguous_strides(shape), _like(x), dim
+    return Shares(shape, Launch.on_one_axis(companions.add_shares, grid, *fixed))
 
 
 def schedule_of_keys() -> Schedule:
@@ -123,6 +134,7 @@ def plan_for(
     options: AttentionOptions,
     needs: Needs,
     target: Target,
+    sms: int,
     schedule: Schedule,
     bits: Shape,
     lists: int,
@@ -131,10 +143,11 @@ def plan_for(
     """`specs` are those of the output, its gradient and the LSE's, and then as in the forward pass."""
     (out, do, _), (inputs, listed, captured) = as_specs(specs[:3]), split_specs(lists, specs[3:])
     types, layouts = types_of(captured), layouts_of(captured)
-    widths = extents_of(inputs, scalars_for(inputs, options)).widths(bits)
+    forward_scalars = scalars_for(inputs, options)
+    widths = extents_of(inputs, forward_scalars).widths(bits)
     helpers = helpers_for(options.tape, types, widths)
     derivatives = derivatives_for(options.tape, types, widths, needs.captured)
-    n, (batch, heads, *_), kv_heads = _backward_scalars(inputs, do, options), inputs.q.shape, inputs.k.shape[1]
+    n, (batch, heads, *_), kv_heads = _backward_scalars(inputs, do, forward_scalars), inputs.q.shape, inputs.k.shape[1]
 
     query_order, key_order = order_for(inputs, n.q_len, n.kv_len), order_for(inputs, n.kv_len, n.q_len)
     query_grid = (query_order.slots if query_order else cdiv(n.q_len, BLOCK), heads, batch)
@@ -147,21 +160,38 @@ def plan_for(
         n = n._replace(lists=given.layout)
         transpose = _transposition(n, given, cdiv(key_grid[0] * BLOCK, options.list_keys), options)
 
-    of_keys, of_queries = _tilings(inputs, options, target)
-    wide = tiles.padded(of_keys.head_dim) + tiles.padded(of_keys.value_dim) > _MOST_COLUMNS
-    fused = not (wide or needs.deterministic or derivatives.terms)
-    mods, summed = (derivatives.score_mod, helpers.mask_mod), n._replace(dq=contiguous_strides(inputs.q.shape))
-    key_scalars = summed._replace(lists=transpose and transpose.lists.layout)
-    groups = [("dq", "dk", "dv")] if fused else [("dk",), ("dv",)] if wide else [("dk", "dv")]
-    fixed = layouts, key_scalars, *mods, of_keys
-    by_keys = {group: Launch(gradients.by_keys, key_grid, *fixed, schedule=schedule) for group in groups}
-    by_queries = Launch(gradients.by_queries, query_grid, layouts, n, *mods, derivatives.terms, of_queries)
+    chosen = choose_tiles(inputs, options, n, target, helpers, may_add=not (needs.deterministic or derivatives.terms))
+    summed_rows = n.padded_len if chosen.first.register_order else n.q_len
+    sums = batch, heads, summed_rows, dq_sums.width(chosen.first)
+    summed, mods = n._replace(dq=contiguous_strides(sums)), (derivatives.score_mod, helpers.mask_mod)
 
+    key_scalars, shares = summed._replace(lists=transpose and transpose.lists.layout), {}
+    if (splits := choose_splits(inputs, n, chosen, sms)) > 1:
+        shares = {f"d{name}": _shares(getattr(inputs, name), 1 if chosen.adds else splits) for name in "kv"}
+        key_scalars = key_scalars._replace(splits=splits, **{x: contiguous_strides(shares[x].shape) for x in shares})
+        key_grid = key_grid[0], kv_heads * splits, batch
+    by_keys = {
+        group: Launch(gradients.by_keys, key_grid, layouts, key_scalars, *mods, tiling, schedule=schedule)
+        for group, tiling in chosen.of_keys.items()
+    }
+    by_queries = Launch(gradients.by_queries, query_grid, layouts, n, *mods, derivatives.terms, chosen.of_queries)
+
+    # The small kernels are given only what they use, so that one compilation serves many calls.
     plain = summed._replace(before=None, after=None, lists=None, softcap=None, group=None)
-    prepare = Launch.on_one_axis(companions.prepare, query_grid, plain, strides_for(out.shape, out.strides), of_queries)
-    convert = Launch.on_one_axis(companions.convert, (cdiv(n.q_len, BLOCK), heads, batch), plain, n.dq, of_queries)
-    last = (None, convert) if fused else (by_queries, None)
-    capped = derivatives.score_mod is None and options.softcap is not None and abs(options.softcap) <= _SMALL_CAP
+    tiling = replace(chosen.first, stacked=1, descending=False)
     return BackwardPlan(
-        prepare, query_grid, n.padded_len, by_keys, *last, query_order, key_order, search, transpose, capped
+        prepare=Launch.on_one_axis(companions.prepare, query_grid, plain, strides_for(out.shape, out.strides), tiling),
+        query_grid=query_grid,
+        padded_len=n.padded_len,
+        by_keys=by_keys,
+        by_queries=None if chosen.adds else by_queries,
+        convert=Launch.on_one_axis(companions.convert, query_grid, plain, n.dq, tiling) if chosen.adds else None,
+        sums=sums if chosen.adds else None,
+        shares=shares,
+        query_order=query_order,
+        key_order=key_order,
+        search=search,
+        transpose=transpose,
+        capped=derivatives.score_mod is None and options.softcap is not None and abs(options.softcap) <= _SMALL_CAP,
+        seeded=chosen.seeded,
     )

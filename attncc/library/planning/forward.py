@@ -7,7 +7,7 @@ import torch
 
 from attncc.driver.kernel import Kernel
 from attncc.driver.unscheduled import unscheduled
-from attncc.library.kernels import attention
+from attncc.library.kernels import attention, pieces
 from attncc.library.kernels.arguments import Scalars, Tiling
 from attncc.library.kernels.splits import MOST_SPLITS, merge_splits
 from attncc.library.mods.helpers import Helpers, helpers_for
@@ -55,11 +55,13 @@ def _choose_splits(programs: int, steps: int, sms: int) -> int:
     return next(splits for splits, share in zip(candidates, filled, strict=True) if share >= 0.85 * max(filled))
 
 
-def _tiling(inputs: Inputs, options: AttentionOptions, helpers: Helpers, rows: int) -> Tiling:
+def _tiling(inputs: Inputs, options: AttentionOptions, helpers: Helpers, rows: int, may_cut: bool = False) -> Tiling:
     head_dim, value_dim = inputs.q.shape[3], inputs.v.shape[3]
     page_size = max(inputs.k.shape[2], 1) if inputs.page_table else None
-    roomy = max(head_dim, value_dim) <= 128 and not helpers.reads_tiles and (page_size or 128) % 128 == 0
-    return Tiling(head_dim, value_dim, rows, 128 if roomy else 64, page_size, options.list_rows, options.list_keys)
+    cut = may_cut and page_size is None
+    fits = pieces.columns(head_dim, cut) <= 192 and value_dim <= 128
+    keys = 128 if fits and not helpers.reads_tiles and (page_size or 128) % 128 == 0 else 64
+    return Tiling(head_dim, value_dim, rows, keys, page_size, options.list_rows, options.list_keys, cut)
 
 
 def scalars_for(inputs: Inputs, options: AttentionOptions) -> Scalars:
@@ -81,11 +83,18 @@ def scalars_for(inputs: Inputs, options: AttentionOptions) -> Scalars:
 
 @functools.lru_cache(maxsize=256)
 def plan_for(
-    options: AttentionOptions, sms: int, bits: Shape, probing: bool, lists: int, *specs: SpecFields | None
+    options: AttentionOptions,
+    sms: int,
+    may_cut: bool,
+    bits: Shape,
+    probing: bool,
+    lists: int,
+    *specs: SpecFields | None,
 ) -> ForwardPlan | list[str]:
     """The plan, or else the names of the inputs that must first be copied. `bits` are those of the mods' integers.
 
-    With `probing`, the mods make way for their probes, and the kernel is run as it is written.
+    `may_cut` allows head dims in two pieces. With `probing`, the mods make way for their probes, and the kernel is run
+    as it is written.
     """
     inputs, listed, captured = split_specs(lists, specs)
     named = {f"`{name}`": spec for name, spec in inputs._asdict().items() if spec}
@@ -104,7 +113,7 @@ def plan_for(
     if listed:
         n = n._replace(lists=(sorting.lists if sorting else ListShape.of(listed)).layout)
     decodes = not inputs.q_offsets and (n.q_len <= DECODE_ROWS or (options.splits or 1) > 1)
-    planner = functools.partial(_decode, sms=sms) if decodes else _prefill
+    planner = functools.partial(_decode, sms=sms) if decodes else functools.partial(_prefill, may_cut=may_cut)
     plan = planner(inputs, options, helpers, layouts_of(captured), n)
     if probing:
         plan = replace(plan, attend=Launch(_as_written(plan.attend.kernel), plan.attend.grid, *plan.attend.fixed))
@@ -122,7 +131,9 @@ def _output(inputs: Inputs) -> tuple[Shape, Shape]:
     return shape, output_strides(inputs.q.strides, shape)
 
 
-def _prefill(inputs: Inputs, options: AttentionOptions, helpers: Helpers, layouts: Shape, n: Scalars) -> ForwardPlan:
+def _prefill(
+    inputs: Inputs, options: AttentionOptions, helpers: Helpers, layouts: Shape, n: Scalars, may_cut: bool
+) -> ForwardPlan:
     (batch, heads, *_), order, search = inputs.q.shape, order_for(inputs, n.q_len, n.kv_len), None
     grid = order.slots if order else cdiv(n.q_len, BLOCK), heads, batch
     if helpers.mask_reads_tensors and n.lists is None:
@@ -130,7 +141,7 @@ def _prefill(inputs: Inputs, options: AttentionOptions, helpers: Helpers, layout
         n = n._replace(lists=search.lists.layout)
     out, strides = _output(inputs)
     n = n._replace(out=strides_for(out, strides), lse=contiguous_strides((*out[:3], 1)))
-    constants = helpers.score_mod, helpers.mask_mod, _tiling(inputs, options, helpers, BLOCK)
+    constants = helpers.score_mod, helpers.mask_mod, _tiling(inputs, options, helpers, BLOCK, may_cut)
     return ForwardPlan(
         Launch(attention.prefill, grid, layouts, n, *constants), out, strides, inputs.q.dtype, order, search
     )

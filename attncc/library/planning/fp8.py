@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from attncc.library.kernels import attention, tiles
+from attncc.library.kernels import attention, pieces
 from attncc.library.kernels.arguments import SCALED_ROWS, Scalars, Strides, Tiling, Trio
 from attncc.library.kernels.prepass import PrepassTiling, Share, quantise
 from attncc.library.mods.helpers import helpers_for
@@ -71,8 +71,8 @@ def fp8_plan_for(plan: ForwardPlan, tape: str, *specs: SpecFields | None) -> Fp8
     # A few queries read V once, so they leave its repacking to the attention kernel.
     k_ready = _is_ready(inputs.k) and n.kv_len > 0
     ready = Trio(_is_ready(inputs.q), k_ready, k_ready and decodes and _is_ready(inputs.v))
-    depth, rotated = max(int(tiles.padded(tiling.head_dim)), _LEAST_DEPTH), not (given.q or given.k)
-    tile = Trio((rows, depth), (rows, depth), (tiles.padded(tiling.value_dim), rows))
+    depth, rotated = max(int(pieces.padded(tiling.head_dim)), _LEAST_DEPTH), not (given.q or given.k)
+    tile = Trio((rows, depth), (rows, depth), (pieces.padded(tiling.value_dim), rows))
     targets = Trio(*(None if x else (*y[:2], max(y[2], 1), *z) for x, y, z in zip(ready, blocks, tile, strict=True)))
     totals = [0 if x else shape[1] * shape[2] for x, shape in zip(ready, blocks, strict=True)]
     counts = [cdiv(total, min(batch * sum(totals) // _ENOUGH_PROGRAMS + 1, _MOST_BLOCKS)) for total in totals]

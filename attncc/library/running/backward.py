@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from attncc.driver.kernel import target_for
+from attncc.driver.kernel import sms_of, target_for
 from attncc.library.kernels.arguments import Numbers, TileLists
 from attncc.library.kernels.backward.arguments import BackwardTensors
 from attncc.library.planning.backward import BackwardPlan, Needs, Transposition, plan_for, schedule_of_keys
@@ -47,7 +47,7 @@ def _prepare(
 ) -> torch.Tensor | None:
     """Fill the scratch in `t`. With `sinks`, returns their gradient."""
     shares = None if sinks is None else t.lse.new_empty(plan.query_grid[::-1])
-    needed = BackwardTensors(do=t.do, lse=t.lse, coarse=t.coarse, shift=t.shift, delta=t.delta, dq=t.dq, work=t.work)
+    needed = t._replace(q=None, k=None, v=None, kv_lengths=None, lists=None, captured=())
     plan.prepare(t.q.device, needed, results.out, results.lse, results.residue, results.dlse, sinks, shares)
     return None if shares is None else shares.sum((0, 2))
 
@@ -69,7 +69,8 @@ def stage(
     results = Results(out, lse.contiguous(), residue.contiguous(), do, None if dlse is None else dlse.contiguous())
     captured, numbers = beside(captured, device), Numbers.of(integers, floats)
     specs = map(spec_of, (out, do, results.dlse, *inputs, *lists, *captured))
-    plan = plan_for(options, needs, target_for(device), schedule_of_keys(), bits_of(integers), len(lists), *specs)
+    machine = target_for(device), sms_of(device), schedule_of_keys()
+    plan = plan_for(options, needs, *machine, bits_of(integers), len(lists), *specs)
 
     q, k, v = inputs[:3]
     t = BackwardTensors(
@@ -77,9 +78,10 @@ def stage(
         do,
         lse=lse.new_empty(rows := (*q.shape[:2], plan.padded_len)),
         shift=lse.new_empty(rows),
-        delta=lse.new_empty(rows),
+        residue=lse.new_empty(rows) if plan.seeded else None,
+        minus_delta=lse.new_empty(rows),
         coarse=None if plan.capped else lse.new_empty(*q.shape[:2], plan.padded_len // BLOCK, dtype=torch.int8),
-        dq=lse.new_empty(q.shape) if plan.convert else None,
+        dq=plan.sums and lse.new_empty(plan.sums),
         kv_lengths=inputs.kv_lengths,
         work=plan.query_order and plan.query_order(inputs.q_offsets, inputs.kv_offsets),
         lists=TileLists(*lists) if lists else None,
@@ -106,11 +108,15 @@ def _backward(request: Request, results: Results, needs: Needs) -> list[torch.Te
 
     plan, of_keys, of_queries, numbers, dsinks = stage(request, results, needs)
     dq, sums = new_gradient(of_keys.q), tuple(of_keys.lse.new_zeros(x.shape) for x in learned)
+    allocate = of_keys.lse.new_zeros if plan.sums else of_keys.lse.new_empty
+    shares = {name: allocate(own.shape) for name, own in plan.shares.items()}
     for group, launch in plan.by_keys.items():
         left_out = {name: None for name in ("dq", "dk", "dv") if name not in group}
-        launch(q.device, of_keys._replace(**left_out), numbers, integers=numbers.integers)
+        launch(q.device, of_keys._replace(**shares | left_out), numbers, integers=numbers.integers)
+    for name, own in plan.shares.items():
+        own.add(q.device, BackwardTensors(), shares[name], getattr(of_keys, name))
     if plan.convert:
-        plan.convert(q.device, BackwardTensors(dq=of_keys.dq), dq)
+        plan.convert(q.device, BackwardTensors(dq=of_keys.dq, work=of_queries.work), dq)
     if plan.by_queries:
         plan.by_queries(q.device, of_queries._replace(dq=dq, dcaptured=sums), numbers, integers=numbers.integers)
     dsinks = [] if dsinks is None else [dsinks.to(sinks.dtype)]

@@ -2,6 +2,7 @@
 
 import torch
 
+from attncc.driver.kernel import sms_of, target_for
 from attncc.errors import SimulationError
 from attncc.library.kernels.arguments import Numbers, Tensors, TileLists
 from attncc.library.mods.reads import PROBE_STEP
@@ -11,8 +12,6 @@ from attncc.library.planning.rehearsal import side_by_side
 from attncc.library.planning.request import Outputs, Request, beside
 from attncc.library.planning.specs import addressable_copy, spec_of
 from attncc.library.running import searches
-from attncc.runtime import cuda
-from attncc.simulator import settings
 
 
 def stage(
@@ -25,11 +24,11 @@ def stage(
     inputs, options, _, captured, integers, floats = request
     device, lists = inputs.q.device, searches.current_lists(request)
     captured = beside(captured, device) if captured else ()
-    sms = cuda.device(device.index).sms if inputs.q.is_cuda else settings.current.get().sms
     specs = list(map(spec_of, (*inputs, *lists, *captured)))
     if fp8_as is not None:
         specs[:3] = [(*x[:2], fp8_as, *x[3:]) if x and x[2].itemsize == 1 else x for x in specs[:3]]
-    plan = plan_for(options, sms, bits_of(integers), probing, len(lists), *specs)
+    may_cut = fp8_as is None and not target_for(device).tensor_columns
+    plan = plan_for(options, sms_of(device), may_cut, bits_of(integers), probing, len(lists), *specs)
     if isinstance(plan, list):
         copies = {name: addressable_copy(name, getattr(inputs, name)) for name in plan}
         return stage(request._replace(inputs=inputs._replace(**copies)), fp8_as, probing)

@@ -85,9 +85,14 @@ def test_every_kernel_keeps_its_schedule_and_can_be_launched(name, arch, monkeyp
         assert not re.search(r"\b(STL|LDL)", "\n".join(loops))
 
 
-def test_a_backward_step_does_not_spill(monkeypatch):
-    x = Q.clone().requires_grad_()
-    found = launches(lambda: attncc.attention(x, x, x, window=100).sum().backward(), "sm90", monkeypatch)
+@pytest.mark.parametrize(
+    ("dim", "options"),
+    [(128, dict(window=100)), *(pytest.param(dim, dict(causal=True), marks=pytest.mark.slow) for dim in (64, 96, 128))],
+    ids=str,
+)
+def test_a_backward_step_does_not_spill(dim, options, monkeypatch):
+    x = Q[..., :dim].clone().requires_grad_()
+    found = launches(lambda: attncc.attention(x, x, x, **options).sum().backward(), "sm90", monkeypatch)
     _, by_keys = (kernel for kernel, _, _ in found if kernel.report.specialised)
     assert (loops := main_loops(by_keys.sass))
     assert not re.search(r"\b(STL|LDL)", "\n".join(loops))

@@ -42,7 +42,9 @@ def test_head_dims(dim, value_dim, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("q_len", [3, 1000])
-@pytest.mark.parametrize(("dim", "value_dim"), [(16, 256), (40, 40), (96, 96), (128, 128), (192, 128), (248, 8)])
+@pytest.mark.parametrize(
+    ("dim", "value_dim"), [(16, 256), (40, 40), (80, 160), (96, 96), (128, 128), (192, 128), (248, 8)]
+)
 def test_more_head_dims(dim, value_dim, q_len):
     check(*qkv(q_len, 1100, "cuda", dim=dim, value_dim=value_dim), causal=True)
 
@@ -114,6 +116,7 @@ LAYOUTS = {
 def test_layouts_are_copied_only_if_they_must_be(layout, q_len, device, monkeypatch):
     arrange, needs_copy = LAYOUTS[layout]
     inputs, copied, clone = [arrange(x) for x in qkv(q_len, 200, device, batch=2)], [], torch.Tensor.clone
+    attncc.attention(*inputs, causal=True)  # a call that compiles is rehearsed first, copies and all
     monkeypatch.setattr(torch.Tensor, "clone", lambda x, **options: copied.append(x) or clone(x, **options))
     check(*inputs, causal=True)
     assert len(copied) == 3 * needs_copy

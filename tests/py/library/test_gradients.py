@@ -14,8 +14,12 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import attncc
 from attncc.cli.compare import max_error, worst_row
+from attncc.library.planning import backward as planning
+from attncc.library.planning.request import AttentionOptions, Inputs
+from attncc.library.planning.specs import spec_of
 from attncc.library.reference import reference
 from attncc.library.running import backward as run
+from attncc.target import SM90
 
 slow = pytest.mark.slow
 
@@ -121,6 +125,9 @@ def test_variants(name, thorough):
         (256, 256, "bfloat16"),
         (128, 128, "float16"),
         (192, 128, "bfloat16"),
+        (96, 96, "bfloat16"),
+        (72, 80, "float16"),
+        (192, 192, "bfloat16"),
         (24, 40, "float16"),
         (16, 16, "float16"),
         (8, 16, "bfloat16"),
@@ -137,6 +144,59 @@ def test_head_dims(dim, value_dim, dtype, thorough):
 def test_head_dims_on_sm100(dim, deterministic):
     with attncc.simulation(arch="sm100", sms=2):
         check(qkv(300, dim=dim, kv_heads=1), lambda: dict(causal=True), deterministic=deterministic)
+
+
+@contextlib.contextmanager
+def splitting(splits):
+    """Every tile of keys is shared between this many programs."""
+    planning.plan_for.cache_clear()
+    with mock.patch.object(planning, "choose_splits", return_value=splits):
+        yield
+    planning.plan_for.cache_clear()
+
+
+def test_a_tile_of_keys_split_over_programs(quick):
+    """Five divides neither the heads nor the steps, and leaves some programs none."""
+    with splitting(5):
+        check(qkv(300, 270, quick, batch=2, heads=3, kv_heads=1), lambda: dict(causal=True))
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "options", "deterministic"),
+    [(1, dict(causal=True), True), (1, dict(window=100), False), (4, {}, False)],
+    ids=["shares in a fixed order", "head after head", "queries alone"],
+)
+def test_more_splits(kv_heads, options, deterministic, thorough):
+    with splitting(3):
+        check(qkv(300, 140, thorough, heads=4, kv_heads=kv_heads), lambda: options, deterministic=deterministic)
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "kv_heads", "q_len", "kv_len", "least", "most"),
+    [
+        (2, 32, 32, 8192, 8192, 1, 1),
+        (4, 32, 8, 4096, 4096, 1, 1),
+        (1, 32, 8, 2048, 2048, 2, 4),
+        (2, 32, 1, 4096, 4096, 4, 16),
+        (1, 32, 8, 32768, 32768, 2, 4),
+        (1, 8, 8, 8192, 256, 6, 16),
+    ],
+)
+def test_keys_are_split_where_that_fills_an_h100(batch, heads, kv_heads, q_len, kv_len, least, most):
+    sizes = (heads, q_len), (kv_heads, kv_len), (kv_heads, kv_len)
+    q, k, v = (spec_of(torch.empty(batch, *size, 128, dtype=torch.bfloat16, device="meta")) for size in sizes)
+    options = AttentionOptions(after=0 if q_len == kv_len else None)
+    specs = q, q, None, *Inputs(q, k, v)
+    plan = planning.plan_for(options, planning.Needs(), SM90, 132, attncc.Schedule(), (), 0, *specs)
+    (launch,) = plan.by_keys.values()
+    assert least <= launch.grid[1] // kv_heads <= most
+
+
+def test_many_short_sequences_keep_their_sums_unpadded(thorough):
+    attend, plain, leaves = packed([3, 40, 17] * 4, [3, 40, 17] * 4, thorough, causal=True)
+    with mock.patch.object(run, "stage", wraps=run.stage) as stage:
+        assert_as_good_as_eager(attend, plain, leaves)
+    assert run.stage(*stage.call_args.args)[1].dq.numel() == leaves[0].numel()
 
 
 def test_a_dense_bias_and_a_bias_for_each_key(thorough):

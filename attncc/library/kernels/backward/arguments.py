@@ -17,8 +17,10 @@ class BackwardTensors(NamedTuple):
     """For each block, whether it has an LSE so large that a multiply-add with it would spoil the weights."""
     shift: Value = None
     """In such a block, each row's LSE as the forward pass gave it. `lse` then has only the residue."""
-    delta: Value = None
-    """For each row, `out . do` less the gradient of its LSE. It is padded likewise."""
+    residue: Value = None
+    """If given, it has those residues, and `lse` has seeds for the products `q . k`: `-LSE / scale`, or there 0."""
+    minus_delta: Value = None
+    """For each row, the gradient of its LSE less `out . do`. It is padded likewise."""
     dq: Value = None
     dk: Value = None
     dv: Value = None
@@ -41,9 +43,11 @@ class BackwardScalars(NamedTuple):
     softcap: Value = None
     group: Value = None
     """Query heads for each head of keys, if there are several."""
+    splits: Value = None
+    """Programs that share a tile of keys, if there are several."""
     heads: Value = None
     padded_len: Value = None
-    """Of a head's `lse` and `delta`."""
+    """Of a head's `lse` and `minus_delta`."""
     q: Strides | Any = None
     k: Strides | Any = None
     v: Strides | Any = None
@@ -65,3 +69,11 @@ class BackwardTiling:
     keys: int
     list_rows: int
     list_keys: int
+    cut: bool = False
+    """Whether a head dim may lie in two `pieces`."""
+    register_order: bool = False
+    """Whether dQ's `sums` lie in the order of sm90's registers."""
+    stacked: int = 1
+    """How many query heads a tile of keys takes for each tile of queries: its whole group, or else one at a time."""
+    descending: bool = False
+    """Whether it takes the last queries first."""

@@ -3,31 +3,47 @@
 import triton.language as tl
 
 from attncc.driver.unscheduled import unscheduled
-from attncc.library.kernels import tiles
-from attncc.library.kernels.arguments import WHOLE, Constant, ListLayout, Strides, TileLists, Value, helper
+from attncc.library.kernels import pieces, tiles
+from attncc.library.kernels.arguments import WHOLE, Constant, ListLayout, Scalars, Strides, TileLists, Value, helper
 from attncc.library.kernels.attention import NEVER
-from attncc.library.kernels.backward import places
+from attncc.library.kernels.backward import places, sums
 from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
-from attncc.library.kernels.backward.gradients import LOG2_E
 from attncc.library.kernels.backward.places import BLOCK
+from attncc.library.kernels.backward.weights import LOG2_E
+
+ADDED_ROWS = tl.constexpr(16)
 
 _COARSE = tl.constexpr(2.0**12)
 _COARSE_IN_FLOAT16 = tl.constexpr(2.0**9)
 """From here on, a multiply-add with an LSE would change a weight by more than its rounding to 16 bits does."""
 
-
-@helper
-def _rows_of(x: Value, strides: Strides, work: Value, h: Value, rows: Value, DIM: Constant) -> Value:
-    """Pointers to a tile of rows, and which of them exist."""
-    columns = tl.arange(0, tiles.padded(DIM))[None, :]
-    starts = tiles.address(x, strides, work.b, h, work.q_start + rows)
-    return starts[:, None] + columns, (rows < work.q_len)[:, None] & (columns < DIM)
+_SOONER_IF_SEEDED = tl.constexpr(4.0)
+"""A matmul that starts from the LSE rounds at that size several times."""
 
 
 @helper
 def _load_rows(x: Value, strides: Strides, work: Value, h: Value, rows: Value, DIM: Constant) -> Value:
-    pointers, present = _rows_of(x, strides, work, h, rows, DIM)
+    pointers, present = places.of_rows(x, strides, work, h, rows, DIM)
     return tl.load(pointers, present, 0.0)
+
+
+@helper
+def _store_lse(
+    t: BackwardTensors, n: BackwardScalars, first: Value, lse: Value, residue: Value, mask: Value, limit: Value
+) -> None:
+    """Store a block's LSEs in the form that `BackwardTensors` describes. The block is coarse from `limit` on."""
+    entries, has_keys, coarse = first + tl.arange(0, BLOCK), lse != NEVER, False
+    if t.coarse is not None:
+        finite = tl.where(has_keys, lse, 0.0)
+        coarse = tl.max(tl.abs(finite)) >= (limit if t.residue is None else limit / _SOONER_IF_SEEDED)
+        tl.store(t.coarse + first // BLOCK, coarse, mask)
+        tl.store(t.shift + entries, finite, coarse & mask)
+    subtracted = tl.where(has_keys, tl.where(coarse, residue, lse), -NEVER)
+    if t.residue is None:
+        tl.store(t.lse + entries, subtracted * LOG2_E, mask)
+    else:
+        tl.store(t.residue + entries, subtracted, coarse & mask)
+        tl.store(t.lse + entries, tl.where(coarse, 0.0, tl.div_rn(-subtracted, n.scale)), mask)
 
 
 @unscheduled(warps=8, do_not_specialize=["n", "out_strides"])
@@ -54,21 +70,15 @@ def prepare(
         delta -= tl.load(dlse + given, rows < work.q_len, 0.0)
     # What comes back for a row with no key may well be NaN, since its LSE was -inf.
     has_keys, rest = natural != NEVER, tl.load(residue + given, rows < work.q_len, 0.0)
-    delta, finite = tl.where(has_keys, delta, 0.0), tl.where(has_keys, natural, 0.0)
+    delta = tl.where(has_keys, delta, 0.0)
 
     first, column = places.statistics_of(t, n, work, h)
-    entries = first + column + rows
-    has_place = True if t.work is None else work.kv_len > 0  # tokens outside every sequence have none
-    fused = natural
-    if t.coarse is not None:
-        coarse = tl.max(tl.abs(finite)) >= (_COARSE_IN_FLOAT16 if o.dtype == tl.float16 else _COARSE)
-        tl.store(t.coarse + (first + column + work.first_row) // BLOCK, coarse, has_place)
-        tl.store(t.shift + entries, finite, coarse & has_place)
-        fused = tl.where(coarse, rest, natural)
-    tl.store(t.lse + entries, tl.where(has_keys, fused * LOG2_E, -NEVER), has_place)
-    tl.store(t.delta + entries, delta, has_place)
+    first += column + work.first_row
+    has_place = places.has_statistics(t, work)
+    _store_lse(t, n, first, natural, rest, has_place, _COARSE_IN_FLOAT16 if o.dtype == tl.float16 else _COARSE)
+    tl.store(t.minus_delta + first + tl.arange(0, BLOCK), -delta, has_place)
     if t.dq is not None:
-        pointers, present = _rows_of(t.dq, n.dq, work, h, rows, T.head_dim)
+        pointers, present = sums.of_block(t, n, work, h, T)
         tl.store(pointers, 0.0, present)
     if dsinks is not None:
         weights = tl.where(has_keys, tl.exp((tl.load(sinks + h).to(tl.float32) - natural) - rest), 0.0)
@@ -77,12 +87,33 @@ def prepare(
 
 @unscheduled(warps=8, do_not_specialize=["n", "strides"])
 def convert(t: BackwardTensors, dq: Value, n: BackwardScalars, strides: Strides, T: Constant) -> None:
-    """Scale and round the sums in `t.dq`. A packed batch counts as one sequence."""
+    """Scale and round the sums in `t.dq`."""
     work, h = tiles.locate(t, n, tiles.program(n.grid, 0) * BLOCK), tiles.program(n.grid, 1)
     rows = work.first_row + tl.arange(0, BLOCK)
-    sums = _load_rows(t.dq, n.dq, work, h, rows, T.head_dim)
-    pointers, present = _rows_of(dq, strides, work, h, rows, T.head_dim)
-    tl.store(pointers, sums * n.scale, present)
+    pointers, present = sums.of_block(t, n, work, h, T)
+    rounded = (tl.load(pointers, present, 0.0) * n.scale).to(dq.dtype.element_ty)
+    pointers, present = places.of_rows(dq, strides, work, h, rows, T.head_dim)
+    tl.store(pointers, sums.as_rows(rounded, T), present)
+
+
+@unscheduled(warps=4, do_not_specialize=["n", "splits", "share_strides", "strides"])
+def add_shares(
+    t: BackwardTensors,
+    shares: Value,
+    gradient: Value,
+    n: Scalars,
+    splits: Value,
+    share_strides: Strides,
+    strides: Strides,
+    DIM: Constant,
+) -> None:
+    """Add up the splits' shares of dK or dV, in a fixed order. A program takes `ADDED_ROWS` keys, given as queries."""
+    work, h = tiles.locate(t, n, tiles.program(n.grid, 0) * ADDED_ROWS), tiles.program(n.grid, 1)
+    rows, total = work.first_row + tl.arange(0, ADDED_ROWS), tl.full([ADDED_ROWS, pieces.padded(DIM)], 0.0, tl.float32)
+    for split in range(splits):
+        total += _load_rows(shares, share_strides, work, h * splits + split, rows, DIM)
+    pointers, present = places.of_rows(gradient, strides, work, h, rows, DIM)
+    tl.store(pointers, total, present)
 
 
 @helper

@@ -6,18 +6,14 @@
 They take the same arguments as the forward kernels, with `Derivatives` in place of the `score_mod`.
 """
 
-import math
-
 import triton.language as tl
 
 from attncc.driver.kernel import jit
-from attncc.library.kernels import tiles
-from attncc.library.kernels.arguments import Constant, Value, Work, helper
-from attncc.library.kernels.attention import FAR, UNSPECIALISED, tanh
-from attncc.library.kernels.backward import places, scatter
+from attncc.library.kernels import pieces, tiles
+from attncc.library.kernels.arguments import LONGEST, Constant, Value, Work, helper
+from attncc.library.kernels.attention import FAR, UNSPECIALISED
+from attncc.library.kernels.backward import places, scatter, sums, weights
 from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
-
-LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @helper
@@ -31,48 +27,12 @@ def _kept(keep: Value, work: Work, whole: Value, place: Value, score_mod: Value,
 
 
 @helper
-def _less_shift(score: Value, shifts: Value, coarse: Value) -> Value:
-    """The score is rounded first, as in the forward pass, so that the largest of a row can cancel exactly."""
-    shift = tl.load(shifts, coarse, 0.0)
-    exact = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=f,f,f", [score, shift], tl.float32, True, 1)
-    return tl.minimum(exact, tl.where(coarse, 0.0, float("inf")))
-
-
-@helper
-def _weights(
-    s: Value, lse: Value, coarse: Value, shifts: Value, n: BackwardScalars, place: Value, score_mod: Value
-) -> Value:
-    """From the products `q . k`: P, the slope of the cap and the mod, and the score that the mod is given.
-
-    `shifts` point at those of the queries, and are read only if the block is `coarse`.
-    Masks come afterwards, since neither P nor the slope need be finite where a score is hidden.
-    """
-    unit, slope = n.scale, 1.0
-    if n.softcap is not None:
-        s, unit = tanh(s * (n.scale / n.softcap)), n.softcap
-        slope = 1.0 - s * s
-    score = s * unit
-    if score_mod is not None:
-        modded, factor = score_mod(score, *place)
-        s, unit, slope = tl.broadcast_to(modded, s.shape), 1.0, slope * factor
-    slope *= tl.full([], 1.0, tl.float32)  # a tensor, even if it is constant
-    # Across a branch, a whole tile of slopes would have to stay in registers beside the scores.
-    if score_mod is not None and slope.numel == s.numel:
-        s, unit = _less_shift(s * unit, shifts, coarse), 1.0
-    else:
-        if coarse:
-            s = _less_shift(s * unit, shifts, True)
-        unit = tl.where(coarse, 1.0, unit)
-    return tl.exp2(s * (unit * LOG2_E) - lse), slope, score
-
-
-@helper
 def _over_queries(
-    k: Value,
-    v: Value,
+    held: Value,
     dk: Value,
     dv: Value,
-    h: Value,
+    first_head: Value,
+    split: Value,
     work: Work,
     t: BackwardTensors,
     n: BackwardScalars,
@@ -81,41 +41,49 @@ def _over_queries(
     mask_mod: Value,
     T: Value,
 ) -> Value:
-    """Add what the queries of one head give to a tile of keys. Scores are transposed: a row is a key."""
+    """Add what a stack of heads gives to a tile of keys, or a `split`'s share of that. A row of scores is a key."""
+    k, v, whole_k = held
     first, end = places.band_of_keys(n, work, T.rows, T.keys)
     row, whole_count = 0, 0
     if t.lists is not None:
         first = 0
-        row, whole_count, end = tiles.listed_range(t, n, work, h, T.list_keys, T.list_rows)
+        row, whole_count, end = tiles.listed_range(t, n, work, first_head, T.list_keys, T.list_rows)
     if t.kv_lengths is not None:
         end = tl.where(work.first_row < work.kv_len, end, 0)
-    queries = places.of_queries(t.q, n.q, work, h, T.rows, T.head_dim)
-    upstream = places.of_queries(t.do, n.do, work, h, T.rows, T.value_dim)
-    head, column = places.statistics_of(t, n, work, h)
-    kv_idx = work.first_row + tl.arange(0, T.keys)[:, None]
+    kv_idx, count = work.first_row + tl.arange(0, T.keys)[:, None], tl.cdiv(tl.maximum(end - first, 0), T.rows)
+    steps = count * T.stacked if split is None else tl.cdiv(tl.maximum(count * T.stacked - split, 0), n.splits)
 
-    for count in range(first, end, T.rows):
-        start, whole = count, False
+    for own in range(steps):
+        step = own if split is None else tl.maximum(own * n.splits + split, 0)
+        h, tile = first_head + step % T.stacked, step // T.stacked
+        if T.descending:
+            tile = tl.maximum(count - 1 - tile, 0)
+        start, whole = first + tl.minimum(tile, LONGEST // T.rows) * T.rows, False
         if t.lists is not None:
-            start, whole = tiles.listed_start(t, n, row, whole_count, count, T.list_rows, T.rows)
+            start, whole = tiles.listed_start(t, n, row, whole_count, start, T.list_rows, T.rows)
         q_idx = start + tl.arange(0, T.rows)[None, :]
-        q, lse = queries.load([start, 0]), places.describe_statistic(t.lse + head, n, T.rows).load([column + start])
-        do, delta = (
-            upstream.load([start, 0]),
-            places.describe_statistic(t.delta + head, n, T.rows).load([column + start]),
-        )
+        head, column = places.statistics_of(t, n, work, h)
+        q = places.load_queries(t.q, n.q, work, h, start, T.head_dim, T)
+        do = places.load_queries(t.do, n.do, work, h, start, T.value_dim, T)
+        lse = places.load_statistic(t.lse + head, n, column + start, T.rows)
+        minus_delta = places.load_statistic(t.minus_delta + head, n, column + start, T.rows)
         coarse = places.is_coarse(t, work, head, column, start)
-        s, dp = tl.dot(k, q.T), tl.dot(v, do.T)
+
         keep = places.sees(n, work, q_idx, kv_idx)
         keep = _kept(keep, work, whole, (work.b, h, q_idx, kv_idx, captured), score_mod, mask_mod)
-        place = work.b, h, q_idx, tl.minimum(kv_idx, start + FAR), captured
-        p, slope, _ = _weights(s, lse[None, :], coarse, t.shift + head + column + q_idx, n, place, score_mod)
-        ds = p * slope * (dp - delta[None, :])
+        s, dp = pieces.inner_products(k, q), pieces.inner_products(v, do)
+        shifts, slope = t.shift + head + column + q_idx, 1.0
+        if t.residue is not None:
+            p = weights.from_seeded(s + lse, coarse, shifts, t.residue + head + column + q_idx, n)
+        else:
+            place = work.b, h, q_idx, tl.minimum(kv_idx, start + FAR), captured
+            p, slope, _ = weights.from_products(s, lse, coarse, shifts, n, place, score_mod)
+        ds = p * slope * (dp + minus_delta)
         p, ds = tl.where(keep, p, 0.0), tl.where(keep, ds, 0.0)
-        p, ds = p.to(q.dtype), ds.to(q.dtype)
-        dv, dk = tl.dot(p, do, dv), tl.dot(ds, q, dk)
+        p, ds = p.to(q[0].dtype), ds.to(q[0].dtype)
+        dv, dk = pieces.add_weighted(dv, p, do), pieces.add_weighted(dk, ds, q)
         if t.dq is not None:
-            places.of_queries(t.dq, n.dq, work, h, T.rows, T.head_dim).atomic_add([start, 0], tl.dot(ds.T, k))
+            sums.add(tl.dot(ds.T, whole_k), t, n, work, h, start, T)
     return dk, dv
 
 
@@ -131,24 +99,34 @@ def by_keys(
 ) -> None:
     """A program holds a tile of keys. The grid is (tiles, heads of keys, batch), or (work, heads of keys).
 
-    dQ is float32, starts at 0 and still lacks the scale. A gradient that is None is not computed.
+    dQ is added to its `sums`, and still lacks the scale. A gradient that is None is not computed. With splits, each
+    head of keys has several places in the grid, and dK and dV are float32. The splits add to them if they add to dQ.
+    Otherwise each has a head of its own there.
     """
-    work, kv_head = places.locate_keys(t, n, tl.program_id(0) * T.keys), tl.program_id(1)
-    captured, corner = (t.captured, layouts, numbers), [work.first_row, 0]
-    k = places.of_keys(t.k, n.k, work, kv_head, work.kv_len, T.keys, T.head_dim).load(corner)
-    v = places.of_keys(t.v, n.v, work, kv_head, work.kv_len, T.keys, T.value_dim).load(corner)
-    dk, dv = tl.full(k.shape, 0.0, tl.float32), tl.full(v.shape, 0.0, tl.float32)
-    if n.group is None:
-        dk, dv = _over_queries(k, v, dk, dv, kv_head, work, t, n, captured, score_mod, mask_mod, T)
+    work, place = places.locate_keys(t, n, tl.program_id(0) * T.keys), tl.program_id(1)
+    kv_head = place if n.splits is None else place // n.splits
+    split = None if n.splits is None else place % n.splits
+    k = places.load_keys(t.k, n.k, work, kv_head, work.first_row, T.head_dim, T.cut, T)
+    v = places.load_keys(t.v, n.v, work, kv_head, work.first_row, T.value_dim, T.cut, T)
+    # The consumers share dQ by columns, and narrow pieces would have them wait for shared memory.
+    whole_k = k if len(k) == 1 else places.load_keys(t.k, n.k, work, kv_head, work.first_row, T.head_dim, False, T)
+    held, captured = (k, v, whole_k[0]), (t.captured, layouts, numbers)
+    dk, dv = pieces.zeros(T.keys, T.head_dim, T.cut), pieces.zeros(T.keys, T.value_dim, T.cut)
+    if n.group is None or T.stacked > 1:
+        dk, dv = _over_queries(held, dk, dv, kv_head * T.stacked, split, work, t, n, captured, score_mod, mask_mod, T)
     else:
-        for h in range(kv_head * n.group, (kv_head + 1) * n.group):
-            dk, dv = _over_queries(k, v, dk, dv, h, work, t, n, captured, score_mod, mask_mod, T)
+        first = kv_head * n.group + (0 if split is None else split)
+        for h in range(first, (kv_head + 1) * n.group, 1 if n.splits is None else n.splits):
+            dk, dv = _over_queries(held, dk, dv, h, None, work, t, n, captured, score_mod, mask_mod, T)
 
     length = work.kv_len if t.kv_lengths is None else n.kv_len  # a cache's unused slots get zeros
+    ADDS: Constant = n.splits is not None and t.dq is not None
     if t.dv is not None:
-        places.of_keys(t.dv, n.dv, work, kv_head, length, T.keys, T.value_dim).store(corner, dv.to(v.dtype))
+        start = tiles.address(t.dv, n.dv, work.b, kv_head if ADDS else place, work.kv_start)
+        pieces.store(start, n.dv, length, work.first_row, dv, T.value_dim, ADDS)
     if t.dk is not None:
-        places.of_keys(t.dk, n.dk, work, kv_head, length, T.keys, T.head_dim).store(corner, (dk * n.scale).to(k.dtype))
+        start = tiles.address(t.dk, n.dk, work.b, kv_head if ADDS else place, work.kv_start)
+        pieces.store(start, n.dk, length, work.first_row, pieces.times(dk, n.scale), T.head_dim, ADDS)
 
 
 @jit(strict=True, do_not_specialize=UNSPECIALISED)
@@ -164,41 +142,44 @@ def by_queries(
 ) -> None:
     """A program holds a tile of queries. The grid is that of `prefill`."""
     work, h = tiles.locate(t, n, tl.program_id(0) * T.rows), tl.program_id(1)
-    captured, corner = (t.captured, layouts, numbers), [work.first_row, 0]
+    captured = t.captured, layouts, numbers
     rows, kv_head = work.first_row + tl.arange(0, T.rows), h if n.group is None else h // n.group
-    q = places.of_queries(t.q, n.q, work, h, T.rows, T.head_dim).load(corner)
-    do = places.of_queries(t.do, n.do, work, h, T.rows, T.value_dim).load(corner)
+    q = places.load_queries(t.q, n.q, work, h, work.first_row, T.head_dim, T)
+    do = places.load_queries(t.do, n.do, work, h, work.first_row, T.value_dim, T)
     head, column = places.statistics_of(t, n, work, h)
-    lse, delta = tl.load(t.lse + head + column + rows)[:, None], tl.load(t.delta + head + column + rows)[:, None]
+    lse = tl.load(t.lse + head + column + rows)[:, None]
+    minus_delta = tl.load(t.minus_delta + head + column + rows)[:, None]
     coarse, shifts = places.is_coarse(t, work, head, column, work.first_row), t.shift + head + column + rows[:, None]
-    keys = places.of_keys(t.k, n.k, work, kv_head, work.kv_len, T.keys, T.head_dim)
-    values = places.of_keys(t.v, n.v, work, kv_head, work.kv_len, T.keys, T.value_dim)
+    if t.residue is not None:  # a thread has only two rows, so seeds would save nothing here
+        lse = (tl.load(t.residue + head + column + rows, coarse, 0.0)[:, None] - lse * n.scale) * weights.LOG2_E
 
     first, end = tiles.band_of_tile(n, work, T.rows, T.keys)
     row, whole_count = 0, 0
     if t.lists is not None:
         first = 0
         row, whole_count, end = tiles.listed_range(t, n, work, h, T.list_rows, T.list_keys)
-    dq, layout, sums = tl.full(q.shape, 0.0, tl.float32), (), ()
+    dq, layout, by_row = pieces.zeros(T.rows, T.head_dim, T.cut), (), ()
     if terms is not None:
         anywhere = tl.full([T.rows, T.keys], 0.0, tl.float32), work.b, h, rows[:, None], tl.arange(0, T.keys)[None, :]
         layout = terms(t.dcaptured, *anywhere, captured)
-        sums = scatter.start(layout, T.rows)
+        by_row = scatter.start(layout, T.rows)
     for count in range(first, end, T.keys):
         start, whole = count, False
         if t.lists is not None:
             start, whole = tiles.listed_start(t, n, row, whole_count, count, T.list_keys, T.keys)
         kv_idx = start + tl.arange(0, T.keys)[None, :]
-        k = keys.load([start, 0])
-        s, dp = tl.dot(q, k.T), tl.dot(do, values.load([start, 0]).T)
+        k = places.load_keys(t.k, n.k, work, kv_head, start, T.head_dim, T.cut, T)
+        s = pieces.inner_products(q, k)
+        dp = pieces.inner_products(do, places.load_keys(t.v, n.v, work, kv_head, start, T.value_dim, T.cut, T))
         keep = tiles.in_band(n, work, rows[:, None], kv_idx)
         keep = _kept(keep, work, whole, (work.b, h, rows[:, None], kv_idx, captured), score_mod, mask_mod)
         place = work.b, h, tl.minimum(rows[:, None], start + FAR), kv_idx, captured
-        p, slope, score = _weights(s, lse, coarse, shifts, n, place, score_mod)
-        ds = p * (dp - delta)
-        dq = tl.dot(tl.where(keep, ds * slope, 0.0).to(k.dtype), k, dq)
+        p, slope, score = weights.from_products(s, lse, coarse, shifts, n, place, score_mod)
+        ds = p * (dp + minus_delta)
+        dq = pieces.add_weighted(dq, tl.where(keep, ds * slope, 0.0).to(k[0].dtype), k)
         if terms is not None:
-            sums = scatter.add(terms(t.dcaptured, score, *place), tl.where(keep, ds, 0.0), sums)
+            by_row = scatter.add(terms(t.dcaptured, score, *place), tl.where(keep, ds, 0.0), by_row)
 
-    places.of_queries(t.dq, n.dq, work, h, T.rows, T.head_dim).store(corner, (dq * n.scale).to(q.dtype))
-    scatter.finish(layout, sums)
+    sequence = tiles.address(t.dq, n.dq, work.b, h, work.q_start)
+    pieces.store(sequence, n.dq, work.q_len, work.first_row, pieces.times(dq, n.scale), T.head_dim)
+    scatter.finish(layout, by_row)

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from attncc.library.kernels import tiles
+from attncc.library.kernels import pieces, tiles
 from attncc.library.kernels.arguments import Constant, Strides, Value, Work, helper
 from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
 from attncc.library.planning import request
@@ -43,23 +43,39 @@ def sees(n: BackwardScalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
 
 
 @helper
-def of_queries(x: Value, strides: Strides, work: Work, h: Value, ROWS: Constant, DIM: Constant) -> Value:
-    return tiles.describe(tiles.address(x, strides, work.b, h, work.q_start), strides, work.q_len, ROWS, DIM)
+def load_queries(x: Value, strides: Strides, work: Work, h: Value, row: Value, DIM: Constant, T: Value) -> Value:
+    return pieces.load(tiles.address(x, strides, work.b, h, work.q_start), strides, work.q_len, row, T.rows, DIM, T.cut)
 
 
 @helper
-def of_keys(x: Value, strides: Strides, work: Work, h: Value, length: Value, KEYS: Constant, DIM: Constant) -> Value:
-    return tiles.describe(tiles.address(x, strides, work.b, h, work.kv_start), strides, length, KEYS, DIM)
+def load_keys(
+    x: Value, strides: Strides, work: Work, h: Value, row: Value, DIM: Constant, CUT: Constant, T: Value
+) -> Value:
+    return pieces.load(tiles.address(x, strides, work.b, h, work.kv_start), strides, work.kv_len, row, T.keys, DIM, CUT)
+
+
+@helper
+def of_rows(x: Value, strides: Strides, work: Work, h: Value, rows: Value, DIM: Constant) -> Value:
+    """Pointers to a tile of queries, and which of them exist."""
+    columns = tl.arange(0, pieces.padded(DIM))[None, :]
+    starts = tiles.address(x, strides, work.b, h, work.q_start + rows)
+    return starts[:, None] + columns, (rows < work.q_len)[:, None] & (columns < DIM)
 
 
 @helper
 def statistics_of(t: BackwardTensors, n: BackwardScalars, work: Work, h: Value) -> Value:
-    """Where a head's `lse` and `delta` start, and the column of the sequence's first query."""
+    """Where a head's `lse` and `minus_delta` start, and the column of the sequence's first query."""
     if t.work is None:
         head, column = work.b.to(tl.int64) * n.heads + h, 0
     else:  # each sequence before this one may have added a block of padding
         head, column = h.to(tl.int64), (work.q_start // BLOCK + work.b) * BLOCK
-    return head * tl.multiple_of(n.padded_len.to(tl.int64), BLOCK), column
+    return (head * (n.padded_len >> _BLOCK_BITS)) * BLOCK, column  # so that the back end sees the alignment
+
+
+@helper
+def has_statistics(t: BackwardTensors, work: Work) -> Value:
+    """The tokens outside every sequence have no place for them, and no sequence without keys needs one."""
+    return True if t.work is None else work.kv_len > 0
 
 
 @helper
@@ -68,10 +84,11 @@ def is_coarse(t: BackwardTensors, work: Work, head: Value, column: Value, row: V
     coarse = False
     if t.coarse is not None:
         block = t.coarse + (head >> _BLOCK_BITS) + ((column + row) >> _BLOCK_BITS)
-        coarse = tl.load(block, row < work.q_len, 0) != 0
+        coarse = tl.load(block, t.lists is None or row < work.q_len, 0) != 0
     return coarse
 
 
 @helper
-def describe_statistic(start: Value, n: BackwardScalars, ROWS: Constant) -> Value:
-    return tl.make_tensor_descriptor(start, [n.padded_len], [1], [ROWS])  # pyright: ignore[reportArgumentType]
+def load_statistic(head: Value, n: BackwardScalars, column: Value, ROWS: Constant) -> Value:
+    """As a row of a transposed tile."""
+    return tl.make_tensor_descriptor(head, [n.padded_len], [1], [ROWS]).load([column])[None, :]  # pyright: ignore[reportArgumentType]

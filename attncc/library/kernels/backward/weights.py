@@ -1,0 +1,54 @@
+"""Recompute the weights P from the scores and the LSE. Masks come afterwards, since P need not be finite under them."""
+
+import math
+
+import triton.language as tl
+
+from attncc.library.kernels.arguments import Value, helper
+from attncc.library.kernels.attention import tanh
+from attncc.library.kernels.backward.arguments import BackwardScalars
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@helper
+def _less_shift(score: Value, shifts: Value, coarse: Value) -> Value:
+    """The score is rounded first, as in the forward pass, so that the largest of a row can cancel exactly."""
+    shift = tl.load(shifts, coarse, 0.0)
+    exact = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=f,f,f", [score, shift], tl.float32, True, 1)
+    return tl.minimum(exact, tl.where(coarse, 0.0, float("inf")))
+
+
+@helper
+def from_products(
+    s: Value, lse: Value, coarse: Value, shifts: Value, n: BackwardScalars, place: Value, score_mod: Value
+) -> Value:
+    """From the products `q . k`: P, the slope of the cap and the mod, and the score that the mod is given.
+
+    `shifts` point at those of the queries, and are read only if the block is `coarse`.
+    """
+    unit, slope = n.scale, 1.0
+    if n.softcap is not None:
+        s, unit = tanh(s * (n.scale / n.softcap)), n.softcap
+        slope = 1.0 - s * s
+    score = s * unit
+    if score_mod is not None:
+        modded, factor = score_mod(score, *place)
+        s, unit, slope = tl.broadcast_to(modded, s.shape), 1.0, slope * factor
+    slope *= tl.full([], 1.0, tl.float32)  # a tensor, even if it is constant
+    # Across a branch, a whole tile of slopes would have to stay in registers beside the scores.
+    if score_mod is not None and slope.numel == s.numel:
+        s, unit = _less_shift(s * unit, shifts, coarse), 1.0
+    else:
+        if coarse:
+            s = _less_shift(s * unit, shifts, True)
+        unit = tl.where(coarse, 1.0, unit)
+    return tl.exp2(s * (unit * LOG2_E) - lse), slope, score
+
+
+@helper
+def from_seeded(s: Value, coarse: Value, shifts: Value, residues: Value, n: BackwardScalars) -> Value:
+    """P, from products to which `-LSE / scale` has been added. The pointers are read only if the block is `coarse`."""
+    if coarse:
+        s = _less_shift(s * n.scale, shifts, True) - tl.load(residues)
+    return tl.exp2(s * (tl.where(coarse, 1.0, n.scale) * LOG2_E))

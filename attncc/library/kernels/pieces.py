@@ -1,0 +1,100 @@
+"""Tiles whose head dim lies in one or two pieces, each a power of 2 wide. A width of 96 is then 64 and 32, not 128.
+
+Such a tile is a tuple. `CUT` says whether two pieces are allowed. Spare columns are zeros.
+"""
+
+import triton.language as tl
+
+from attncc.library.kernels.arguments import Constant, Strides, Value, helper, in_python, unrolled
+
+_NARROWEST_CUT = 64
+"""Narrower tiles keep the tensor cores waiting for other work anyway."""
+
+
+@in_python
+def padded(head_dim: int) -> int:
+    """The width of a tile in one piece."""
+    return max(1 << (head_dim - 1).bit_length(), 16)
+
+
+@in_python
+def width(head_dim: int, cut: bool, index: int) -> int:
+    """Of a piece, or 0 if there is none of that index."""
+    half = padded(head_dim) // 2
+    if cut and head_dim > _NARROWEST_CUT and padded(head_dim - half) < half:
+        return (half, padded(head_dim - half))[index]
+    return (padded(head_dim), 0)[index]
+
+
+@in_python
+def columns(head_dim: int, cut: bool) -> int:
+    """Of all the pieces."""
+    return width(head_dim, cut, 0) + width(head_dim, cut, 1)
+
+
+@in_python
+def _count(head_dim: int, cut: bool) -> int:
+    return 2 if width(head_dim, cut, 1) else 1
+
+
+@helper
+def describe(start: Value, strides: Strides, length: Value, ROWS: Constant, DIM: Constant, WIDTH: Constant) -> Value:
+    """A descriptor that ends with the sequence, since what lies beyond may be NaN, or another sequence's output."""
+    return tl.make_tensor_descriptor(start, [length, DIM], [strides.row, 1], [ROWS, WIDTH])  # pyright: ignore[reportArgumentType]
+
+
+@helper
+def load(
+    start: Value, strides: Strides, length: Value, row: Value, ROWS: Constant, DIM: Constant, CUT: Constant
+) -> Value:
+    """The tile that begins at `row` of a sequence."""
+    tile = ()
+    for i in unrolled(_count(DIM, CUT)):
+        tile += (describe(start, strides, length, ROWS, DIM, width(DIM, CUT, i)).load([row, i * width(DIM, CUT, 0)]),)
+    return tile
+
+
+@helper
+def store(
+    start: Value, strides: Strides, length: Value, row: Value, tile: Value, DIM: Constant, ADDS: Constant = False
+) -> None:
+    for i in unrolled(len(tile)):
+        descriptor = describe(start, strides, length, tile[i].shape[0], DIM, tile[i].shape[1])
+        if ADDS:
+            descriptor.atomic_add([row, i * tile[0].shape[1]], tile[i])
+        else:
+            descriptor.store([row, i * tile[0].shape[1]], tile[i].to(descriptor.dtype))
+
+
+@helper
+def zeros(ROWS: Constant, DIM: Constant, CUT: Constant) -> Value:
+    tile = ()
+    for i in unrolled(_count(DIM, CUT)):
+        tile += (tl.full([ROWS, width(DIM, CUT, i)], 0.0, tl.float32),)
+    return tile
+
+
+@helper
+def times(tile: Value, factor: Value) -> Value:
+    scaled = ()
+    for i in unrolled(len(tile)):
+        scaled += (tile[i] * factor,)
+    return scaled
+
+
+@helper
+def inner_products(a: Value, b: Value) -> Value:
+    """`a @ b.T`, which is in one piece."""
+    total = tl.dot(a[0], b[0].T)
+    for i in unrolled(1, len(a)):
+        total = tl.dot(a[i], b[i].T, total)
+    return total
+
+
+@helper
+def add_weighted(total: Value, weights: Value, tile: Value) -> Value:
+    """`total + weights @ tile`. The weights are in one piece."""
+    added = ()
+    for i in unrolled(len(tile)):
+        added += (tl.dot(weights, tile[i], total[i]),)
+    return added

@@ -1,0 +1,92 @@
+"""Choose the tiles of the backward kernels, and which gradients a kernel can hold at once."""
+
+from dataclasses import dataclass, replace
+
+from attncc.library.kernels import pieces
+from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTiling
+from attncc.library.mods.helpers import Helpers
+from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs
+from attncc.library.planning.specs import cdiv
+from attncc.target import Target
+
+_MOST_COLUMNS, _MOST_COLUMNS_IN_SHORT_STEPS = 256, 320
+"""Of dK and dV together, beyond which their accumulators do not fit. Steps of 32 queries are too short for dQ."""
+
+_WIDEST_SCALE = 2.0**40
+"""Within this, an LSE that is not coarse can be divided by the scale."""
+
+_MOST_PADDING = 1.125
+"""The most by which a choice that speeds up a step may multiply the rows."""
+
+
+@dataclass(frozen=True)
+class BackwardTiles:
+    of_keys: dict[tuple[str, ...], BackwardTiling]
+    """For each launch of the programs that hold keys: the gradients that it gives, and its tiles."""
+    of_queries: BackwardTiling
+    seeded: bool
+    """Whether the products `q . k` start from the LSE."""
+
+    @property
+    def first(self) -> BackwardTiling:
+        """The tiles of the first launch, which is the one that adds to dQ if any does."""
+        return next(iter(self.of_keys.values()))
+
+    @property
+    def adds(self) -> bool:
+        """Whether the programs that hold keys add to dQ."""
+        return any("dq" in gradients for gradients in self.of_keys)
+
+
+def choose_tiles(
+    inputs: Inputs, options: AttentionOptions, n: BackwardScalars, target: Target, helpers: Helpers, may_add: bool
+) -> BackwardTiles:
+    """`may_add` tells whether dQ may be added up in any order."""
+    dims, in_registers = (inputs.q.shape[3], inputs.v.shape[3]), not target.tensor_columns
+    is_linear = helpers.score_mod is None and options.softcap is None
+    seeded = in_registers and is_linear and 1 / _WIDEST_SCALE < abs(n.scale) < _WIDEST_SCALE
+    step = 32 if min(dims) > 128 else 64
+    has_room_for_block = max(dims) <= 64 and seeded and _wastes_little(inputs, n) if in_registers else max(dims) <= 128
+    rows = BLOCK if has_room_for_block else step
+
+    of_queries = BackwardTiling(*dims, BLOCK, step, options.list_rows, options.list_keys, cut=in_registers)
+    stacked, descending = _order_of_steps(inputs, n, helpers)
+    usual = replace(of_queries, rows=rows, keys=BLOCK, stacked=stacked, descending=descending)
+    columns = sum(pieces.columns(dim, in_registers) for dim in dims)
+    of_keys: dict[tuple[str, ...], BackwardTiling]
+    if may_add and sum(map(pieces.padded, dims)) <= _MOST_COLUMNS:
+        pads_little = not inputs.q_offsets or n.padded_len <= _MOST_PADDING * n.q_len + 4 * BLOCK
+        of_keys = {("dq", "dk", "dv"): replace(usual, register_order=in_registers and dims[0] > 16 and pads_little)}
+    elif columns <= _MOST_COLUMNS:
+        of_keys = {("dk", "dv"): usual}
+    elif columns <= _MOST_COLUMNS_IN_SHORT_STEPS and in_registers:
+        of_keys = {("dk", "dv"): replace(usual, rows=32)}
+    else:  # dV needs no V, which leaves shared memory for longer steps
+        of_keys = {("dk",): usual, ("dv",): replace(usual, rows=64) if in_registers else usual}
+    return BackwardTiles(of_keys, of_queries, seeded)
+
+
+def packed_sequences(inputs: Inputs) -> int:
+    """Between how many sequences the lengths of q and k are shared."""
+    return max(inputs.q_offsets.shape[0] - 1, 1) if inputs.q_offsets else 1
+
+
+def _order_of_steps(inputs: Inputs, n: BackwardScalars, helpers: Helpers) -> tuple[int, bool]:
+    """`stacked` and `descending`, such that neighbouring programs reach the same queries while those are in L2.
+
+    If all end at the last query, they keep in step by starting there, and by taking each tile for all their heads.
+    Under a window they lie two steps apart, or that times the heads if they stacked those. The program that is ahead
+    should then start later, and programs are queued from the last, unless the first are known to be longer.
+    """
+    is_one_band = n.before is None and n.lists is None and helpers.mask_mod is None
+    stacked = n.group if n.group and is_one_band else 1
+    descending = stacked > 1 or n.before is not None or n.lists is not None or inputs.q_offsets is not None
+    return stacked, descending
+
+
+def _wastes_little(inputs: Inputs, n: BackwardScalars) -> bool:
+    """Whether steps of a whole block of queries would waste little more than those of half a block."""
+    length = cdiv(n.q_len, packed_sequences(inputs))
+    if n.before is not None and n.after is not None and n.before + n.after < 4 * BLOCK:
+        return False
+    return 2 * cdiv(length, BLOCK) <= _MOST_PADDING * cdiv(length, BLOCK // 2)
