@@ -1,4 +1,4 @@
-"""Draw the JSON of `attncc bench` as a bar chart of sustained speeds. With no arguments, that of docs/benchmarks.md."""
+"""Draw the charts of docs/benchmarks.md: sustained speeds from `attncc bench`, and the ratios from `models.py`."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
 RESULTS = [ROOT / "benchmarks" / "results" / f"{name}.json" for name in ("causal", "variants")]
+MODELS = ROOT / "benchmarks" / "results" / "models.json"
 PEERS = {
     "attncc": ("attncc", "#0072b2"),
     "fa3": ("FlashAttention-3", "#e69f00"),
@@ -49,6 +50,31 @@ def draw(title: str, kernels: dict[str, dict[str, float]], path: Path) -> None:
     axes.set_title(title, fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(legend.values(), legend, loc="outside upper center", ncols=len(legend), frameon=False, fontsize=9)
+    save(figure, path)
+
+
+def ratios(path: Path) -> dict[str, dict[str, float]]:
+    """For each case that has a peer in both passes, the fastest one's time over ours."""
+    cases, ways = json.loads(path.read_bytes())["cases"], ("forward", "backward")
+    raced = [name for name, case in cases.items() if all("ratio" in case.get(way, ()) for way in ways)]
+    return {name: {way: cases[name][way]["ratio"] for way in ways} for name in raced}
+
+
+def draw_ratios(cases: dict[str, dict[str, float]], path: Path) -> None:
+    figure = Figure(figsize=(8, 1 + 0.21 * len(cases)), layout="constrained")
+    for axes, way in zip(figure.subplots(1, 2, sharex=True, sharey=True), ("forward", "backward"), strict=True):
+        own = [case[way] for case in cases.values()]
+        colours = [PEERS["attncc" if ratio >= 1 else "fa4"][1] for ratio in own]
+        bars = axes.barh(list(cases), [ratio - 1 for ratio in own], left=1, color=colours)
+        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in own], padding=3, fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(ylim=(len(cases) - 0.5, -0.5), xlim=(0.4, 1.65), xlabel="The fastest peer's time over ours")
+        axes.set_title(way.capitalize(), fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "attncc"}):  # the same JSON, the same file
         figure.savefig(path, metadata={"Date": None})
 
@@ -59,3 +85,4 @@ if __name__ == "__main__":
     parser.add_argument("-o", "--output", type=Path, default=ROOT / "docs" / "benchmarks.svg")
     options = parser.parse_args()
     draw(*speeds(options.results), options.output)
+    draw_ratios(ratios(MODELS), options.output.with_name("models.svg"))

@@ -1,6 +1,7 @@
-"""Runs a script's cases. Each has a process, in which it is compiled beside the others. Then they are timed in turn."""
+"""Runs a script's cases. They are compiled side by side, in several processes, and then timed in turn."""
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import time
@@ -18,6 +19,9 @@ from attncc.runtime import timing
 
 Measure = Callable[[int], dict[str, Any]]
 """Takes a case's figures, given the number of sustained rounds. All that it needs has been compiled."""
+
+_MOST_PROCESSES = 14
+"""Each takes a core, and some gigabytes."""
 
 _prepared: dict[str, Measure] = {}
 
@@ -74,7 +78,8 @@ def main(cases: dict[str, Callable[[], Measure]], description: str, script: str)
         parser.error("benchmarks need a GPU, and there is none")
 
     names, start = options.cases or list(cases), time.monotonic()
-    workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in names}
+    pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in names[:_MOST_PROCESSES]]
+    workers = dict(zip(names, itertools.cycle(pools)))
     preparing = {name: worker.submit(prepare, name, cases[name]) for name, worker in workers.items()}
     record = {**environment(), "cases": {}}
     wait(preparing.values())

@@ -7,9 +7,9 @@ import functools
 import sys
 
 import torch
-from backward import RELATIVE_ERROR, distance
 from harness import Measure, main, time_race
 from library import DEVICE, DIM, fa3, randn
+from models import RIGHT, distance
 
 import attncc
 from attncc.library.reference import reference
@@ -39,7 +39,7 @@ def race(count: int) -> Measure:
         "attncc backward": distance([x[-LONGEST:] for x in runners["attncc backward"]()], gradients),
         "fa3": distance([runners["fa3"]()], [runners["attncc"]()]),
     }
-    results = {name: {"error": x} | ({} if x < RELATIVE_ERROR else {"failed": "wrong"}) for name, x in errors.items()}
+    results = {name: {"error": x} | ({} if x < RIGHT else {"failed": "wrong"}) for name, x in errors.items()}
     right = {name: run for name, run in runners.items() if "failed" not in results[name]}
     return functools.partial(time_race, right, 0, results)
 

@@ -136,3 +136,10 @@ def test_the_chart_shows_the_measured_speeds(tmp_path):
     )
     assert f"{kernels['causal']['attncc']:.0f}" in drawn
     assert drawn == published, "run benchmarks/chart.py"
+
+
+def test_the_chart_of_models_shows_the_measured_ratios():
+    chart = runpy.run_path(str(ROOT / "benchmarks" / "chart.py"))
+    cases = chart["ratios"](chart["MODELS"])
+    labels = [f"{case[way]:.2f}" for way in ("forward", "backward") for case in cases.values()]
+    assert re.findall(r">(\d\.\d\d)</text>", (DOCS / "models.svg").read_text()) == labels, "run benchmarks/chart.py"

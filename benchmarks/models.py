@@ -1,0 +1,240 @@
+"""Both passes of `attncc.attention` on the shapes of real models, and with mods, each beside its fastest peer.
+
+Needs an H100, `pip install fa3-fwd flash-attn-4`, and for the "real" cases a run of `activations.py`.
+"""
+
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import activations
+import torch
+from harness import Measure, main
+from library import DEVICE, SOFTCAP, WINDOW, alibi_score, causal_mask, randn, softcap_score, window_mask
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+import attncc
+from attncc.library.reference import reference
+
+Attend = Callable[..., torch.Tensor]
+Run = Callable[[], Sequence[torch.Tensor]]
+OURS = "attncc"
+
+RIGHT, COUNTED = 0.01, 0.05
+"""Relative errors against fp64 within which our results are right, and a peer's count. Twice the least error is too."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: int
+    heads: int
+    kv_heads: int
+    length: int
+    dim: int = 128
+    causal: bool = True
+    kv_length: int | None = None
+    value_dim: int | None = None
+    window: int | None = None
+    softcap: float | None = None
+    deterministic: bool = False
+    model: str | None = None
+    """Whose activations fill the inputs, in place of normal noise."""
+
+
+SHAPES = {
+    "causal 8k": Shape(2, 32, 32, 8192),
+    "causal 1k": Shape(16, 32, 32, 1024),
+    "Llama 4k": Shape(4, 32, 8, 4096),
+    "Llama, one 2k": Shape(1, 32, 8, 2048),
+    "one key head 4k": Shape(2, 32, 1, 4096),
+    "deterministic 8k": Shape(2, 32, 32, 8192, deterministic=True),
+    "Flux 4608": Shape(2, 24, 24, 4608, causal=False),
+    "cross 8k to 512": Shape(2, 32, 32, 8192, causal=False, kv_length=512),
+    "dim 64 causal 8k": Shape(2, 64, 8, 8192, 64),
+    "dim 64 full 4k": Shape(4, 32, 32, 4096, 64, causal=False),
+    "gpt-oss window 128": Shape(2, 64, 8, 8192, 64, window=128),
+    "ViT 257": Shape(128, 16, 16, 257, 64, causal=False),
+    "SigLIP dim 72": Shape(32, 16, 16, 729, 72, causal=False),
+    "Phi dim 96": Shape(4, 32, 32, 4096, 96),
+    "DeepSeek 192/128": Shape(2, 32, 32, 4096, 192, value_dim=128),
+    "Gemma dim 256": Shape(2, 16, 8, 8192, 256),
+    "window 1024": Shape(2, 32, 8, 8192, window=WINDOW),
+    "softcap": Shape(2, 32, 32, 8192, softcap=SOFTCAP),
+    "real SmolLM2": Shape(4, 64, 64, 4096, 64, model=activations.SMOLLM2),
+    "real SmolLM2 doubled": Shape(4, 32, 32, 4096, model=activations.SMOLLM2),
+    "real Pythia": Shape(8, 32, 32, 2048, model=activations.PYTHIA),
+}
+
+
+def inputs_of(shape: Shape) -> tuple[list[torch.Tensor], float]:
+    """q, k and v, with their tokens outermost as a model's projections leave them, and the scale."""
+    if shape.model is None:
+        keys = shape.batch, shape.kv_length or shape.length, shape.kv_heads
+        sizes = (shape.batch, shape.length, shape.heads, shape.dim), (*keys, shape.dim)
+        tensors, scale = randn(*sizes, (*keys, shape.value_dim or shape.dim)), shape.dim**-0.5
+    else:
+        kept = torch.load(activations.FILE, DEVICE)[shape.model]
+        copies = shape.dim // kept.shape[-1]  # which keep the logits, if the scale is divided by their number
+        repeats = shape.batch, 1, shape.heads // activations.KEPT_HEADS, copies
+        tensors, scale = [x.transpose(0, 1).repeat(repeats) for x in kept], kept.shape[-1] ** -0.5 / copies
+    return [x.transpose(1, 2) for x in tensors], scale
+
+
+def peers_for(shape: Shape, scale: float) -> dict[str, Attend]:
+    """Those that compute this case. The wheel of FlashAttention-3 has no window and no backward pass."""
+    shared = dict(softmax_scale=scale, causal=shape.causal, softcap=shape.softcap or 0.0)
+
+    def fa3(*qkv: torch.Tensor) -> torch.Tensor:
+        from fa3_fwd_interface import flash_attn_func
+
+        return flash_attn_func(*(x.transpose(1, 2) for x in qkv), **shared, num_splits=0).transpose(1, 2)
+
+    def fa4(*qkv: torch.Tensor) -> torch.Tensor:
+        from flash_attn.cute import flash_attn_func
+
+        more = dict(window_size=(shape.window - 1, 0) if shape.window else (None, None))
+        out, _ = flash_attn_func(*(x.transpose(1, 2) for x in qkv), **shared, **more, deterministic=shape.deterministic)
+        return out.transpose(1, 2)
+
+    def cudnn(*qkv: torch.Tensor) -> torch.Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            sdpa = torch.nn.functional.scaled_dot_product_attention
+            return sdpa(*qkv, is_causal=shape.causal, scale=scale, enable_gqa=True)
+
+    is_plain = not (shape.window or shape.softcap or shape.deterministic)
+    return {"fa4": fa4} | ({} if shape.window else {"fa3": fa3}) | ({"cudnn": cudnn} if is_plain else {})
+
+
+def milliseconds(run: Run) -> float:
+    """The median of a burst with a cold L2. The GPU spins before each launch, which hides the host's time."""
+    flush = torch.empty(128 << 20, dtype=torch.uint8, device=DEVICE)
+    torch.cuda.synchronize()
+    time.sleep(0.1)
+    spans = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(9)]
+    for start, end in spans:
+        flush.zero_()
+        torch.cuda._sleep(5_000_000)
+        start.record()
+        run()
+        end.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in spans)
+
+
+def first_group(tensors: Sequence[torch.Tensor], group: int) -> list[torch.Tensor]:
+    """Of the last sequence: the first key head's queries or output, and then its keys and values."""
+    return [x[-1:, : 1 if index else group] for index, x in enumerate(tensors[:3])]
+
+
+def exact_results(inputs: list[torch.Tensor], upstream: torch.Tensor, options: dict[str, Any]) -> dict[str, list]:
+    """In fp64, for the `first_group`. Query heads are taken one at a time, which bounds the memory."""
+    group = inputs[0].shape[1] // inputs[1].shape[1]
+    leaves, outputs = [x.detach().double().requires_grad_() for x in first_group(inputs, group)], []
+    for h in range(group):
+        outputs.append(reference(leaves[0][:, h : h + 1], *leaves[1:], **options)[0])
+        outputs[-1].backward(upstream[-1:, h : h + 1].double(), inputs=leaves)
+    return {"forward": [torch.cat(outputs, 1).detach()], "backward": [x.grad for x in leaves]}
+
+
+def distance(found: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> float:
+    return max(float((x.float() - y.float()).norm() / y.float().norm()) for x, y in zip(found, exact, strict=True))
+
+
+def time_pass(runs: dict[str, Run], exact: list[torch.Tensor]) -> dict[str, Any]:
+    """Check and time the candidates. The ratio is the time of the fastest peer that counts, over ours."""
+    errors = {name: distance(first_group(run(), exact[0].shape[1]), exact) for name, run in runs.items()}
+    rounds = [{name: milliseconds(runs[name]) for name in order} for order in (list(runs), reversed(runs))]
+    ms = {name: statistics.fmean(times[name] for times in rounds) for name in runs}
+    tolerated = 2 * min((error for name, error in errors.items() if name != OURS), default=0.0)
+    result: dict[str, Any] = {"ms": ms, "error": errors}
+    if counted := [name for name in runs if name != OURS and errors[name] <= max(COUNTED, 2 * errors[OURS])]:
+        peer = min(counted, key=ms.__getitem__)
+        result |= {"peer": peer, "ratio": ms[peer] / ms[OURS], "gap": distance(runs[OURS](), runs[peer]())}
+    is_right = errors[OURS] <= max(RIGHT, tolerated) and result.get("gap", 0.0) <= max(COUNTED, 2 * tolerated)
+    return result if is_right else result | {"failed": "wrong"}
+
+
+def race(
+    candidates: dict[str, Attend], inputs: list[torch.Tensor], options: dict[str, Any], *learned: torch.Tensor
+) -> Measure:
+    """`options` tell the reference what the candidates compute. Gradients of `learned` are taken too."""
+    upstream = torch.randn_like(candidates[OURS](*inputs)).detach()
+    passes: dict[str, dict[str, Run]] = {"forward": {}, "backward": {}}
+    refused = {}
+    for name, attend in candidates.items():
+        try:
+            forward = torch.no_grad()(lambda attend=attend: [attend(*inputs)])
+            forward()
+            passes["forward"][name] = forward
+            if name != "fa3":
+                leaves = [x.detach().requires_grad_() for x in inputs]
+                out, wanted = attend(*leaves), [*leaves, *learned]
+                backward = functools.partial(torch.autograd.grad, out, wanted, upstream, retain_graph=True)
+                backward()
+                passes["backward"][name] = backward
+        except Exception as error:  # a peer's failure must not cost the other figures
+            if name == OURS:
+                raise
+            refused[name] = repr(error)[:300]
+
+    def measure(_: int) -> dict[str, Any]:
+        exact = exact_results(inputs, upstream, options)
+        results = {way: time_pass(runs, exact[way]) for way, runs in passes.items()}
+        del exact
+        torch.cuda.empty_cache()
+        return results | ({"refused": refused} if refused else {})
+
+    return measure
+
+
+def on_shape(shape: Shape) -> Measure:
+    inputs, scale = inputs_of(shape)
+    options = dict(causal=shape.causal, window=shape.window, softcap=shape.softcap, scale=scale)
+    ours = functools.partial(attncc.attention, **options, deterministic=shape.deterministic)
+    return race({OURS: ours} | peers_for(shape, scale), inputs, options)
+
+
+def with_mods(score_mod: Any, mask_mod: Any, *learned: torch.Tensor, searched: bool = False) -> Measure:
+    """Beside compiled FlexAttention on FlashAttention-4, which has no gradient for a mod's tensor, or else on Triton.
+
+    Block masks and `LiveTiles` are made beforehand.
+    """
+    shape = SHAPES["causal 8k"]
+    mods, lengths = dict(score_mod=score_mod, mask_mod=mask_mod), (shape.length, shape.length)
+    listed = attncc.live_tiles(mask_mod, shape.batch, shape.heads, *lengths, DEVICE) if searched else mask_mod
+    flex = functools.partial(
+        torch.compile(flex_attention, dynamic=False),
+        score_mod=score_mod,
+        block_mask=create_block_mask(mask_mod, None, None, *lengths, DEVICE),
+        kernel_options={"BACKEND": "TRITON", "bwd_num_stages": 2} if learned else {"BACKEND": "FLASH"},
+    )
+    ours = functools.partial(attncc.attention, score_mod=score_mod, mask_mod=listed)
+    return race({OURS: ours, "flex": flex}, inputs_of(shape)[0], mods, *learned)
+
+
+def documents() -> Measure:
+    ids = torch.arange(SHAPES["causal 8k"].length, device=DEVICE) // 1000
+    return with_mods(None, lambda b, h, q_idx, kv_idx: (ids[q_idx] == ids[kv_idx]) & (kv_idx <= q_idx), searched=True)
+
+
+def learned_bias() -> Measure:
+    """A table of relative positions for each head, whose last entry serves all far keys."""
+    table = torch.zeros(SHAPES["causal 8k"].heads, 128, device=DEVICE, requires_grad=True)
+    return with_mods(lambda score, b, h, i, j: score + table[h, (i - j).clamp(0, 127)], causal_mask, table)
+
+
+CASES = {name: functools.partial(on_shape, shape) for name, shape in SHAPES.items()} | {
+    "ALiBi mod": functools.partial(with_mods, alibi_score, causal_mask),
+    "softcap mod": functools.partial(with_mods, softcap_score, causal_mask),
+    "window mod": functools.partial(with_mods, None, window_mask),
+    "documents mod": documents,
+    "learned bias mod": learned_bias,
+}
+
+if __name__ == "__main__":
+    sys.exit(main(CASES, __doc__, __file__))
