@@ -76,9 +76,13 @@ def test_inference_compiles_no_backward_kernel(events):
 
 
 def test_a_mod_with_no_derivative_is_refused_only_in_the_backward_pass(events):
-    out = attncc.attention(*inputs(True), score_mod=lambda score, *_: score.lgamma())
+    class Unchanged(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + 0)
+        backward = staticmethod(lambda ctx, upstream: upstream)
+
+    out = attncc.attention(*inputs(True), score_mod=lambda score, *_: Unchanged.apply(score))
     assert events == [("start", "prefill"), ("launch", "prefill")]
-    with pytest.raises(attncc.AttnccError, match="lgamma"):
+    with pytest.raises(attncc.AttnccError, match="custom"):
         out.sum().backward()
 
 
