@@ -56,6 +56,11 @@ def find(root: Operation, cls: type[OpT]) -> list[OpT]:
     return [op for op in walk(root) if isinstance(op, cls)]
 
 
+def is_innermost(loop: scf.ForOp) -> bool:
+    """Whether no other `for` lies in it."""
+    return find(loop, scf.ForOp) == [loop]
+
+
 def users(value: SSAValue) -> list[Operation]:
     return [use.operation for use in value.uses]
 

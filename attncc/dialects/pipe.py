@@ -161,9 +161,10 @@ class PutOp(AnyPutOp):
 
 @irdl_op_definition
 class AssembleOp(Op):
-    """The tile of which each consumer has a part. `attn-assign-roles` turns it into a channel."""
+    """The tile of which each consumer has a part. `attn-assign-roles` turns it into a channel, laid out likewise."""
 
     name = "pipe.assemble"
+    column_major = opt_prop_def(UnitAttr)
     source = operand_def(TensorType)
     result = result_def(TensorType)
     traits = traits_def(Pure())

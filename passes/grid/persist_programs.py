@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
-from attncc.dialects.control import find, replace
+from attncc.dialects.control import find, is_innermost, replace
 from attncc.dialects.functions import WRAPPING, unwrapped
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import PointerType, is_tile, size_in_bytes
@@ -139,7 +139,7 @@ def _sweep_cost(kernel: tile.KernelOp, axis: int) -> tuple[int, int, bool]:
     """
     ids = program_ids(kernel, axis)
     streamed = [op for op in kernel.walk() if isinstance(op, Load) and is_tile(op.result) and in_loop(op)]
-    innermost = [loop for loop in _loops(kernel) if find(loop, scf.ForOp) == [loop]]
+    innermost = list(filter(is_innermost, _loops(kernel)))
 
     def distinct_bytes(through_loads: bool) -> int:
         def follow(op: Operation) -> Values:

@@ -6,15 +6,15 @@ from xdsl.ir import Operation
 
 from attncc.dialects import pipe, tile
 from attncc.dialects.control import ancestors, find, users
-from attncc.dialects.layout import ConvertOp, Layout, LinearLayout
+from attncc.dialects.layout import ConvertOp, Layout, LinearLayout, SliceLayout
 from attncc.dialects.syntax import source_line
 from attncc.dialects.types import element_bytes, layout_of, shape_of, size_in_bytes
 from attncc.errors import ResourceError
 from attncc.passes.analysis.memory import in_loop, is_program_loop
 from attncc.passes.hardware.staging import Staging, staging_of
 
-_OVERHEAD = 1024
-"""Barriers, padding and the arguments of the roles."""
+_OVERHEAD_PER_BUFFER, _LEAST_OVERHEAD = 67, 1016
+"""For barriers, padding and the arguments of the roles. With a persistent kernel's tickets, the least is 1 KiB."""
 
 SMALL_BYTES = 1024
 """A tile of at most this size takes no time to load, and no room to keep."""
@@ -58,22 +58,38 @@ def _scratch_bytes(op: Operation) -> int:
         return 0
     if isinstance(op, tile.PermuteOp | tile.ReshapeOp) and isinstance(layout_of(op.result), LinearLayout):
         return 0
+    if isinstance(op, tile.ReshapeOp) and _only_drops_axis(op):
+        return 0
     moves = isinstance(op, ConvertOp | tile.PermuteOp | tile.ReshapeOp) and shape_of(op.results[0])
     return min(size_in_bytes(op.results[0]), 8192) if moves else 0
 
 
-def plan_memory(kernel: tile.KernelOp, stages: int, capacity: int) -> MemoryPlan:
-    """Start from the least that works, and add what helps most for as long as it fits."""
+def _only_drops_axis(op: tile.ReshapeOp) -> bool:
+    """Whether it makes a vector of a row, whose elements stay with their threads."""
+    layout = layout_of(op.source)
+    return shape_of(op.source)[:-1] == (1,) and layout is not None and layout_of(op.result) == SliceLayout.of(0, layout)
+
+
+def least_memory(kernel: tile.KernelOp, capacity: int) -> MemoryPlan:
+    """The fewest slots and the narrowest pieces that work, whether or not they fit."""
     slots = {channel: channel.held.value.data for channel in find(kernel, pipe.ChannelOp) if not channel.tensor_memory}
-    scratch = _OVERHEAD + sum(max(map(_scratch_bytes, role.walk())) for role in pipe.roles_of(kernel))
-    plan = MemoryPlan(capacity - scratch, slots, pieces={})
+    pieces: dict[Staging, int] = {}
     for store in find(kernel, tile.StoreBoxOp):
         most = shape_of(store.value)[1] * element_bytes(store.value) // SWIZZLE_BYTES
-        pieces = max(most, 1) if store.descriptor.owner is kernel.body.block else 1  # each piece needs its own box
-        plan.pieces[staging_of(store)] = min(pieces, plan.pieces.get(staging_of(store), pieces))
-    if plan.total() > plan.capacity:
+        own = max(most, 1) if store.descriptor.owner is kernel.body.block else 1  # each piece needs its own box
+        pieces[staging_of(store)] = min(own, pieces.get(staging_of(store), own))
+    overhead = max(_OVERHEAD_PER_BUFFER * (len(slots) + len(pieces)), _LEAST_OVERHEAD)
+    return MemoryPlan(capacity - overhead, slots, pieces)
+
+
+def plan_memory(kernel: tile.KernelOp, stages: int, capacity: int) -> MemoryPlan:
+    """Start from the least that works, and add what helps most for as long as it fits."""
+    scratch = sum(max(map(_scratch_bytes, role.walk())) for role in pipe.roles_of(kernel))
+    plan = least_memory(kernel, capacity - scratch)
+    slots = plan.slots
+    if (excess := plan.total() - plan.capacity) > 0:
         largest = max(slots, key=lambda channel: size_in_bytes(channel.result))
-        message = f"the kernel needs {plan.total() + scratch} bytes of shared memory, and {capacity} are available"
+        message = f"the kernel needs {capacity + excess} bytes of shared memory, and {capacity} are available"
         raise ResourceError(message, source_line(largest), f"shrink this tile of shape {shape_of(largest.result)}")
 
     loaded = [channel for channel in slots if channel.writer.kind.data == pipe.PRODUCER]

@@ -9,7 +9,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Operation
 
 from attncc.dialects import tile
-from attncc.dialects.control import find, ops_after, ops_before, terminator
+from attncc.dialects.control import find, is_innermost, ops_after, ops_before, terminator
 from attncc.dialects.syntax import source_line, to_properties
 from attncc.passes.pipelining.step import Product, Step, step_of
 
@@ -63,7 +63,7 @@ class Plan:
     def read(cls, loop: scf.ForOp) -> "Plan | None":
         """The plan of a loop, if it is the innermost around planned matmuls."""
         matmuls = find(loop, tile.PlannedOp)
-        if not matmuls or find(loop, scf.ForOp) != [loop] or any(matmul.batch is None for matmul in matmuls):
+        if not matmuls or not is_innermost(loop) or any(matmul.batch is None for matmul in matmuls):
             return None
         return cls._of(step_of(loop))
 

@@ -3,12 +3,13 @@ from dataclasses import dataclass, replace
 from xdsl.dialects import scf
 
 from attncc.dialects import pipe, tile
-from attncc.dialects.control import Loop, ancestors, find, inputs_of, variables_of
+from attncc.dialects.control import Loop, ancestors, defined_in, find, inputs_of, variables_of
 from attncc.dialects.types import is_fp8, is_slot, is_tile
 from attncc.passes.analysis import pressure
 from attncc.passes.analysis.memory import Write, may_overlap
 from attncc.passes.analysis.recurrence import counts_from_zero
 from attncc.passes.base import DeclinedError, KernelPass
+from attncc.passes.hardware.plan_memory import least_memory
 from attncc.passes.pipelining.plan import Plan
 from attncc.passes.pipelining.step import Product, Step, TensorMemoryStep, is_exchange, ops_of, step_of, target_of
 from attncc.target import target_named
@@ -75,7 +76,7 @@ class PlanPipelinePass(KernelPass):
             return Plan(step, [step.products], overhangs=not isinstance(step, TensorMemoryStep))
         with self.unless_declined():
             if any(map(is_exchange, step.graph.ops)):
-                return self._delay_exchange(step, role)
+                return self._delay_exchange(step, kernel, role)
             return self._overlap_steps(step, kernel, role)
         return Plan.with_late(step, late=())
 
@@ -106,7 +107,7 @@ class PlanPipelinePass(KernelPass):
             room, unit = pressure.room_for_tiles(target, pressure.consumer_warps(kernel)), "registers"
         return f"two steps would take {needed} {unit}, and there are {room}" if needed > room else None
 
-    def _delay_exchange(self, step: Step, role: pipe.RoleOp) -> Plan:
+    def _delay_exchange(self, step: Step, kernel: tile.KernelOp, role: pipe.RoleOp) -> Plan:
         graph = step.graph
         gets = [op for op in graph.ops if isinstance(op, pipe.GetOp) and is_exchange(op)]
         following = graph.after(gets)
@@ -117,12 +118,21 @@ class PlanPipelinePass(KernelPass):
             raise DeclinedError(gets[0], "the consumers wait for each other here, or a tile would stay in registers")
         if any(isinstance(op, pipe.PutOp) and is_exchange(op) for op in delayed):
             raise DeclinedError(gets[0], "the consumers wait for each other here, since they exchange what follows too")
+        if not self._can_hold_two_steps(step, late, kernel):
+            raise DeclinedError(gets[0], "the consumers wait for each other here, since shared memory holds one step")
         self.remark(gets[0], "this matmul is issued a step late, so that neither consumer waits for the other")
         plan, on_time = Plan.with_late(step, late, level=1), Plan.with_late(step, late=())
         if list(map(set, plan.batches)) != list(map(set, on_time.batches)) or not set(late) < set(plan.batches[-1]):
             return plan  # the consumers could not take the same turns
         is_last = not (isinstance(role.next_op, pipe.RoleOp) and pipe.is_consumer(role.next_op))
         return replace(on_time if is_last else plan, staggered=True)
+
+    def _can_hold_two_steps(self, step: Step, late: list[Product], kernel: tile.KernelOp) -> bool:
+        """Whether there is shared memory for a second slot of each tile of the step that a late product reads."""
+        memory = least_memory(kernel, target_named(self.arch).shared_bytes)
+        slots = [x for dot in ops_of(late) for x in dot.operands if is_slot(x) and defined_in(x, step.loop)]
+        memory.slots |= {pipe.declaration(pipe.channel_of(slot)): 2 for slot in slots}
+        return memory.total() <= memory.capacity
 
 
 def _loop_around(matmul: tile.PlannedOp) -> Loop | None:

@@ -7,7 +7,7 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import attn, tile
 from attncc.dialects.control import Control, Variable, defining_op, find, variable_fed_by, variable_of
-from attncc.dialects.types import element_bytes, is_tile, shape_of
+from attncc.dialects.types import element_bytes, is_fp8, is_tile, shape_of
 from attncc.passes.analysis.axes import COLUMNS, ROWS, UNCUTTABLE_BOX, Axis, box_dimension, operand_axes
 from attncc.passes.analysis.match import kind_of, number
 from attncc.passes.analysis.memory import Write
@@ -19,6 +19,9 @@ SHARE = -1
 
 _FEWEST_COLUMNS = 16
 """Of a part of a matmul. A narrower operand has no swizzle, which ptxas can get wrong."""
+
+_FEWEST_HANDED = 32
+"""Of the rows or columns of a part that is handed over. For a thinner one, the barriers would outlast the matmul."""
 
 _VECTOR_WORK, _HANDING_OVER = 64, 128
 """Rough costs for one element of a product, and of an operand that is handed over, in multiply-adds."""
@@ -141,9 +144,26 @@ class Cuts:
     def _is_handed(self, dot: tile.DotOp, index: int, wanted: Axis) -> bool:
         """Whether an operand is cut in another way than its matmul wants, and can be assembled in shared memory."""
         operand = dot.operands[index]
-        if (own := self.own.get(operand)) in (None, SHARE, wanted) or (dot.thread_order and index == 0):
+        if self.own.get(operand) in (None, SHARE, wanted) or (dot.thread_order and index == 0):
             return False
-        return all(can_slice(shape_of(operand), element_bytes(operand), axis, self.parts) for axis in (own, wanted))
+        return any(self._can_assemble(operand, wanted, column_major) for column_major in (False, True))
+
+    def _can_assemble(self, operand: SSAValue, wanted: Axis, column_major: bool) -> bool:
+        own = self.own[operand]
+        is_thin = shape_of(operand)[own] < self.parts * _FEWEST_HANDED
+        if column_major and (is_thin or is_fp8(operand)):  # the tensor cores transpose only 16 bits
+            return False
+        return all(can_slice(operand, axis, self.parts, column_major) for axis in (own, wanted))
+
+    def is_column_major(self, dot: tile.DotOp, axis: Axis, index: int) -> bool:
+        """Whether a handed operand lies transposed, as it must where its parts have too few columns for a swizzle.
+
+        The other matmuls that take it then read the same copy, if they can.
+        """
+        operand = dot.operands[index]
+        cuts = [_cut_of_operand(*use) for use in self.handed if use[0].operands[use[2]] is operand]
+        suits_all = all(self._can_assemble(operand, wanted, column_major=False) for wanted in cuts)
+        return not suits_all and self._can_assemble(operand, _cut_of_operand(dot, axis, index), column_major=True)
 
     @property
     def products(self) -> list[tuple[tile.DotOp, Axis]]:
@@ -167,6 +187,10 @@ class Cuts:
         return [dot for dot, axis in self.products if axis is None or axis != self.chosen[dot]]
 
 
+def _cut_of_operand(dot: Operation, axis: Axis, index: int) -> Axis:
+    return None if axis is None else (operand_axes(dot, axis) or ())[index]
+
+
 def _work(dot: tile.DotOp) -> int:
     return math.prod(shape_of(dot.result)) * (dot.depth + _VECTOR_WORK)
 
@@ -178,11 +202,13 @@ def _options(dot: tile.DotOp, parts: int, min_rows: int) -> list[Axis]:
     return [axis for axis in fits if fits[axis]]
 
 
-def can_slice(shape: tuple[int, ...], item_bytes: int, axis: Axis, parts: int) -> bool:
+def can_slice(matrix: SSAValue, axis: Axis, parts: int, column_major: bool = False) -> bool:
     """Whether a part of a matrix in shared memory can be addressed alone. A cut must not cross the swizzle."""
-    if axis == COLUMNS:
-        return shape[COLUMNS] * item_bytes % (parts * SWIZZLE_BYTES) == 0
-    return axis is None or shape[ROWS] % (parts * 8) == 0
+    if axis is None:
+        return True
+    is_contiguous = axis == (ROWS if column_major else COLUMNS)
+    unit = SWIZZLE_BYTES // element_bytes(matrix) if is_contiguous else 8
+    return shape_of(matrix)[axis] % (parts * unit) == 0
 
 
 def choose_cuts(kernel: tile.KernelOp, parts: int, min_rows: int) -> Cuts:

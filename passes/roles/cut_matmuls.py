@@ -14,7 +14,7 @@ from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import Variable, variable_of
 from attncc.dialects.internals import retype
 from attncc.dialects.syntax import to_attribute
-from attncc.dialects.types import element_bytes, shape_of
+from attncc.dialects.types import shape_of
 from attncc.passes.analysis.axes import Axis, operand_axes
 from attncc.passes.analysis.match import is_matmul_operand
 from attncc.passes.analysis.memory import Load, Write, may_overlap
@@ -86,7 +86,9 @@ class _Cutter(OnDemand[Axis]):
                 self.demand_operand(copy, index, axes[index])
                 continue
             b = Builder.after_definition(part := self.get(operand, axes[index]))
-            copy.operands[index] = named(b.value(pipe.AssembleOp, self.whole[operand], part), operand.name_hint)
+            column_major = self.cuts.is_column_major(dot, axis, index)
+            whole = b.value(pipe.AssembleOp, self.whole[operand], part, column_major=column_major)
+            copy.operands[index] = named(whole, operand.name_hint)
             if axis is not None and (operand_axes(dot, axis) or ())[index] is not None:
                 _take_part(copy)
         return copy.result
@@ -109,7 +111,7 @@ class _Cutter(OnDemand[Axis]):
         copies: dict[SSAValue, list[SSAValue]] = {}
         for (value, axis), copy in self.made.items():
             is_operand = isinstance(value.owner, tile.LoadBoxOp) and all(map(is_matmul_operand, copy.uses))
-            if is_operand and can_slice(shape_of(value), element_bytes(value), axis, self.cuts.parts):
+            if is_operand and can_slice(value, axis, self.cuts.parts):
                 copies.setdefault(value, []).append(copy)
         for value in (value for value in copies if len(copies[value]) > 1):
             for use in [use for copy in copies[value] if copy.type != value.type for use in copy.uses]:

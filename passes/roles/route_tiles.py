@@ -143,7 +143,7 @@ class Router:
         erase(store)
 
     def _exchange(self, op: pipe.AssembleOp) -> None:
-        route = self._route_for(op, op.result, op.source.type, private=False)
+        route = self._route_for(op, op.result, op.source.type, private=False, column_major=bool(op.column_major))
         put = Builder.before(op).create(pipe.PutOp, route.channels[0], op.source, part=0)
         self._receive(route, op.result, list(op.result.uses), put)
         self.remark(op, "the consumers hand each other their parts of an operand, through shared memory", True)

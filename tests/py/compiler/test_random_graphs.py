@@ -157,6 +157,11 @@ def test_graphs_that_hand_over_tiles_or_send_a_chain_of_matmuls_to_memory(seed):
     check(seed, "cpu", "sm90")
 
 
+@pytest.mark.parametrize("seed", slow_unless([43], [43, 51, 71, 74, 89, 110, 113, 118, 300, 331, 341, 350]))
+def test_graphs_that_hand_over_a_tile_transposed(seed, device):
+    check(seed, device)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(ASSEMBLED))
 @pytest.mark.parametrize("arch", ["sm90", "sm100"])

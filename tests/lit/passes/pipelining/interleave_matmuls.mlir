@@ -142,20 +142,23 @@ tile.kernel wide() {
 // A product that is only rounded on its way to the next matmul is packed at once.
 // CHECK-LABEL: tile.kernel rounded
 // CHECK:      %[[FIRST:.*]] = hw.mma_wait(
+// CHECK-NEXT: pipe.release(%q_channel,
 // CHECK-NEXT: %[[ROUNDED:.*]] = tile.map cast(%[[FIRST]])
 // CHECK-NEXT: %[[PACKED:.*]] = hw.pin(%[[ROUNDED]])
 // CHECK:      hw.mma(%[[PACKED]],
-!q = tensor<64x64xf16>
-!s = tensor<64x64xf32>
+!q = tensor<128x64xf16>
+!k = tensor<64x64xf16>
+!s = tensor<128x64xf32>
 tile.kernel rounded() {
-^bb0(%qs: !tile.descriptor<!q>, %out: !tile.descriptor<!s>):
+^bb0(%qs: !tile.descriptor<!q>, %ks: !tile.descriptor<!k>, %out: !tile.descriptor<!s>):
   %zero = tile.constant 0 : i32
   %nothing = tile.constant 0.0 : f32
   %zeros = tile.broadcast(%nothing) : !s
   %q = tile.load_box(%qs, %zero, %zero) : !q
-  %first = tile.dot(%q, %q, %zeros) : !s
+  %k = tile.load_box(%ks, %zero, %zero) : !k
+  %first = tile.dot(%q, %k, %zeros) : !s
   %rounded = tile.map cast(%first) : !q
-  %second = tile.dot(%rounded, %q, %zeros) : !s
+  %second = tile.dot(%rounded, %k, %zeros) : !s
   tile.store_box(%out, %second, %zero, %zero)
 }
 

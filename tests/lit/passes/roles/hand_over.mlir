@@ -101,7 +101,7 @@ tile.kernel backward() {
 
 // -----
 
-// Halves of 32 columns would cut the swizzle, so nothing is handed over: the second matmul is cut by columns too.
+// Nothing is handed over where it costs less to cut the second matmul by columns too.
 // A later store may overwrite the sum, so no other role may add to it.
 // CHECK-LABEL: tile.kernel narrow
 // CHECK-NOT:  <part =
@@ -129,3 +129,47 @@ tile.kernel narrow() {
   }
   tile.store_box(%out, %no_y, %one, %zero)
 } loc("narrow":1:0)
+
+// -----
+
+// Halves of 32 columns would cut the swizzle, so the weights are handed over transposed. Shared memory has no room
+// for two steps, so no matmul is late.
+// CHECK-LABEL: tile.kernel wide
+// CHECK:      %p_channel = pipe.channel() <column_major, held = 1, readers = 2> : !pipe.channel<tensor<64x64xf16>>
+// CHECK:      pipe.role consumer1()
+// CHECK:        pipe.put(%p_channel, {{.*}}) <part = 1>
+// CHECK:        %[[P:.*]] = pipe.get(%p_channel)
+// CHECK-NEXT:   tile.dot(%[[P]], {{.*}}) <part = 1> : tensor<64x128xf32>
+// STEP-LABEL: tile.kernel wide
+// STEP:       %p_channel = pipe.channel() <column_major, held = 1,
+// STEP:       scf.for
+// STEP:         pipe.put(%p_channel,
+// STEP-NEXT:    pipe.get(%p_channel)
+// RING-LABEL: tile.kernel wide
+// RING:       %p_ring = hw.buffer() <column_major,
+!x = tensor<64x256xf16>
+!s = tensor<64x64xf32>
+!y = tensor<64x256xf32>
+tile.kernel wide() {
+^bb0(%ks: !tile.descriptor<!x>, %us: !tile.descriptor<!x>, %qs: !tile.descriptor<!x>, %vs: !tile.descriptor<!x>, %out: !tile.descriptor<!y>, %n: i32):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %nothing = tile.constant 0.0 : f32
+  %no_s = tile.broadcast(%nothing) : !s
+  %no_y = tile.broadcast(%nothing) : !y
+  %k = tile.load_box(%ks, %zero, %zero) : !x
+  %u = tile.load_box(%us, %zero, %zero) : !x
+  %w = tile.load_box(%us, %one, %zero) : !x
+  %total = scf.for %j = %zero to %n step %one iter_args(%sum = %no_y) -> (!y) : i32 {
+    %q = tile.load_box(%qs, %j, %zero) : !x
+    %v = tile.load_box(%vs, %j, %zero) : !x
+    %first = tile.dot(%k, %q, %no_s) <transpose_b> : !s
+    %second = tile.dot(%u, %v, %first) <transpose_b> : !s
+    %s = tile.dot(%w, %v, %second) <transpose_b> : !s
+    %p = tile.map cast(%s) : tensor<64x64xf16>
+    %half = tile.dot(%p, %q, %sum) : !y
+    %next = tile.dot(%p, %v, %half) : !y
+    scf.yield %next : !y
+  }
+  tile.store_box(%out, %total, %zero, %zero)
+} loc("wide":1:0)
