@@ -87,22 +87,24 @@ def _alternatives(masks: Values) -> list[Values]:
     return list(terms) if len(terms) <= _MAX_RANGES else [masks]
 
 
-def _bisect(b: Builder, start: SSAValue, end: SSAValue, holds: Callable[[Builder, SSAValue], SSAValue]) -> SSAValue:
-    """The first step from `start` at which `holds`, which then stays true, or else `end`."""
+def _bisect(b: Builder, steps: Range, guess: SSAValue, holds: Callable[[Builder, SSAValue], SSAValue]) -> SSAValue:
+    """The first of the steps at which `holds`, which then stays true, or else their end. It tries `guess` first."""
 
-    def halve(b: Builder, bounds: Values) -> Values:
-        middle = named(b.map("shru", b.add(*bounds), 1), "middle")
-        found = holds(b, middle)
-        return [b.select(found, bounds[0], b.add(middle, 1)), b.select(found, middle, bounds[1])]
+    def halve(b: Builder, carried: Values) -> Values:
+        low, high, middle = carried
+        found = holds(b, named(middle, "middle"))
+        low, high = b.select(found, low, b.add(middle, 1)), b.select(found, middle, high)
+        return [low, high, b.map("shru", b.add(low, high), 1)]
 
-    return b.while_([start, end], lambda b, bounds: b.map("lt", *bounds), halve)[0]
+    return b.while_([*steps, guess], lambda b, carried: b.map("lt", carried[0], carried[1]), halve)[0]
 
 
 def _live_range(loop: scf.ForOp, masks: Values) -> Range:
+    """Often the loop's own bounds are right. Then one try at each end shows that."""
     b = Builder.before(loop)
     zero, last = b.constant(0), b.sub(loop.ub, 1)
-    first = _bisect(b, zero, loop.ub, lambda b, step: _may_hold(b, loop, masks, zero, step))
-    end = _bisect(b, first, loop.ub, lambda b, step: b.negate(_may_hold(b, loop, masks, step, last)))
+    first = _bisect(b, (zero, loop.ub), zero, lambda b, step: _may_hold(b, loop, masks, zero, step))
+    end = _bisect(b, (first, loop.ub), last, lambda b, step: b.negate(_may_hold(b, loop, masks, step, last)))
     return named(first, "first"), named(end, "end")
 
 

@@ -1,10 +1,11 @@
 // RUN: attncc-opt %s -p attn-skip-empty-tiles --split-input-file --remarks > %t
 // RUN: filecheck %s < %t && filecheck %s --check-prefix=REMARK < %t
 
-// One bisection finds the first step that may keep something, and another the end.
+// One bisection finds the first step that may keep something, and another the end. Each tries its own end first.
 // CHECK-LABEL: tile.kernel diagonal
-// CHECK:      %first, %{{.*}} = scf.while (%{{.*}} = %zero, %{{.*}} = %n)
-// CHECK:      %end, %{{.*}} = scf.while (%{{.*}} = %first, %{{.*}} = %n)
+// CHECK:      %[[LAST:.*]] = tile.map sub(%n, %one)
+// CHECK:      %first, %{{.*}} = scf.while (%{{.*}} = %zero, %{{.*}} = %n, %{{.*}} = %zero)
+// CHECK:      %end, %{{.*}} = scf.while (%{{.*}} = %first, %{{.*}} = %n, %{{.*}} = %[[LAST]])
 // CHECK:      %live_steps = tile.map sub(%end, %first)
 // CHECK-NEXT: scf.for %j = %zero to %live_steps
 // CHECK-NEXT:   %[[STEP:.*]] = tile.map add(%j, %first)
