@@ -1,6 +1,7 @@
 """Integer scalars as linear forms, and proofs of inequalities between them. What may wrap around is an atom."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -39,6 +40,11 @@ class Linear:
 
     def __sub__(self, other: "Linear | int") -> "Linear":
         return self + other * -1
+
+    def in_lowest_terms(self) -> "Linear":
+        """A form with the same sign. Its factors, which must be whole, have no common divisor."""
+        divisor = math.gcd(*map(int, self.terms.values())) or 1
+        return Linear({atom: factor // divisor for atom, factor in self.terms.items()}, self.constant // divisor)
 
     def build(self, b: Builder, like: SSAValue) -> SSAValue:
         """Compute the form, whose factors are whole, in the type of `like`."""
@@ -113,6 +119,7 @@ class Prover:
 
     def never_negative(self, form: Linear) -> bool:
         """Try to prove `form >= 0`. A mask's comparisons often differ only in constants, and fail for any constant."""
+        form = form.in_lowest_terms()
         return self._has_floor(tuple(form.terms.items())) and self._search(form)
 
     def _search(self, form: Linear) -> bool:

@@ -64,6 +64,31 @@ tile.kernel moving_end() {
 
 // -----
 
+// So are the rows of a loop that takes four steps for each tile, from the last tile to the first.
+// CHECK-LABEL: tile.kernel backwards
+// CHECK:      scf.for
+// CHECK:        tile.store_box(%d,
+tile.kernel backwards() {
+^bb0(%p: !tile.ptr<f16>, %n: i32, %pitch: i64, %count: i32, %x: tensor<8x64xf16>):
+  %unit = tile.constant 1 : i64
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %four = tile.constant 4 : i32
+  %eight = tile.constant 8 : i32
+  %rows = tile.program_id() <axis = 0> : i32
+  %d = tile.describe(%p, %rows, %n, %pitch, %unit) : !tile.descriptor<tensor<8x64xf16>>
+  %steps = tile.map mul(%count, %four) : i32
+  %last = tile.map sub(%count, %one) : i32
+  scf.for %j = %zero to %steps step %one : i32 {
+    %done = tile.map div(%j, %four) : i32
+    %tile = tile.map sub(%last, %done) : i32
+    %row = tile.map mul(%tile, %eight) : i32
+    tile.store_box(%d, %x, %row, %n)
+  }
+}
+
+// -----
+
 // Otherwise such a size is kept by masking pointers, and a combining store becomes an atomic.
 // CHECK-LABEL: tile.kernel ragged
 // CHECK-NOT:  tile.describe
