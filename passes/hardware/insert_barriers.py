@@ -24,6 +24,7 @@ from attncc.passes.base import KernelPass
 from attncc.passes.hardware.convoys import Convoy, find_convoys
 from attncc.passes.hardware.fences import fence_tensor_memory, merge_fences
 from attncc.passes.hardware.plan_memory import MemoryPlan, plan_memory
+from attncc.passes.hardware.rare_reads import sink_reads
 from attncc.passes.hardware.rings import Columns, Ring, runs_on_leader_only
 from attncc.passes.hardware.staging import stage_stores
 from attncc.target import target_named
@@ -42,7 +43,7 @@ class InsertBarriersPass(KernelPass):
 
     Each role counts its own puts and gets, so skipped steps and programs cannot put the phases out of step. Rings
     get up to `stages` slots, as memory allows once `reserve` bytes are set aside. Tiles that come and go together
-    share their barriers, and those that the turns keep in order have none.
+    share their barriers, and those that the turns keep in order have none. One that only a branch needs is read there.
 
     A role that issues matmuls into tensor memory signals by commits, which arrive once those have finished. In a
     cluster only the leader runs it, so the barriers for which it waits are the leader's.
@@ -66,6 +67,7 @@ class InsertBarriersPass(KernelPass):
             self.remark(channel, f"a ring of {slots} slot(s) of {size_in_bytes(channel.result)} bytes")
         for role in roles:
             _lower_role(role, rings)
+            sink_reads(role)
             fence_tensor_memory(role)
             merge_fences(role)
             if find(role, tmem.CommitOp):

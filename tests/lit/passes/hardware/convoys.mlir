@@ -1,4 +1,4 @@
-// RUN: attncc-opt %s -p attn-insert-barriers --remarks > %t
+// RUN: attncc-opt %s -p attn-insert-barriers --split-input-file --remarks > %t
 // RUN: filecheck %s < %t && filecheck %s --check-prefix=REMARK < %t
 
 // q and do come and go together, and the small lse goes with them. x is got only after a matmul has finished.
@@ -54,6 +54,46 @@ tile.kernel convoy() {
       pipe.put_box(%do_channel, %boxes, %j, %hi)
       pipe.put_box(%lse_channel, %rows, %j, %lo)
       pipe.put_box(%x_channel, %boxes, %j, %by)
+    }
+  }
+}
+
+// -----
+
+// The convoy keeps the shift until the end of the step, so only a step that takes the branch reads it.
+// CHECK-LABEL: tile.kernel rare_read
+// CHECK-NOT:  pipe.read
+// CHECK:      scf.if
+// CHECK-NEXT:   pipe.read
+// CHECK:      hw.arrive(%q_empty,
+!q = tensor<64x64xf16>
+!s = tensor<64x64xf32>
+!row = tensor<1x64xf32>
+tile.kernel rare_read() {
+^bb0(%boxes: !tile.descriptor<!q>, %rows: !tile.descriptor<!row>, %start: !s, %lo: i32, %hi: i32, %by: i32, %rare: i1):
+  %q_channel = pipe.channel() <held = 1, readers = 1> : !pipe.channel<!q>
+  %shift_channel = pipe.channel() <held = 1, readers = 1> : !pipe.channel<!row>
+  pipe.role consumer0() <warps = 4> {
+    scf.for %j = %lo to %hi step %by : i32 {
+      %q = pipe.get(%q_channel) : !pipe.slot<!q>
+      %slot = pipe.get(%shift_channel) : !pipe.slot<!row>
+      %shift = pipe.read(%slot) : !row
+      pipe.release(%shift_channel, %slot)
+      %seed = scf.if %rare -> (!s) {
+        %shifted = tile.broadcast(%shift) : !s
+        scf.yield %shifted : !s
+      } else {
+        scf.yield %start : !s
+      }
+      %product = hw.mma(%q, %q, %seed) : !hw.future<!s>
+      %s = hw.mma_wait(%product) <pending = 0> : !s
+      pipe.release(%q_channel, %q)
+    }
+  }
+  pipe.role producer() <warps = 1> {
+    scf.for %j = %lo to %hi step %by : i32 {
+      pipe.put_box(%q_channel, %boxes, %j, %lo)
+      pipe.put_box(%shift_channel, %rows, %j, %lo)
     }
   }
 }

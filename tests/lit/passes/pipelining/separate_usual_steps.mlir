@@ -44,6 +44,52 @@ tile.kernel foreseen() {
 
 // -----
 
+// What is loaded to tell is loaded once for each step, and never for one that does not exist.
+// CHECK-LABEL: tile.kernel by_flags
+// CHECK:      %[[FIRST:\w+]] = scf.if
+// CHECK:        tile.load(
+// CHECK:      scf.while (%{{\w+}} = %zero, %[[FLAG:\w+]] = %[[FIRST]],
+// CHECK-NOT:    tile.load(
+// CHECK:        hw.mma(
+// CHECK:        %[[INDEX:\w+]] = tile.map min(
+// CHECK:        %[[PLACE:\w+]] = tile.map offset(%flags, %[[INDEX]])
+// CHECK-NEXT:   tile.load(%[[PLACE]],
+// CHECK:        hw.mma_wait
+// CHECK-NOT:    tile.load(
+// CHECK:        scf.while
+!s = tensor<64x64xf32>
+!slot = !pipe.slot<tensor<64x64xf16>>
+tile.kernel by_flags() {
+^bb0(%a: !slot, %start: !s, %out: !tile.descriptor<!s>, %n: i32, %flags: !tile.ptr<i32>):
+  pipe.role consumer0() <warps = 4> {
+    %zero = tile.constant 0 : i32
+    %one = tile.constant 1 : i32
+    %on = tile.constant 1 : i1
+    %total = scf.for %j = %zero to %n step %one iter_args(%sum = %start) -> (!s) : i32 {
+      %first = hw.mma(%a, %a, %sum) : !hw.future<!s>
+      %second = hw.mma(%a, %a, %first) : !hw.future<!s>
+      %third = hw.mma(%a, %a, %second) : !hw.future<!s>
+      %s = hw.mma_wait(%third) <pending = 0> : !s
+      %place = tile.map offset(%flags, %j) : !tile.ptr<i32>
+      %flag = tile.load(%place, %on, %zero) : i32
+      %whole = tile.map eq(%flag, %zero) : i1
+      %next = scf.if %whole -> (!s) {
+        scf.yield %s : !s
+      } else {
+        %masked = tile.map mul(%s, %s) : !s
+        scf.yield %masked : !s
+      }
+      scf.yield %next : !s
+    }
+    tile.store_box(%out, %total, %zero, %zero)
+  }
+  pipe.role producer() <warps = 1> {
+  ^bb0:
+  }
+}
+
+// -----
+
 // A branch on a step's own results cannot be foreseen.
 // CHECK-LABEL: tile.kernel by_results
 // CHECK-NOT:  scf.while
