@@ -29,7 +29,12 @@ def _add_short(total: Array, a: Array, b: Array) -> Array:
 
 def _product(a: Array, b: Array) -> Array:
     """As on the tensor cores, an element has the same bits wherever it lies in a tile. BLAS gives that in float64."""
-    return (a.astype(np.float64) @ b.astype(np.float64)).astype(a.dtype) if a.dtype == np.float32 else a @ b
+    return a.astype(np.float64) @ b.astype(np.float64) if a.dtype == np.float32 else a @ b
+
+
+def _add_product(total: Array, product: Array, dtype: np.dtype) -> Array:
+    """The tensor cores do not round a product by itself, so no overflow of one can cancel an infinite total."""
+    return np.where(np.isinf(total) & np.isfinite(product), total, product.astype(dtype) + total)
 
 
 def multiply(op: tile.MatmulOp, a: Array, b: Array, accumulator: Array) -> Array:
@@ -39,12 +44,12 @@ def multiply(op: tile.MatmulOp, a: Array, b: Array, accumulator: Array) -> Array
     a = to_thread_order(a, 1) if op.thread_order else a
     if isinstance(op, hw.MmaOp) and is_fp8(op.a) and accumulator.any():  # from 0, too little is lost to pay for this
         return _add_short(accumulator, a, b)
-    return (_product(a, b) + widened(accumulator)).astype(accumulator.dtype)
+    return _add_product(widened(accumulator), _product(a, b), a.dtype).astype(accumulator.dtype)
 
 
 def multiply_into(op: pipe.IssueOp, a: Array, b: Array, target: Array, accumulate: Array) -> Array:
     a, b = widened(a.T if op.transpose_a else a), widened(b.T if op.transpose_b else b)
-    product = _product(a, b[op.offset.value.data :][: op.depth])
+    product = _product(a, b[op.offset.value.data :][: op.depth]).astype(a.dtype)
     return (np.vstack(np.hsplit(product, 2)) if op.stacked else product) + (target if accumulate else 0)
 
 

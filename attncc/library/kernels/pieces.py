@@ -83,10 +83,9 @@ def times(tile: Value, factor: Value) -> Value:
 
 
 @helper
-def inner_products(a: Value, b: Value) -> Value:
-    """`a @ b.T`, which is in one piece."""
-    total = tl.dot(a[0], b[0].T)
-    for i in unrolled(1, len(a)):
+def inner_products(a: Value, b: Value, total: Value = None) -> Value:
+    """`a @ b.T`, which is in one piece, added to any `total`."""
+    for i in unrolled(len(a)):
         total = tl.dot(a[i], b[i].T, total)
     return total
 

@@ -58,11 +58,11 @@ class Transposition:
 
 
 @dataclass(frozen=True)
-class Shares:
-    """The float32 shares of dK or dV, which a split tile of keys gives, and the launch that adds them up."""
+class Sums:
+    """A gradient's float32 scratch, and the launch that makes the gradient of it."""
 
     shape: Shape
-    add: Launch
+    finish: Launch
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,10 @@ class BackwardPlan:
     by_keys: dict[tuple[str, ...], Launch]
     """For each launch, the gradients that it gives."""
     by_queries: Launch | None
-    convert: Launch | None
-    sums: Shape | None
-    """Of dQ in float32, if the programs that hold keys add to it."""
-    shares: dict[str, Shares]
+    """Without it, the programs that hold keys add to dQ's `sums`, or if there are none to dQ itself."""
+    sums: Sums | None
+    shares: dict[str, Sums]
+    """Of dK and dV, where a tile of keys is split."""
     query_order: Order | None
     key_order: Order | None
     search: Search | None
@@ -115,11 +115,11 @@ def _transposition(n: BackwardScalars, given: ListShape, key_blocks: int, option
     return Transposition(Launch.on_one_axis(companions.transpose_lists, lists.counts[::-1], *fixed), lists)
 
 
-def _shares(x: Spec, count: int) -> Shares:
+def _shares(x: Spec, count: int) -> Sums:
     batch, heads, length, dim = x.shape
     shape, grid = (batch, heads * count, length, dim), (cdiv(length, companions.ADDED_ROWS.value), heads, batch)
     fixed = Scalars(length, length), count, contiguous_strides(shape), _like(x), dim
-    return Shares(shape, Launch.on_one_axis(companions.add_shares, grid, *fixed))
+    return Sums(shape, Launch.on_one_axis(companions.add_shares, grid, *fixed))
 
 
 def schedule_of_keys() -> Schedule:
@@ -149,21 +149,24 @@ def plan_for(
     derivatives = derivatives_for(options.tape, types, widths, needs.captured)
     n, (batch, heads, *_), kv_heads = _backward_scalars(inputs, do, forward_scalars), inputs.q.shape, inputs.k.shape[1]
 
-    query_order, key_order = order_for(inputs, n.q_len, n.kv_len), order_for(inputs, n.kv_len, n.q_len)
+    query_order = order_for(inputs, n.q_len, n.kv_len)
     query_grid = (query_order.slots if query_order else cdiv(n.q_len, BLOCK), heads, batch)
-    key_grid = (key_order.slots if key_order else cdiv(n.kv_len, BLOCK), kv_heads, batch)
-
-    search = transpose = None
+    search = given = transpose = None
     if listed or helpers.mask_reads_tensors:
         search = None if listed else search_for(inputs, helpers, layouts, query_grid, n)
         given = search.lists if search else ListShape.of(listed)
         n = n._replace(lists=given.layout)
-        transpose = _transposition(n, given, cdiv(key_grid[0] * BLOCK, options.list_keys), options)
 
     chosen = choose_tiles(inputs, options, n, target, helpers, may_add=not (needs.deterministic or derivatives.terms))
-    summed_rows = n.padded_len if chosen.first.register_order else n.q_len
+    key_order = order_for(inputs, n.kv_len, n.q_len, chosen.first.keys)
+    key_grid = (key_order.slots if key_order else cdiv(n.kv_len, chosen.first.keys), kv_heads, batch)
+    if given:  # in a packed batch, each program has a list of its own
+        transpose = _transposition(n, given, key_grid[0] if key_order else cdiv(n.kv_len, options.list_keys), options)
+
+    summed_rows = n.padded_len if dq_sums.are_flat(chosen.first) else n.q_len
     sums = batch, heads, summed_rows, dq_sums.width(chosen.first)
-    summed, mods = n._replace(dq=contiguous_strides(sums)), (derivatives.score_mod, helpers.mask_mod)
+    has_sums, mods = chosen.adds and chosen.first.sums != "direct", (derivatives.score_mod, helpers.mask_mod)
+    summed = n._replace(dq=contiguous_strides(sums)) if has_sums else n
 
     key_scalars, shares = summed._replace(lists=transpose and transpose.lists.layout), {}
     if (splits := choose_splits(inputs, n, chosen, sms)) > 1:
@@ -185,8 +188,7 @@ def plan_for(
         padded_len=n.padded_len,
         by_keys=by_keys,
         by_queries=None if chosen.adds else by_queries,
-        convert=Launch.on_one_axis(companions.convert, query_grid, plain, n.dq, tiling) if chosen.adds else None,
-        sums=sums if chosen.adds else None,
+        sums=Sums(sums, Launch.on_one_axis(companions.convert, query_grid, plain, n.dq, tiling)) if has_sums else None,
         shares=shares,
         query_order=query_order,
         key_order=key_order,

@@ -1,22 +1,26 @@
 """Choose the tiles of the backward kernels, and which gradients a kernel can hold at once."""
 
+import math
 from dataclasses import dataclass, replace
 
 from attncc.library.kernels import pieces
-from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTiling
+from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTiling, SumsForm
 from attncc.library.mods.helpers import Helpers
 from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs
 from attncc.library.planning.specs import cdiv
 from attncc.target import Target
 
 _MOST_COLUMNS, _MOST_COLUMNS_IN_SHORT_STEPS = 256, 320
-"""Of dK and dV together, beyond which their accumulators do not fit. Steps of 32 queries are too short for dQ."""
+"""Of dK and dV together, beyond which their accumulators do not fit. Short steps have 32 queries."""
 
 _WIDEST_SCALE = 2.0**40
 """Within this, an LSE that is not coarse can be divided by the scale."""
 
 _MOST_PADDING = 1.125
 """The most by which a choice that speeds up a step may multiply the rows."""
+
+_FEWEST_DIRECT_ROWS = 2**15
+"""Of all heads together. With fewer, dQ's sums stay in L2, and to do without them is not worth another compilation."""
 
 
 @dataclass(frozen=True)
@@ -53,17 +57,38 @@ def choose_tiles(
     stacked, descending = _order_of_steps(inputs, n, helpers)
     usual = replace(of_queries, rows=rows, keys=BLOCK, stacked=stacked, descending=descending)
     columns = sum(pieces.columns(dim, in_registers) for dim in dims)
+    form = _form_of_sums(inputs, n, in_registers)
     of_keys: dict[tuple[str, ...], BackwardTiling]
     if may_add and sum(map(pieces.padded, dims)) <= _MOST_COLUMNS:
-        pads_little = not inputs.q_offsets or n.padded_len <= _MOST_PADDING * n.q_len + 4 * BLOCK
-        of_keys = {("dq", "dk", "dv"): replace(usual, register_order=in_registers and dims[0] > 16 and pads_little)}
+        of_keys = {("dq", "dk", "dv"): replace(usual, sums=form)}
     elif columns <= _MOST_COLUMNS:
         of_keys = {("dk", "dv"): usual}
     elif columns <= _MOST_COLUMNS_IN_SHORT_STEPS and in_registers:
-        of_keys = {("dk", "dv"): replace(usual, rows=32)}
+        has_room = is_linear and n.lists is None and _can_transpose(dims[0])
+        if may_add and has_room and form == "registers":
+            of_keys = {("dq", "dk", "dv"): replace(usual, rows=32, sums="transposed")}
+        else:
+            of_keys = {("dk", "dv"): replace(usual, rows=32)}
+    elif columns == 2 * _MOST_COLUMNS and in_registers:
+        # Each consumer takes half the columns, which pays only if they are this wide. With half the keys, dQ would take
+        # twice the additions, and L2 is too slow for those.
+        of_keys = {("dk", "dv"): replace(usual, rows=64, keys=64)}
+        seeded = False  # shared memory has no room for the statistics that go with seeds
     else:  # dV needs no V, which leaves shared memory for longer steps
         of_keys = {("dk",): usual, ("dv",): replace(usual, rows=64) if in_registers else usual}
     return BackwardTiles(of_keys, of_queries, seeded)
+
+
+def _form_of_sums(inputs: Inputs, n: BackwardScalars, in_registers: bool) -> SumsForm:
+    if n.kv_len <= BLOCK and math.prod(inputs.q.shape[:3]) >= _FEWEST_DIRECT_ROWS:
+        return "direct"
+    pads_little = not inputs.q_offsets or n.padded_len <= _MOST_PADDING * n.q_len + 4 * BLOCK
+    return "registers" if in_registers and inputs.q.shape[3] > 16 and pads_little else "rows"
+
+
+def _can_transpose(head_dim: int) -> bool:
+    """Whether each piece of it has enough columns to be the rows of a matmul."""
+    return pieces.columns(head_dim, True) % 64 == 0
 
 
 def packed_sequences(inputs: Inputs) -> int:

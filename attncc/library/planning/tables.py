@@ -157,11 +157,11 @@ class Order:
         return work
 
 
-def order_for(inputs: Inputs, held: int, others: int) -> Order | None:
-    """`held` and `others` count tokens. With a page table, `others` counts those that one sequence can have."""
+def order_for(inputs: Inputs, held: int, others: int, rows: int = BLOCK) -> Order | None:
+    """`held` and `others` count tokens, and a program holds `rows`. With a page table, `others` are one sequence's."""
     if not inputs.q_offsets:
         return None
     count = inputs.q_offsets.shape[0] - 1
-    slots = held // BLOCK + count + 2 if held else 0
+    slots = held // rows + count + 2 if held else 0
     sizes = count, slots, held, 2**31 - 1 if inputs.page_table else others, others
-    return Order(Launch(sequences.order_work, (count + 2,), sizes, BLOCK), slots, count)
+    return Order(Launch(sequences.order_work, (count + 2,), sizes, rows), slots, count)

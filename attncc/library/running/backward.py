@@ -42,6 +42,13 @@ def _transposed(transpose: Transposition, of_queries: BackwardTensors, key_work:
     return lists
 
 
+def _added_to(plan: BackwardPlan, q: torch.Tensor) -> torch.Tensor | None:
+    """What the programs that hold keys add dQ to."""
+    if plan.by_queries:
+        return None
+    return q.new_empty(plan.sums.shape, dtype=torch.float32) if plan.sums else new_gradient(q)
+
+
 def _prepare(
     plan: BackwardPlan, t: BackwardTensors, results: Results, sinks: torch.Tensor | None
 ) -> torch.Tensor | None:
@@ -81,7 +88,7 @@ def stage(
         residue=lse.new_empty(rows) if plan.seeded else None,
         minus_delta=lse.new_empty(rows),
         coarse=None if plan.capped else lse.new_empty(*q.shape[:2], plan.padded_len // BLOCK, dtype=torch.int8),
-        dq=plan.sums and lse.new_empty(plan.sums),
+        dq=_added_to(plan, q),
         kv_lengths=inputs.kv_lengths,
         work=plan.query_order and plan.query_order(inputs.q_offsets, inputs.kv_offsets),
         lists=TileLists(*lists) if lists else None,
@@ -107,16 +114,17 @@ def _backward(request: Request, results: Results, needs: Needs) -> list[torch.Te
         return [new_gradient(x).zero_() for x in (q, k, v)] + [x.new_zeros(x.shape) for x in others]
 
     plan, of_keys, of_queries, numbers, dsinks = stage(request, results, needs)
-    dq, sums = new_gradient(of_keys.q), tuple(of_keys.lse.new_zeros(x.shape) for x in learned)
-    allocate = of_keys.lse.new_zeros if plan.sums else of_keys.lse.new_empty
+    dq = new_gradient(of_keys.q) if plan.sums or plan.by_queries else of_keys.dq
+    sums = tuple(of_keys.lse.new_zeros(x.shape) for x in learned)
+    allocate = of_keys.lse.new_empty if plan.by_queries else of_keys.lse.new_zeros
     shares = {name: allocate(own.shape) for name, own in plan.shares.items()}
     for group, launch in plan.by_keys.items():
         left_out = {name: None for name in ("dq", "dk", "dv") if name not in group}
         launch(q.device, of_keys._replace(**shares | left_out), numbers, integers=numbers.integers)
     for name, own in plan.shares.items():
-        own.add(q.device, BackwardTensors(), shares[name], getattr(of_keys, name))
-    if plan.convert:
-        plan.convert(q.device, BackwardTensors(dq=of_keys.dq, work=of_queries.work), dq)
+        own.finish(q.device, BackwardTensors(), shares[name], getattr(of_keys, name))
+    if plan.sums:
+        plan.sums.finish(q.device, BackwardTensors(dq=of_keys.dq, work=of_queries.work), dq)
     if plan.by_queries:
         plan.by_queries(q.device, of_queries._replace(dq=dq, dcaptured=sums), numbers, integers=numbers.integers)
     dsinks = [] if dsinks is None else [dsinks.to(sinks.dtype)]

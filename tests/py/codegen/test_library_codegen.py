@@ -114,6 +114,26 @@ def test_a_backward_pass_over_grouped_heads_keeps_its_schedule(options, monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dims", [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_a_backward_pass_compiles_at_the_first_try_to_its_whole_schedule(dims, packed, monkeypatch):
+    """With grouped heads, and too many programs to split a tile of keys."""
+    q, k, v = (x.requires_grad_() for x in qkv(4096, heads=32, kv_heads=16, dim=dims[0], value_dim=dims[1]))
+
+    def train():
+        if packed:
+            tokens = (x[0].transpose(0, 1) for x in (q, k, v))
+            attncc.packed_attention(*tokens, integers(0, 9, 4096, device="cpu"), causal=True).sum().backward()
+        else:
+            attncc.attention(q, k, v, causal=True).sum().backward()
+
+    for kernel, _, _ in launches(train, "sm90", monkeypatch):
+        if kernel.name.startswith("by_"):
+            assert (kernel.report.schedule, kernel.report.serialised, kernel.options.reserve) == ("default", False, 0)
+            assert "pointers are used" not in remarks(kernel)
+
+
+@pytest.mark.slow
 def test_a_capped_backward_pass_keeps_its_schedule(monkeypatch):
     x = Q.clone().requires_grad_()
     found = launches(lambda: attncc.attention(x, x, x, causal=True, softcap=50.0).sum().backward(), "sm90", monkeypatch)

@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 import attncc
 from attncc.cli.compare import max_error, worst_row
 from attncc.library.planning import backward as planning
+from attncc.library.planning import backward_tiles
 from attncc.library.planning.request import AttentionOptions, Inputs
 from attncc.library.planning.specs import spec_of
 from attncc.library.reference import reference
@@ -128,6 +129,9 @@ def test_variants(name, thorough):
         (96, 96, "bfloat16"),
         (72, 80, "float16"),
         (192, 192, "bfloat16"),
+        (184, 120, "float16"),
+        (160, 128, "bfloat16"),
+        (64, 256, "bfloat16"),
         (24, 40, "float16"),
         (16, 16, "float16"),
         (8, 16, "bfloat16"),
@@ -137,6 +141,67 @@ def test_head_dims(dim, value_dim, dtype, thorough):
     check(
         qkv(300, device=thorough, dim=dim, value_dim=value_dim, dtype=getattr(torch, dtype)), lambda: dict(causal=True)
     )
+
+
+def plan_of(q, k, v, **options):
+    q, k, v = (spec_of(torch.empty(shape, dtype=torch.bfloat16, device="meta")) for shape in (q, k, v))
+    specs = q, q, None, *Inputs(q, k, v)
+    return planning.plan_for(AttentionOptions(**options), planning.Needs(), SM90, 132, attncc.Schedule(), (), 0, *specs)
+
+
+@pytest.mark.parametrize(("dim", "value_dim", "held"), [(192, 128, ("dq", "dk", "dv")), (256, 256, ("dk", "dv"))])
+def test_wide_heads_take_one_launch_that_holds_keys(dim, value_dim, held, quick):
+    assert list(plan_of((1, 1, 512, dim), (1, 1, 512, dim), (1, 1, 512, value_dim)).by_keys) == [held]
+    check(qkv(100, 140, quick, heads=1, kv_heads=1, dim=dim, value_dim=value_dim))
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (256, 256)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_wide_heads_in_a_packed_batch(dim, value_dim, masked, thorough):
+    shown = torch.arange(300, device=thorough) % 200 < 150
+    options = dict(mask_mod=lambda b, h, i, j: shown[j]) if masked else dict(causal=True)
+    assert_as_good_as_eager(
+        *packed([70, 0, 260], [130, 9, 300], thorough, 5, dict(dim=dim, value_dim=value_dim), **options)
+    )
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (256, 256)])
+def test_wide_heads_with_splits_and_lists(dim, value_dim, thorough):
+    leaves = qkv(300, 330, thorough, heads=4, kv_heads=2, dim=dim, value_dim=value_dim)
+    shown = torch.arange(330, device=thorough) % 256 < 100
+    with splitting(3):
+        check(leaves, lambda: dict(window=170))
+    check(leaves, lambda: dict(mask_mod=lambda b, h, i, j: shown[j] & (i >= j // 2)))
+
+
+@contextlib.contextmanager
+def without_sums():
+    """As a large batch with few keys is."""
+    planning.plan_for.cache_clear()
+    with mock.patch.object(backward_tiles, "_FEWEST_DIRECT_ROWS", 0):
+        yield
+    planning.plan_for.cache_clear()
+
+
+def test_one_tile_of_keys_needs_no_sums(quick):
+    """The first rows see no key."""
+    few, more = ((2, 8, length, 64) for length in (77, 129))
+    assert plan_of((2, 8, 4096, 64), few, few).sums is None
+    assert plan_of((2, 8, 4096, 64), more, more).sums is not None
+    with without_sums():
+        check(qkv(200, 77, quick), lambda: dict(causal=True))
+
+
+@pytest.mark.parametrize(("dim", "dtype"), [(128, torch.bfloat16), (72, torch.float16), (8, torch.bfloat16)])
+def test_one_tile_of_keys_with_splits(dim, dtype, thorough):
+    with without_sums(), splitting(3):
+        check(qkv(300, 128, thorough, batch=2, heads=4, kv_heads=2, dim=dim, value_dim=dim, dtype=dtype))
+
+
+@slow
+def test_one_tile_of_keys_on_sm100():
+    with without_sums(), attncc.simulation(arch="sm100", sms=2):
+        check(qkv(300, 77, dim=128, kv_heads=1))
 
 
 @slow
@@ -183,12 +248,8 @@ def test_more_splits(kv_heads, options, deterministic, thorough):
     ],
 )
 def test_keys_are_split_where_that_fills_an_h100(batch, heads, kv_heads, q_len, kv_len, least, most):
-    sizes = (heads, q_len), (kv_heads, kv_len), (kv_heads, kv_len)
-    q, k, v = (spec_of(torch.empty(batch, *size, 128, dtype=torch.bfloat16, device="meta")) for size in sizes)
-    options = AttentionOptions(after=0 if q_len == kv_len else None)
-    specs = q, q, None, *Inputs(q, k, v)
-    plan = planning.plan_for(options, planning.Needs(), SM90, 132, attncc.Schedule(), (), 0, *specs)
-    (launch,) = plan.by_keys.values()
+    q, kv = (batch, heads, q_len, 128), (batch, kv_heads, kv_len, 128)
+    (launch,) = plan_of(q, kv, kv, after=0 if q_len == kv_len else None).by_keys.values()
     assert least <= launch.grid[1] // kv_heads <= most
 
 
@@ -230,6 +291,22 @@ def test_a_block_mask(block, thorough):
     assert_as_good_as_eager(ours, lambda dtype, *x: reference(*x, mask_mod=mask_mod, dtype=dtype), leaves)
 
 
+@pytest.mark.parametrize("scale", [0.125, -0.125])
+@pytest.mark.parametrize("by", ["window", "tensor", "indices"])
+def test_hidden_keys_and_values_may_be_as_large_as_their_type_holds(by, scale, thorough):
+    """Their products overflow float32."""
+    leaves, hidden = qkv(70, 200, thorough), torch.arange(200, device=thorough) < 91
+    masks = {"tensor": lambda b, h, i, j: ~hidden[j], "indices": lambda b, h, i, j: j >= 91}
+    options = dict(mask_mod=masks[by]) if by in masks else dict(window=40)
+
+    def attend(q, k, v):
+        huge = torch.finfo(k.dtype).max * hidden[:, None]
+        k, v = (x + huge.to(x) * x.detach().sign() for x in (k, v))
+        return attncc.attention(q, k, v, scale=scale, return_lse=True, **options)
+
+    assert_as_good_as_eager(attend, lambda dtype, *x: reference(*x, scale=scale, dtype=dtype, **options), leaves)
+
+
 def test_unused_slots_of_a_cache_may_hold_nan(thorough):
     (q, k, v), lengths = qkv(80, 300, thorough, batch=3), integers(300, 0, 130, device=thorough)
     unused = (torch.arange(300, device=thorough) >= lengths[:, None])[:, None, :, None]
@@ -244,10 +321,11 @@ def test_unused_slots_of_a_cache_may_hold_nan(thorough):
     assert_as_good_as_eager(attend, plain, [q, k, v])
 
 
-def packed(q_lengths, kv_lengths, device, spare=0, **options):
+def packed(q_lengths, kv_lengths, device, spare=0, dims=None, **options):
     """Ours, the plain function, and the leaves. `spare` tokens follow the last sequence."""
     starts = [[0, *itertools.accumulate(lengths)] for lengths in (q_lengths, kv_lengths)]
-    leaves = [x[0].transpose(0, 1) for x in qkv(starts[0][-1] + spare, starts[1][-1] + spare, device, kv_heads=1)]
+    batch = qkv(starts[0][-1] + spare, starts[1][-1] + spare, device, kv_heads=1, **dims or {})
+    leaves = [x[0].transpose(0, 1) for x in batch]
 
     def attend(q, k, v, **ours):
         offsets = (integers(*x, device=device) for x in starts)

@@ -1,9 +1,11 @@
 """What the backward kernels are given. As in the forward pass, a field that is None compiles its feature out."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from attncc.library.kernels.arguments import ListLayout, Strides, TileLists, Value
+
+SumsForm = Literal["rows", "registers", "transposed", "direct"]
 
 
 class BackwardTensors(NamedTuple):
@@ -71,8 +73,8 @@ class BackwardTiling:
     list_keys: int
     cut: bool = False
     """Whether a head dim may lie in two `pieces`."""
-    register_order: bool = False
-    """Whether dQ's `sums` lie in the order of sm90's registers."""
+    sums: SumsForm = "rows"
+    """How dQ is added up, as the module `sums` describes."""
     stacked: int = 1
     """How many query heads a tile of keys takes for each tile of queries: its whole group, or else one at a time."""
     descending: bool = False

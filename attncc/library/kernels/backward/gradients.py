@@ -11,7 +11,7 @@ import triton.language as tl
 from attncc.driver.kernel import jit
 from attncc.library.kernels import pieces, tiles
 from attncc.library.kernels.arguments import LONGEST, Constant, Value, Work, helper
-from attncc.library.kernels.attention import FAR, UNSPECIALISED
+from attncc.library.kernels.attention import FAR, NEVER, UNSPECIALISED
 from attncc.library.kernels.backward import places, scatter, sums, weights
 from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
 
@@ -41,8 +41,13 @@ def _over_queries(
     mask_mod: Value,
     T: Value,
 ) -> Value:
-    """Add what a stack of heads gives to a tile of keys, or a `split`'s share of that. A row of scores is a key."""
+    """Add what a stack of heads gives to a tile of keys, or a `split`'s share of that. A row of scores is a key.
+
+    Where it can, a hidden score starts from a seed of -inf. The mask is then worked out while a consumer has both
+    time and registers to spare. But a `mask_mod` without lists must zero P, which shows the compiler the empty tiles.
+    """
     k, v, whole_k = held
+    MASKS_SEEDS: Constant = t.residue is not None and (mask_mod is None or t.lists is not None)
     first, end = places.band_of_keys(n, work, T.rows, T.keys)
     row, whole_count = 0, 0
     if t.lists is not None:
@@ -68,22 +73,38 @@ def _over_queries(
         lse = places.load_statistic(t.lse + head, n, column + start, T.rows)
         minus_delta = places.load_statistic(t.minus_delta + head, n, column + start, T.rows)
         coarse = places.is_coarse(t, work, head, column, start)
+        place = work.b, h, q_idx, kv_idx, captured
 
-        keep = places.sees(n, work, q_idx, kv_idx)
-        keep = _kept(keep, work, whole, (work.b, h, q_idx, kv_idx, captured), score_mod, mask_mod)
-        s, dp = pieces.inner_products(k, q), pieces.inner_products(v, do)
-        shifts, slope = t.shift + head + column + q_idx, 1.0
-        if t.residue is not None:
-            p = weights.from_seeded(s + lse, coarse, shifts, t.residue + head + column + q_idx, n)
+        seeds = None if t.residue is None else tl.broadcast_to(lse, T.keys, T.rows)
+        if MASKS_SEEDS:
+            is_cut = places.is_cut(n, work, start, T)
+            if mask_mod is not None:
+                is_cut |= ~whole
+            if is_cut:
+                keep = _kept(places.sees(n, work, q_idx, kv_idx), work, whole, place, score_mod, mask_mod)
+                seeds = tl.where(keep, seeds, NEVER * n.scale)
+        s, dp = pieces.inner_products(k, q, seeds), pieces.inner_products(v, do)
+
+        if t.residue is None:
+            near = work.b, h, q_idx, tl.minimum(kv_idx, start + FAR), captured
+            p, slope, _ = weights.from_products(s, lse, coarse, t.shift + head + column + q_idx, n, near, score_mod)
         else:
-            place = work.b, h, q_idx, tl.minimum(kv_idx, start + FAR), captured
-            p, slope, _ = weights.from_products(s, lse, coarse, shifts, n, place, score_mod)
+            shift = places.load_statistic(t.shift + head, n, column + start, T.rows)
+            residue = places.load_statistic(t.residue + head, n, column + start, T.rows)
+            p, slope = weights.from_seeded(s, coarse, shift, residue, n), 1.0
         ds = p * slope * (dp + minus_delta)
-        p, ds = tl.where(keep, p, 0.0), tl.where(keep, ds, 0.0)
+
+        if not MASKS_SEEDS:
+            if t.lists is not None:  # the mask reads tensors, which need the registers that rounding frees
+                p, ds = p.to(q[0].dtype), ds.to(q[0].dtype)
+            keep = _kept(places.sees(n, work, q_idx, kv_idx), work, whole, place, score_mod, mask_mod)
+            p, ds = tl.where(keep, p, 0.0), tl.where(keep, ds, 0.0)
+        elif is_cut:  # a hidden value may be so large that dP overflows
+            ds = tl.where(p != 0.0, ds, 0.0)
         p, ds = p.to(q[0].dtype), ds.to(q[0].dtype)
         dv, dk = pieces.add_weighted(dv, p, do), pieces.add_weighted(dk, ds, q)
         if t.dq is not None:
-            sums.add(tl.dot(ds.T, whole_k), t, n, work, h, start, T)
+            sums.add(ds, k, whole_k, t, n, work, (h, start), T)
     return dk, dv
 
 
@@ -99,7 +120,7 @@ def by_keys(
 ) -> None:
     """A program holds a tile of keys. The grid is (tiles, heads of keys, batch), or (work, heads of keys).
 
-    dQ is added to its `sums`, and still lacks the scale. A gradient that is None is not computed. With splits, each
+    dQ is added to its `sums`. A gradient that is None is not computed. With splits, each
     head of keys has several places in the grid, and dK and dV are float32. The splits add to them if they add to dQ.
     Otherwise each has a head of its own there.
     """

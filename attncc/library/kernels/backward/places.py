@@ -43,6 +43,13 @@ def sees(n: BackwardScalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
 
 
 @helper
+def is_cut(n: BackwardScalars, work: Work, row: Value, T: Value) -> Value:
+    """Whether `sees` fails anywhere between the program's keys and the tile of queries that starts at `row`."""
+    first_key, last_key = work.first_row, work.first_row + T.keys - 1
+    return ~(sees(n, work, row, last_key) & sees(n, work, row + T.rows - 1, first_key))
+
+
+@helper
 def load_queries(x: Value, strides: Strides, work: Work, h: Value, row: Value, DIM: Constant, T: Value) -> Value:
     return pieces.load(tiles.address(x, strides, work.b, h, work.q_start), strides, work.q_len, row, T.rows, DIM, T.cut)
 

@@ -1,14 +1,16 @@
-"""The float32 sums of dQ, to which the programs that hold keys add.
+"""The sums of dQ, to which the programs that hold keys add. `BackwardTiling.sums` names their form.
 
-They lie as dQ does, or else in `register_order`. Each 64 rows are then one flat block, in the order in which sm90's
-threads hold a product, and the sequences are padded as their statistics are. A thread then stages four floats at a
-time, without bank conflicts.
+rows        They lie as dQ does, in float32.
+registers   Each 64 rows of a step's product are one flat block, in the order in which sm90's threads hold them, and
+            the sequences are padded as their statistics are. A thread stages four floats at a time, without conflicts.
+transposed  Likewise, but a step has too few queries for the rows of a matmul, so its product is dQ's transpose.
+direct      All the keys are in one tile, so each sum has one term. That is rounded, and added to dQ itself.
 """
 
 import triton.language as tl
 
 from attncc.library.kernels import pieces, tiles
-from attncc.library.kernels.arguments import Constant, Value, Work, helper, in_python
+from attncc.library.kernels.arguments import Constant, Value, Work, helper, in_python, unrolled
 from attncc.library.kernels.backward import places
 from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors, BackwardTiling
 from attncc.library.kernels.backward.places import BLOCK
@@ -19,38 +21,60 @@ _LINE = tl.constexpr(256)
 
 
 @in_python
+def are_flat(tiling: BackwardTiling) -> bool:
+    return tiling.sums in ("registers", "transposed")
+
+
+@in_python
 def width(tiling: BackwardTiling) -> int:
-    """The floats kept for each row. A descriptor can drop a tile's spare columns only where those come last."""
-    return pieces.padded(tiling.head_dim) if tiling.register_order and tiling.rows > _ROWS else tiling.head_dim
+    """The floats kept for each query. A descriptor can drop a tile's spare columns only where those come last."""
+    if tiling.sums == "transposed":
+        return pieces.columns(tiling.head_dim, tiling.cut)
+    return pieces.padded(tiling.head_dim) if are_flat(tiling) and tiling.rows > _ROWS else tiling.head_dim
 
 
 @helper
-def add(dq: Value, t: BackwardTensors, n: BackwardScalars, work: Work, h: Value, row: Value, T: Value) -> None:
-    """Add to the sums of a tile of queries. A list may name one past the end, whose place is another's."""
-    if T.register_order:
-        head, column = places.statistics_of(t, n, work, h)
-        # [block, warp, half, row, chunk, lane, pair] becomes [block, chunk, warp, row, lane, half, pair]
-        ordered = dq.reshape(T.rows // _ROWS, 4, 2, 8, dq.shape[1] // 8, 4, 2).permute(0, 4, 1, 3, 5, 2, 6)
-        LINES: Constant = dq.numel // _LINE
-        KEPT: Constant = T.rows * width(T)
-        start, count = t.dq + head * width(T), n.padded_len // T.rows
-        lines = tl.make_tensor_descriptor(start, [count, KEPT // _LINE, _LINE], [KEPT, _LINE, 1], [1, LINES, _LINE])  # pyright: ignore[reportArgumentType]
-        tile = tl.where(row < work.q_len, (column + row) // T.rows, count)
-        lines.atomic_add([tile, 0, 0], ordered.reshape(1, LINES, _LINE))  # pyright: ignore[reportArgumentType]
+def add(
+    ds: Value, k: Value, whole_k: Value, t: BackwardTensors, n: BackwardScalars, work: Work, place: Value, T: Value
+) -> None:
+    """Add `ds.T @ k` to the sums of the tile of queries at `place`, which is a head and a row."""
+    if T.sums == "transposed":
+        for i in unrolled(len(k)):
+            _add_flat(tl.dot(k[i].T, ds), i * k[0].shape[1], t, n, work, place, T)
+    elif T.sums == "registers":
+        _add_flat(tl.dot(ds.T, whole_k), 0, t, n, work, place, T)
     else:
-        start = tiles.address(t.dq, n.dq, work.b, h, work.q_start)
-        pieces.describe(start, n.dq, work.q_len, T.rows, T.head_dim, dq.shape[1]).atomic_add([row, 0], dq)
+        dq, start = tl.dot(ds.T, whole_k), tiles.address(t.dq, n.dq, work.b, place[0], work.q_start)
+        rows = pieces.describe(start, n.dq, work.q_len, T.rows, T.head_dim, dq.shape[1])
+        rows.atomic_add([place[1], 0], (dq * n.scale).to(rows.dtype) if T.sums == "direct" else dq)
+
+
+@helper
+def _add_flat(
+    product: Value, COLUMN: Constant, t: BackwardTensors, n: BackwardScalars, work: Work, place: Value, T: Value
+) -> None:
+    """The product begins at this `COLUMN` of dQ. A list may name a tile past the end, whose place is another's."""
+    h, row = place
+    head, first_row = places.statistics_of(t, n, work, h)
+    # [block, warp, half, row, chunk, lane, pair] becomes [block, chunk, warp, row, lane, half, pair]
+    split = product.reshape(product.shape[0] // _ROWS, 4, 2, 8, product.shape[1] // 8, 4, 2)
+    LINES: Constant = product.numel // _LINE
+    KEPT: Constant = T.rows * width(T)
+    start, count = t.dq + head * width(T), n.padded_len // T.rows
+    lines = tl.make_tensor_descriptor(start, [count, KEPT // _LINE, _LINE], [KEPT, _LINE, 1], [1, LINES, _LINE])  # pyright: ignore[reportArgumentType]
+    corner = [tl.where(row < work.q_len, (first_row + row) // T.rows, count), COLUMN * T.rows // _LINE, 0]
+    lines.atomic_add(corner, split.permute(0, 4, 1, 3, 5, 2, 6).reshape(1, LINES, _LINE))  # pyright: ignore[reportArgumentType]
 
 
 @helper
 def of_block(t: BackwardTensors, n: BackwardScalars, work: Work, h: Value, T: Value) -> Value:
     """Pointers to the sums of the program's block of queries, and which of them exist."""
-    PADDED: Constant = pieces.padded(T.head_dim)
-    if T.register_order:
+    if are_flat(T):
+        ROWS: Constant = min(T.rows, _ROWS)
         head, column = places.statistics_of(t, n, work, h)
-        starts = t.dq + (head + column + work.first_row + tl.arange(0, BLOCK // _ROWS) * _ROWS) * width(T)
-        within = tl.arange(0, _ROWS * PADDED)[None, :]
-        pointers, present = starts[:, None] + within, (within < _ROWS * width(T)) & places.has_statistics(t, work)
+        starts = t.dq + (head + column + work.first_row + tl.arange(0, BLOCK // ROWS) * ROWS) * width(T)
+        within = tl.arange(0, ROWS * pieces.padded(T.head_dim))[None, :]
+        pointers, present = starts[:, None] + within, (within < ROWS * width(T)) & places.has_statistics(t, work)
     else:
         pointers, present = places.of_rows(t.dq, n.dq, work, h, work.first_row + tl.arange(0, BLOCK), T.head_dim)
     return pointers, present
@@ -59,8 +83,12 @@ def of_block(t: BackwardTensors, n: BackwardScalars, work: Work, h: Value, T: Va
 @helper
 def as_rows(block: Value, T: Value) -> Value:
     """What has been loaded from `of_block`, as a matrix."""
-    if T.register_order:
-        PADDED: Constant = pieces.padded(T.head_dim)
+    PADDED: Constant = pieces.padded(T.head_dim)
+    if T.sums == "registers":
         ordered = block.reshape(BLOCK // _ROWS, PADDED // 8, 4, 8, 4, 2, 2)
         block = ordered.permute(0, 2, 5, 3, 1, 4, 6).reshape(BLOCK, PADDED)
+    elif T.sums == "transposed":
+        # [tile, block, chunk, warp, row, lane, half, pair] becomes [tile, chunk, lane, pair, block, warp, half, row]
+        ordered = block.reshape(BLOCK // T.rows, PADDED // _ROWS, T.rows // 8, 4, 8, 4, 2, 2)
+        block = ordered.permute(0, 2, 5, 7, 1, 3, 6, 4).reshape(BLOCK, PADDED)
     return block

@@ -1,4 +1,4 @@
-"""Recompute the weights P from the scores and the LSE. Masks come afterwards, since P need not be finite under them."""
+"""Recompute the weights P from the scores and the LSE. Unless its seed hides a score, its P need not be finite."""
 
 import math
 
@@ -12,9 +12,8 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @helper
-def _less_shift(score: Value, shifts: Value, coarse: Value) -> Value:
+def _less_shift(score: Value, shift: Value, coarse: Value) -> Value:
     """The score is rounded first, as in the forward pass, so that the largest of a row can cancel exactly."""
-    shift = tl.load(shifts, coarse, 0.0)
     exact = tl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=f,f,f", [score, shift], tl.float32, True, 1)
     return tl.minimum(exact, tl.where(coarse, 0.0, float("inf")))
 
@@ -38,17 +37,17 @@ def from_products(
     slope *= tl.full([], 1.0, tl.float32)  # a tensor, even if it is constant
     # Across a branch, a whole tile of slopes would have to stay in registers beside the scores.
     if score_mod is not None and slope.numel == s.numel:
-        s, unit = _less_shift(s * unit, shifts, coarse), 1.0
+        s, unit = _less_shift(s * unit, tl.load(shifts, coarse, 0.0), coarse), 1.0
     else:
         if coarse:
-            s = _less_shift(s * unit, shifts, True)
+            s = _less_shift(s * unit, tl.load(shifts), True)
         unit = tl.where(coarse, 1.0, unit)
     return tl.exp2(s * (unit * LOG2_E) - lse), slope, score
 
 
 @helper
-def from_seeded(s: Value, coarse: Value, shifts: Value, residues: Value, n: BackwardScalars) -> Value:
-    """P, from products to which `-LSE / scale` has been added. The pointers are read only if the block is `coarse`."""
+def from_seeded(s: Value, coarse: Value, shift: Value, residue: Value, n: BackwardScalars) -> Value:
+    """P, from products that started at their seeds. The `shift` and the `residue` count only in a `coarse` block."""
     if coarse:
-        s = _less_shift(s * n.scale, shifts, True) - tl.load(residues)
+        s = _less_shift(s * n.scale, shift, True) - residue
     return tl.exp2(s * (tl.where(coarse, 1.0, n.scale) * LOG2_E))
