@@ -197,11 +197,10 @@ class MmaWaitOp(Op):
 class PinOp(Op):
     """Pass a value through, and make the back end compute it here, and what follows from it no earlier.
 
-    ptxas sees only a `firm` pin, which costs an idle instruction for each four registers of a 16-bit tile.
+    Only LLVM sees it. A `hw.split_block` after it holds ptxas too.
     """
 
     name = "hw.pin"
-    firm = opt_prop_def(UnitAttr)
     source = operand_def()
     result = result_def()
 

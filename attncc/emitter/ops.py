@@ -355,8 +355,6 @@ def _hardware(f: Function, op: Operation) -> str | None:
         case hw.PinOp() if isinstance(grid := op.source.owner, tile.GridOp):
             register = "ctaid" if isinstance(grid, tile.ProgramIdOp) else "nctaid"
             return f'ptx("mov.u32 $0, %{register}.{"xyz"[grid.axis.value.data]};")'
-        case hw.PinOp() if op.firm:
-            return f"pin_firmly({f[op.source]})"
         case hw.PinOp():
             pack = 4 // element_bytes(op.result)
             return f'gl.inline_asm_elementwise("", "=r,0", [{f[op.source]}], {dtype(op.result)}, False, {pack})'

@@ -32,14 +32,6 @@ def split_block():
     """A branch that is never taken, though ptxas cannot tell."""
     ptx("{ .reg .pred p; mov.u32 $0, %dynamic_smem_size; setp.eq.u32 p, $0, 0; L: @p pmevent 0; @p bra L; }")
 ''',
-    "pin_firmly": '''
-@gluon.jit
-def pin_firmly(x):
-    """A store that is never made, though ptxas cannot tell."""
-    never: gl.constexpr = ".reg .pred p; .reg .b32 size; mov.u32 size, %dynamic_smem_size; setp.eq.u32 p, size, 0;"
-    text: gl.constexpr = "{ " + never + " @p st.shared.v4.b32 [size], {$0, $1, $2, $3}; }"
-    return gl.inline_asm_elementwise(text, "=r,=r,=r,=r,0,1,2,3", [x], x.dtype, False, 8)
-''',
     "claim": """
 @gluon.jit
 def claim(counter, total):

@@ -31,9 +31,11 @@ def pack_left_operand(dot: Operation) -> None:
     """
     operand = dot.operands[0]
     is_fresh = is_tile(operand) and defining_op(operand).parent is dot.parent
-    if is_fresh and element_bytes(operand) == 2 and not any(isinstance(op, pipe.PutOp) for op in users(operand)):
-        packed = Builder.after_definition(operand).value(hw.PinOp, operand.type, operand, firm=True)
-        dot.operands[0] = named(packed, operand.name_hint)
+    is_packed = isinstance(operand.owner, hw.PinOp) or any(isinstance(op, pipe.PutOp) for op in users(operand))
+    if is_fresh and element_bytes(operand) == 2 and not is_packed:
+        b = Builder.after_definition(operand)
+        pin(b, operand, lambda _: True)
+        end_block(b)
 
 
 def keep_inside(branch: Operation, loop: Operation) -> None:

@@ -101,7 +101,7 @@ def _over_queries(
             p, ds = tl.where(keep, p, 0.0), tl.where(keep, ds, 0.0)
         elif is_cut:  # a hidden value may be so large that dP overflows
             ds = tl.where(p != 0.0, ds, 0.0)
-        p, ds = p.to(q[0].dtype), ds.to(q[0].dtype)
+        ds, p = ds.to(q[0].dtype), p.to(q[0].dtype)  # dS first: packed P then takes the registers that this frees
         dv, dk = pieces.add_weighted(dv, p, do), pieces.add_weighted(dk, ds, q)
         if t.dq is not None:
             sums.add(ds, k, whole_k, t, n, work, (h, start), T)
