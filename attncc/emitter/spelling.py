@@ -31,7 +31,6 @@ from attncc.dialects.types import (
     shape_of,
     triton_name,
 )
-from attncc.target import SM90
 
 _OPERATORS = {
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
@@ -42,7 +41,6 @@ _OPERATORS = {
 
 SWIZZLES = (128, 64, 32)
 """The widths of the swizzles of shared memory, in bytes."""
-_LONGEST_BOX_SIDE = 256
 
 
 def _packed(kind: str) -> str:
@@ -182,13 +180,8 @@ def repacked(text: str, shape: Sequence[int], axis: int, thread_order: bool) -> 
 
 
 def shared_layout(tile: SSAValue, column_major: bool = False) -> str:
-    """The widest swizzle that the rows allow, which a buffer and the descriptors that fill it must share.
-
-    A few of a box's longest rows are no matmul's operand or result, so threads run along them without conflicts.
-    With no swizzle they take one copy in place of eight, and a thread needs one address for them.
-    """
+    """The widest swizzle that the rows allow, which a buffer and the descriptors that fill it must share."""
     shape = shape_of(tile)[::-1] if column_major else shape_of(tile)
     row_bytes, rows = shape[-1] * element_bytes(tile), math.prod(shape[:-1])
-    is_flat = rows < SM90.mma_rows and (shape[-1], element_bytes(tile)) == (_LONGEST_BOX_SIDE, 4)
-    swizzle = next((width for width in SWIZZLES if row_bytes % width == 0 and rows >= 8 and not is_flat), 0)
+    swizzle = next((width for width in SWIZZLES if row_bytes % width == 0 and rows >= 8), 0)
     return f"NVMMASharedLayout({swizzle}, {8 * element_bytes(tile)}, {len(shape)}{', True' if column_major else ''})"

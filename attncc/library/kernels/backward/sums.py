@@ -1,8 +1,9 @@
 """The sums of dQ, to which the programs that hold keys add. `BackwardTiling.sums` names their form.
 
 rows        They lie as dQ does, in float32.
-registers   Each 64 rows of a step's product are one flat block, in the order in which sm90's threads hold them, and
-            the sequences are padded as their statistics are. A thread stages four floats at a time, without conflicts.
+registers   Each 64 rows of a step's product are 16 lines, in the order in which sm90's threads hold them, and the
+            sequences are padded as their statistics are. A thread stages four floats at a time, without conflicts.
+            All its floats are in one line, so they share a swizzle and it keeps one address for them.
 transposed  Likewise, but a step has too few queries for the rows of a matmul, so its product is dQ's transpose.
 direct      All the keys are in one tile, so each sum has one term. That is rounded, and added to dQ itself.
 """
@@ -16,8 +17,8 @@ from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardT
 from attncc.library.kernels.backward.places import BLOCK
 
 _ROWS = tl.constexpr(64)
-_LINE = tl.constexpr(256)
-"""The longest side of a descriptor's box."""
+_FOLD = tl.constexpr(4)
+"""A line holds this many rows of a product: those of eight threads."""
 
 
 @in_python
@@ -27,10 +28,8 @@ def are_flat(tiling: BackwardTiling) -> bool:
 
 @in_python
 def width(tiling: BackwardTiling) -> int:
-    """The floats kept for each query. A descriptor can drop a tile's spare columns only where those come last."""
-    if tiling.sums == "transposed":
-        return pieces.columns(tiling.head_dim, tiling.cut)
-    return pieces.padded(tiling.head_dim) if are_flat(tiling) and tiling.rows > _ROWS else tiling.head_dim
+    """The floats kept for each query. A descriptor can drop a product's spare columns, but not its spare rows."""
+    return pieces.columns(tiling.head_dim, tiling.cut) if tiling.sums == "transposed" else tiling.head_dim
 
 
 @helper
@@ -56,21 +55,22 @@ def _add_flat(
     """The product begins at this `COLUMN` of dQ. A list may name a tile past the end, whose place is another's."""
     h, row = place
     head, first_row = places.statistics_of(t, n, work, h)
-    # [block, warp, half, row, chunk, lane, pair] becomes [block, chunk, warp, row, lane, half, pair]
-    split = product.reshape(product.shape[0] // _ROWS, 4, 2, 8, product.shape[1] // 8, 4, 2)
-    LINES: Constant = product.numel // _LINE
+    # [block, warp, half, line, row, chunk, lane, pair] becomes [block, warp, line, chunk, row, lane, half, pair]
+    split = product.reshape(product.shape[0] // _ROWS, 4, 2, 4, 2, product.shape[1] // 8, 4, 2)
+    box = split.permute(0, 1, 3, 5, 4, 6, 2, 7).reshape(1, product.shape[0] // _FOLD, product.shape[1] * _FOLD)
     KEPT: Constant = T.rows * width(T)
+    LINE: Constant = (T.rows if T.sums == "transposed" else width(T)) * _FOLD
     start, count = t.dq + head * width(T), n.padded_len // T.rows
-    lines = tl.make_tensor_descriptor(start, [count, KEPT // _LINE, _LINE], [KEPT, _LINE, 1], [1, LINES, _LINE])  # pyright: ignore[reportArgumentType]
-    corner = [tl.where(row < work.q_len, (first_row + row) // T.rows, count), COLUMN * T.rows // _LINE, 0]
-    lines.atomic_add(corner, split.permute(0, 4, 1, 3, 5, 2, 6).reshape(1, LINES, _LINE))  # pyright: ignore[reportArgumentType]
+    lines = tl.make_tensor_descriptor(start, [count, KEPT // LINE, LINE], [KEPT, LINE, 1], box.shape)  # pyright: ignore[reportArgumentType]
+    corner = [tl.where(row < work.q_len, (first_row + row) // T.rows, count), COLUMN // _FOLD, 0]
+    lines.atomic_add(corner, box)  # pyright: ignore[reportArgumentType]
 
 
 @helper
 def of_block(t: BackwardTensors, n: BackwardScalars, work: Work, h: Value, T: Value) -> Value:
     """Pointers to the sums of the program's block of queries, and which of them exist."""
     if are_flat(T):
-        ROWS: Constant = min(T.rows, _ROWS)
+        ROWS: Constant = T.rows if T.sums == "transposed" else _FOLD
         head, column = places.statistics_of(t, n, work, h)
         starts = t.dq + (head + column + work.first_row + tl.arange(0, BLOCK // ROWS) * ROWS) * width(T)
         within = tl.arange(0, ROWS * pieces.padded(T.head_dim))[None, :]
@@ -85,10 +85,11 @@ def as_rows(block: Value, T: Value) -> Value:
     """What has been loaded from `of_block`, as a matrix."""
     PADDED: Constant = pieces.padded(T.head_dim)
     if T.sums == "registers":
-        ordered = block.reshape(BLOCK // _ROWS, PADDED // 8, 4, 8, 4, 2, 2)
-        block = ordered.permute(0, 2, 5, 3, 1, 4, 6).reshape(BLOCK, PADDED)
+        # [warp, line, chunk, row, lane, half, pair] becomes [warp, half, line, row, chunk, lane, pair]
+        ordered = block.reshape(BLOCK // 16, 4, PADDED // 8, 2, 4, 2, 2)
+        block = ordered.permute(0, 5, 1, 3, 2, 4, 6).reshape(BLOCK, PADDED)
     elif T.sums == "transposed":
-        # [tile, block, chunk, warp, row, lane, half, pair] becomes [tile, chunk, lane, pair, block, warp, half, row]
-        ordered = block.reshape(BLOCK // T.rows, PADDED // _ROWS, T.rows // 8, 4, 8, 4, 2, 2)
-        block = ordered.permute(0, 2, 5, 7, 1, 3, 6, 4).reshape(BLOCK, PADDED)
+        # [tile, warp, line, chunk, row, lane, half, pair] becomes [tile, chunk, lane, pair, warp, half, line, row]
+        ordered = block.reshape(BLOCK // T.rows, PADDED // 16, 4, T.rows // 8, 2, 4, 2, 2)
+        block = ordered.permute(0, 3, 5, 7, 1, 6, 2, 4).reshape(BLOCK, PADDED)
     return block
