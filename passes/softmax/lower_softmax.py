@@ -160,7 +160,8 @@ class _Step:
         # A step that can be redone leaves huge rows to the redo, which saves a branch.
         can_redo = b.any_of(b.negate(state.is_first.argument), self.limits.fitted) if self.optimistic else no
         weights = self._exponentiate(b, checked.finite_maximum, b.map("and", checked.any_huge, b.negate(can_redo)))
-        redoes = named(b.map("and", self._needs_redo(b, checked, weights), can_redo), "redoes")
+        added = b.fold("add", weights)
+        redoes = named(b.map("and", self._needs_redo(b, checked, added), can_redo), "redoes")
 
         usual = _Outcome(
             maximum=op.maximum,
@@ -173,7 +174,7 @@ class _Step:
             sums=self.sums,
         )
         rescales = b.any_of(checked.may_have_moved, redoes)
-        outcome = b.choose(rescales, lambda b: self._rescale(b, checked, redoes, usual), usual)
+        outcome = b.choose(rescales, lambda b: self._rescale(b, checked, added, redoes, usual), usual)
 
         following = (no, outcome.checks_scores, outcome.any_huge, outcome.errors, outcome.sum_limit)
         for variable, value in zip(state, following, strict=True):
@@ -223,9 +224,9 @@ class _Step:
             defining_op(weights).attributes[attn.BOUNDED] = UnitAttr()
         return weights
 
-    def _needs_redo(self, b: Builder, checked: _Checked, weights: SSAValue) -> SSAValue:
+    def _needs_redo(self, b: Builder, checked: _Checked, sums: SSAValue) -> SSAValue:
         """The vote for stage 3. Fitting goes by the sum of the weights, which a check of the scores does not see."""
-        state, sums = self.state, b.fold("add", weights)
+        state = self.state
         if self.limits.fitted:
             return b.any_of(_any_above(b, sums, self.limits.thread_sum), checked.any_huge, state.is_first.argument)
         unchecked = b.negate(state.checks_scores.argument)
@@ -241,18 +242,24 @@ class _Step:
             maximum, weights = rows.fit(b, largest, maximum, weights)
         errors, sums = self.errors.after_moving(b, peaks, maximum), b.fold("add", weights)
         over_limit = b.map("and", _any_above(b, sums, limit), not self.limits.fitted)
-        sum_limit = b.map("min", dominant_from(b, sums), limit)
+        sum_limit = self._sum_limit(b, sums)
         return _Redone(maximum, self._any_huge(b, maximum), errors, over_limit, sum_limit, self._pack(b, weights))
 
-    def _rescale(self, b: Builder, checked: _Checked, redoes: SSAValue, usual: _Outcome) -> _Outcome:
+    def _rescale(self, b: Builder, checked: _Checked, added: SSAValue, redoes: SSAValue, usual: _Outcome) -> _Outcome:
         """Stages 3 and 4, which share a branch. The next step checks its scores if a row is now wide."""
-        no, least_limit = b.constant(False, i1), b.constant(2.0**DOMINANT, usual.sum_limit.type)
-        as_checked = _Redone(checked.maximum, checked.any_huge, checked.errors, no, least_limit, usual.packed)
+        # A maximum that started from a sink may be far below the first scores, whose like should not be redone.
+        limit = b.constant(2.0**DOMINANT, added.type) if self.starts_empty else self._sum_limit(b, added)
+        no = b.constant(False, i1)
+        as_checked = _Redone(checked.maximum, checked.any_huge, checked.errors, no, limit, usual.packed)
         new = b.choose(redoes, self._redo, as_checked)
         rescale = self.rows.rescale(b, new.maximum)
         checks_scores = b.any_of(self._any_wide(b, new.maximum), new.over_limit)
         sums = [times_rows(b, total, rescale) for total in self.sums]
         return _Outcome(new.maximum, rescale, checks_scores, new.any_huge, new.errors, new.sum_limit, new.packed, sums)
+
+    def _sum_limit(self, b: Builder, sums: SSAValue) -> SSAValue:
+        """For the steps after one whose weights have these sums."""
+        return b.map("min", dominant_from(b, sums), self.limits.thread_sum)
 
     def _new_maximum(self, b: Builder, largest: SSAValue) -> SSAValue:
         # A maximum of -inf moves anyway. Saying so lets a first step that is peeled off drop the comparisons.

@@ -5,9 +5,11 @@ import math
 import pytest
 import torch
 from support.common import assert_close, assert_statistic, box, define, example, nans, randn, remarks, run_unscheduled
+from xdsl.dialects import scf
 
 import attncc
 from attncc.cli.problem import from_inputs
+from attncc.simulator import role
 
 KERNEL = """
 import triton.language as tl
@@ -188,3 +190,19 @@ def test_peaked_rows_are_as_accurate_as_with_the_true_maximum(device):
         made.launch(schedule=attncc.Schedule(softmax=mode))
         errors[mode] = (made.outputs[0] - causal.reference(inputs)[0]).square().mean().sqrt().item()
     assert max(errors["optimistic"], errors["lazy"]) < 1.1 * errors["eager"]
+
+
+@pytest.mark.parametrize(("late_logit", "is_redone"), [(0, False), (16, True)])
+def test_after_a_low_sink_only_a_dominant_key_is_redone(late_logit, is_redone, monkeypatch):
+    changes = dict(before="m, l = tl.full([128], -4.0, tl.float32), l + 1", scores="raw * scale")
+    kernel = attncc.jit(define(KERNEL.format(**TEXTBOOK | changes))["kernel"], strict=True)
+    q, k, v = (randn(1, 128, 64, seed=seed) for seed in range(3))
+    q[..., 0], k[..., 0], k[:, 10, 0] = 8, 0, late_logit  # the keys are visited from the last
+    out, entered, run_block = nans(1, 128, 64), set(), role._block
+    monkeypatch.setattr(role, "_block", lambda *args: entered.add(args[1]) or run_block(*args))
+    kernel[(1,)](box(q, 128), box(k, 64), box(v, 64), box(out, 128), nans(128, dtype=torch.float32), 0.125)
+
+    weights = (q.double() @ k.double().mT / 8).exp()
+    assert_close(out, weights @ v.double() / (weights.sum(-1, keepdim=True) + math.exp(-4)))
+    branches = [op for block in entered if isinstance(op := block.parent_op(), scf.IfOp)]
+    assert any(op.cond.name_hint == "redoes" and op.true_region.block in entered for op in branches) == is_redone
