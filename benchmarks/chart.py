@@ -54,9 +54,11 @@ def draw(title: str, kernels: dict[str, dict[str, float]], path: Path) -> None:
 
 
 def ratios(path: Path) -> dict[str, dict[str, float]]:
-    """The fastest peer's time over ours. A learned bias is left out: no fast peer has it, so it is off the scale."""
+    """For each case that has a peer in both passes, the fastest one's time over ours."""
     cases, ways = json.loads(path.read_bytes())["cases"], ("forward", "backward")
-    return {name: {way: cases[name][way]["ratio"] for way in ways} for name in cases if name != "learned bias mod"}
+    cases.pop("learned bias mod", None)  # no fast peer has it, so it is off the scale
+    raced = [name for name, case in cases.items() if all("ratio" in case.get(way, ()) for way in ways)]
+    return {name: {way: cases[name][way]["ratio"] for way in ways} for name in raced}
 
 
 def draw_ratios(cases: dict[str, dict[str, float]], path: Path) -> None:
