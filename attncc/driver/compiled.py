@@ -17,6 +17,7 @@ from attncc.emitter.backend import Assembly, Job, disassemble, gluon_job
 from attncc.emitter.gluon import emit_gluon
 from attncc.errors import AttnccError, ResourceError, UnsupportedError
 from attncc.frontend import limits, promises
+from attncc.frontend.accesses import Accesses, accesses_of
 from attncc.frontend.importer import import_kernel
 from attncc.frontend.trace import Trace
 from attncc.passes.analysis.memory import ANYWHERE, written_arguments
@@ -131,6 +132,10 @@ class CompiledKernel:
         """The arguments that the kernel may write."""
         written = written_arguments(kernel_of(self.imported))
         return frozenset(range(len(self._parameters))) if ANYWHERE in written else written
+
+    @functools.cached_property
+    def accesses(self) -> Accesses:
+        return accesses_of(self.trace)
 
     @property
     def binary(self) -> Binary:

@@ -20,6 +20,7 @@ from attncc.driver.lowering import Options
 from attncc.driver.stock import StockKernel, TooBigError
 from attncc.errors import CompileError, LaunchError, ResourceError, StepDownWarning, UnsupportedError, diagnostic
 from attncc.frontend import promises
+from attncc.frontend.accesses import Accesses
 from attncc.frontend.captures import Captures
 from attncc.frontend.trace import Trace, binder_for, definition_line, flattened, specialise, trace
 from attncc.runtime import checks, cuda
@@ -52,6 +53,10 @@ class Call:
     @property
     def debug(self) -> bool:
         return bool(self.hints.get("debug") or knobs.runtime.debug)
+
+    @property
+    def device(self) -> torch.device:
+        return checks.common_device(checks.tensors_in(self.args), lambda: self.names)
 
     def grid(self, grid: Any) -> tuple[int, int, int]:
         return checks.normal_grid(grid(self.bound) if callable(grid) else grid)
@@ -92,6 +97,7 @@ class Kernel(JITFunction):
         self._variants: dict[Any, tuple[CompiledKernel, Captures]] = {}
         self._started: dict[Any, tuple[CompiledKernel, Captures]] = {}
         """The variants that `start` has begun, and that no launch has asked for yet."""
+        self._traced: dict[Any, tuple[CompiledKernel, Captures]] = {}
         self._compiling = threading.RLock()
         self._classify = classifier(self.signature, {param.name for param in self.params if param.is_constexpr})
         self._warm: dict[Hashable, _Warm] = {}
@@ -179,6 +185,18 @@ class Kernel(JITFunction):
             options = replace(options, unbounded=(*options.unbounded, *too_large))
             compiled, _ = self._variant(call, options, assemble)
         return compiled
+
+    def traced(self, call: Call) -> CompiledKernel:
+        """The kernel for this call, with no more done than Triton's front end."""
+        options = Options(target_for(call.device), call.schedule)
+        if (key := self._key(call, options, False)) not in self._traced or self._traced[key][1].changed():
+            with self._compiling:
+                self._traced[key] = self._trace(call, options)
+        return self._traced[key][0]
+
+    def accesses(self, call: Call) -> Accesses:
+        """The arguments that this call may read, and those that it may write."""
+        return self.traced(call).accesses
 
     def start(self, device: torch.device, *args: Any, **kwargs: Any) -> bool:
         """Begin to compile for a launch on a GPU, without waiting for the back end. Returns whether there was need."""

@@ -66,7 +66,7 @@ _BOX_REDUCTIONS = {1: "add"}
 _ROUND_TO_NEAREST, _PAD_NAN = 1, 2
 
 
-def _name(op: Operation) -> str:
+def name_of(op: Operation) -> str:
     return op.op_name.data if isinstance(op, UnregisteredOp) else op.name
 
 
@@ -83,7 +83,7 @@ def _unsupported(op: Operation, what: str) -> UnsupportedError:
 
 def _lookup(op: Operation, name: str, table: dict[int, str]) -> str:
     if _property(op, name) not in table:
-        raise _unsupported(op, f"this form of `{_name(op)}`")
+        raise _unsupported(op, f"this form of `{name_of(op)}`")
     return table[_property(op, name)]
 
 
@@ -128,9 +128,9 @@ class _Importer:
             self.bind(op.results, self.translate(b, op))
             self.keep_hint(b, op)
         passed = self.operands(last)
-        if _name(last) == "cf.br":
+        if name_of(last) == "cf.br":
             return self.run(b, last.successors[0], passed, until)
-        if _name(last) != "cf.cond_br":
+        if name_of(last) != "cf.cond_br":
             return passed
         # An early return: the arms become those of an `if`, up to where they meet again.
         meeting = next(iter(_always_reached(block)[1:]), None)
@@ -155,7 +155,7 @@ class _Importer:
         return inner.block
 
     def translate(self, b: Builder, op: Operation) -> Values:
-        name, args = _name(op), self.operands(op)
+        name, args = name_of(op), self.operands(op)
         if name == "arith.select" and isinstance(args[1].type, DescriptorType):
             return b.if_(args[0], lambda _: args[1:2], lambda _: args[2:])
         if name in _ELEMENTWISE:
@@ -181,10 +181,10 @@ class _Importer:
         axis, block = _property(op, "axis"), op.regions[0].block
         *body, last = block.ops
         simple = len(body) == 1 and set(body[0].operands) == set(block.args) and body[0].results[0] in last.operands
-        function = unwrapped(_ELEMENTWISE.get(_name(body[0]), "")) if simple else None
-        if _name(op) == "tt.reduce" and function in REDUCTIONS:
+        function = unwrapped(_ELEMENTWISE.get(name_of(body[0]), "")) if simple else None
+        if name_of(op) == "tt.reduce" and function in REDUCTIONS:
             return [b.reduce(function, args[0], axis)]
-        kind = "reduce" if _name(op) == "tt.reduce" else "reverse_scan" if _property(op, "reverse") else "scan"
+        kind = "reduce" if name_of(op) == "tt.reduce" else "reverse_scan" if _property(op, "reverse") else "scan"
         blocks = [self.region(b, op.regions[0], tile.CombinedOp)]
         return b.create(tile.CombineOp, *args, types=op.result_types, blocks=blocks, kind=kind, axis=axis).results
 
@@ -230,7 +230,7 @@ def _load_box(b: Builder, op: Operation, args: Values) -> SSAValue:
 
 
 def _store_box(b: Builder, op: Operation, args: Values) -> Operation:
-    kind = _lookup(op, "kind", _BOX_REDUCTIONS) if _name(op) == "tt.descriptor_reduce" else None
+    kind = _lookup(op, "kind", _BOX_REDUCTIONS) if name_of(op) == "tt.descriptor_reduce" else None
     return b.create(tile.StoreBoxOp, args[0], b.reshape(args[1], tile.box_as_matrix(args[0])), *args[2:], kind=kind)
 
 
@@ -300,7 +300,7 @@ _RULES: dict[str, Callable[[Builder, Operation, Values], SSAValue | Operation | 
 }
 
 
-def _sources(argument_types: Sequence[str]) -> Iterator[Source]:
+def sources_of(argument_types: Sequence[str]) -> Iterator[Source]:
     """Where each of the function's parameters comes from. Triton follows a descriptor by its sizes and strides."""
     for index, type_ in enumerate(argument_types):
         if type_ != "constexpr":
@@ -310,11 +310,17 @@ def _sources(argument_types: Sequence[str]) -> Iterator[Source]:
             yield from ((field, index, axis) for field in ("size", "stride") for axis in range(rank))
 
 
-def import_kernel(trace: Trace) -> ModuleOp:
-    """A module that holds the traced kernel as a `tile.kernel`."""
+def functions_of(trace: Trace) -> tuple[str, dict[str, Operation]]:
+    """The name of the kernel, and all the functions in Triton's IR."""
     functions = {_property(op, "sym_name"): op for op in parse_ttir(trace.ttir, make_context()).ops}
     del functions[SENTINEL]
-    name, entry = next(item for item in functions.items() if _property(item[1], "sym_visibility") == "public")
+    return next(name for name, op in functions.items() if _property(op, "sym_visibility") == "public"), functions
+
+
+def import_kernel(trace: Trace) -> ModuleOp:
+    """A module that holds the traced kernel as a `tile.kernel`."""
+    name, functions = functions_of(trace)
+    entry = functions[name]
     first = entry.regions[0].blocks[0]
     hints: Any = entry.properties.get("arg_attrs") or [None] * len(first.args)
     divisors = [from_attribute(h.data["tt.divisibility"]) if h and "tt.divisibility" in h.data else 1 for h in hints]
@@ -322,7 +328,7 @@ def import_kernel(trace: Trace) -> ModuleOp:
     module = ModuleOp([])
     top = Builder(module.body.block, None, entry.location)
     body = top.inside(*first.arg_types)
-    sources = list(_sources(trace.argument_types))
+    sources = list(sources_of(trace.argument_types))
     top.create(tile.KernelOp, blocks=[body.block], kind=name, sources=sources, divisors=divisors)
     _Importer(functions).run(body, first, body.block.args)
     return module

@@ -4,12 +4,12 @@ This is forward mode, since a mod has few inputs, and since the side of a `where
 """
 
 import functools
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from triton.runtime.jit import JITFunction
 
+from attncc.derivatives import ARGUMENTS, PARTIALS, RESULT, Formula, Term
 from attncc.errors import GradientError
 from attncc.library.mods.expression import AtenCall, Element, Node, apply, constant, in_order, leaf, where
 from attncc.library.mods.helpers import define_helper, new_score_of
@@ -17,66 +17,22 @@ from attncc.library.mods.replay import Replay, TensorType, Widths
 from attncc.library.mods.tape import INDICES, SCORE, UNTRACKED
 
 _ZERO, _ONE = constant(0, "float32"), constant(1, "float32")
-_ERF = f"{2 / math.sqrt(math.pi)} * tl.exp(-{{x}} * {{x}})"
-_LARGER = "tl.where({x} == {y}, 0.5, tl.where({x} > {y}, 1.0, 0.0))"
-_SMALLER = "tl.where({x} == {y}, 0.5, tl.where({x} < {y}, 1.0, 0.0))"
 
-_PARTIALS: dict[str, Sequence[str]] = {
-    **dict.fromkeys(("sign", "floor", "ceil", "trunc", "round", "floor_divide", "detach", UNTRACKED), ()),
-    "convert": ["1"],
-    "add": ["1", "1"],
-    "sub": ["1", "-1.0"],
-    "neg": ["-1.0"],
-    "mul": ["{y}", "{x}"],
-    "div": ["1 / {y}", "-{r} / {y}"],
-    "reciprocal": ["-{r} * {r}"],
-    "remainder": ["1", "-tl.floor({x} / {y})"],
-    "fmod": ["1", "-libdevice.trunc({x} / {y})"],
-    "abs": ["tl.where({x} > 0, 1.0, tl.where({x} < 0, -1.0, 0.0))"],
-    "maximum": [_LARGER, _SMALLER],
-    "minimum": [_SMALLER, _LARGER],
-    "exp": ["{r}"],
-    "exp2": [f"{{r}} * {math.log(2)}"],
-    "expm1": ["{r} + 1"],
-    "log": ["1 / {x}"],
-    "log2": [f"{1 / math.log(2)} / {{x}}"],
-    "log10": [f"{1 / math.log(10)} / {{x}}"],
-    "log1p": ["1 / (1 + {x})"],
-    "sqrt": ["0.5 / {r}"],
-    "rsqrt": ["-0.5 * {r} * {r} * {r}"],
-    "hypot": ["{x} / {r}", "{y} / {r}"],
-    "sigmoid": ["{r} * (1 - {r})"],
-    "sin": ["tl.cos({x})"],
-    "cos": ["-tl.sin({x})"],
-    "tan": ["1 + {r} * {r}"],
-    "asin": ["tl.rsqrt(1 - {x} * {x})"],
-    "acos": ["-tl.rsqrt(1 - {x} * {x})"],
-    "atan": ["1 / (1 + {x} * {x})"],
-    "atan2": ["{y} / ({x} * {x} + {y} * {y})", "-{x} / ({x} * {x} + {y} * {y})"],
-    "sinh": ["libdevice.cosh({x})"],
-    "cosh": ["libdevice.sinh({x})"],
-    "tanh": ["1 - {r} * {r}"],
-    "asinh": ["tl.rsqrt({x} * {x} + 1)"],
-    "acosh": ["tl.rsqrt({x} * {x} - 1)"],
-    "atanh": ["1 / (1 - {x} * {x})"],
-    "erf": [_ERF],
-    "erfc": [f"-{_ERF}"],
-    "erfinv": [f"{math.sqrt(math.pi) / 2} * tl.exp({{r}} * {{r}})"],
-    "pow": [
-        "tl.where({y} == 0, 0.0, {y} * libdevice.pow({x}, {y} - 1))",
-        "tl.where({x} == 0, 0.0, {r} * tl.log({x}))",
-    ],
-}
-"""The derivative of a result `r` by each of its arguments `x` and `y`."""
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_FUNCTIONS = {"select": "tl.where", "not": "~"} | {x: f"tl.{x}" for x in ("exp", "log", "rsqrt", "floor", "sin", "cos")}
 
-_GATES: dict[str, Sequence[str | None]] = {
-    "where": [None, "{x}", "~{x}"],
-    "masked_fill": ["~{y}", None, "{y}"],
-    "relu": ["{x} > 0"],
-    **dict.fromkeys(("clamp_min", "fmax"), ("{x} >= {y}", "{x} < {y}")),
-    **dict.fromkeys(("clamp_max", "fmin"), ("{x} <= {y}", "{x} > {y}")),
-}
-"""For an op that picks an argument: when it picks each."""
+
+def _text(term: Term) -> str:
+    """A formula in Triton, with `{0}` for the result and then the arguments."""
+    if not isinstance(term, Formula):
+        return repr(float(term))
+    if not term.operands:
+        return f"{{{(RESULT, *ARGUMENTS).index(term)}}}"
+    operands = list(map(_text, term.operands))
+    if term.name in _OPERATORS:
+        return f"({operands[0]} {_OPERATORS[term.name]} {operands[1]})"
+    return f"{_FUNCTIONS.get(term.name, f'libdevice.{term.name}')}({', '.join(operands)})"
 
 
 def _times(x: Node, y: Node) -> Node:
@@ -86,18 +42,20 @@ def _times(x: Node, y: Node) -> Node:
 def _term(node: Node, call: AtenCall, index: int, tangent: Node) -> Node | None:
     """What one argument's tangent adds to that of `node`."""
 
-    def spelt(text: str) -> Node:
-        template = text.format(r="{0}", x="{1}", y="{2}")
-        return _ONE if text == "1" else apply(template, node, *call.args[:2], kind="float32")
+    def spelt(term: Term) -> Node:
+        return _ONE if term == 1 else apply(_text(term), node, *call.args[:2], kind="float32")
 
-    if call.name in _GATES:
-        return where(spelt(gate), tangent, _ZERO) if (gate := _GATES[call.name][index]) else None
-    if call.name not in _PARTIALS:
+    if call.name == UNTRACKED:
+        return None
+    if call.name not in PARTIALS:
         way_out = "detach its argument, or write the mod without it"
         raise GradientError(f"attncc has no derivative of `{call.name}`, which `score_mod` uses", way_out=way_out)
     if call.name == "pow" and index == 0 and (power := call.args[1].number or 0) in range(1, 9):
         return functools.reduce(_times, [call.args[0]] * int(power - 1), _times(tangent, call.args[1]))
-    return _times(tangent, spelt(_PARTIALS[call.name][index])) if _PARTIALS[call.name] else None
+    if (partial := PARTIALS[call.name][index]) is None:
+        return None
+    product = _times(tangent, spelt(partial.slope))
+    return where(spelt(partial.gate), product, _ZERO) if partial.gate else product
 
 
 def _derivative(graph: Sequence[Node], variable: Collection[Node]) -> Node | None:

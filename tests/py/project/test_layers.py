@@ -8,7 +8,7 @@ from pathlib import Path
 import attncc
 
 LAYERS = [
-    "errors abi schedule target triton_versions",
+    "errors abi derivatives schedule target triton_versions",
     "dialects",
     "frontend passes",
     "emitter simulator",
