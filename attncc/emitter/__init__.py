@@ -1,1 +1,1 @@
-"""From the lowered IR to Gluon source, and through Triton's back end to PTX and a cubin."""
+"""From the IR to Gluon or plain Triton source, and through Triton's back end to PTX and a cubin."""

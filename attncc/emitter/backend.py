@@ -10,7 +10,7 @@ import re
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,10 +26,11 @@ from attncc.abi import Binary, Parameter, Source, TensorMapFormat
 from attncc.dialects.control import find
 from attncc.dialects.hw import MmaOp
 from attncc.dialects.syntax import from_attribute, source_line
-from attncc.dialects.tile import KernelOp
+from attncc.dialects.tile import AssertOp, KernelOp
 from attncc.dialects.types import DescriptorType, PointerType, element_bytes, numpy_type, shape_of
 from attncc.emitter.gluon import GluonModule
 from attncc.emitter.lines import relocate
+from attncc.emitter.plain import TritonModule, emit_triton
 from attncc.emitter.spelling import SWIZZLES
 from attncc.emitter.spills import early_reload
 from attncc.errors import ResourceError, SourceLine, UnsupportedError
@@ -41,6 +42,7 @@ from attncc.triton_versions import PTXAS_FLAGS, make_ptx
 @dataclass(frozen=True)
 class Assembly:
     gluon: str
+    """The source that attncc wrote: Gluon, or plain Triton for a kernel that is not scheduled."""
     ptx: str
     cubin: bytes
     log: str
@@ -64,7 +66,7 @@ _WRITING_PTX = threading.Lock()
 """That stage is steered by flags of LLVM's, which belong to the whole process."""
 
 
-def _load(module: GluonModule) -> Any:
+def _load(module: GluonModule | TritonModule) -> Any:
     """Triton reads a function's source through `inspect`, which looks in `linecache`."""
     file = module.file
     linecache.cache[file] = (len(module.text), None, module.text.splitlines(keepends=True), file)
@@ -139,11 +141,16 @@ def _binary(metadata: dict[str, Any], target: Target, parameters: Iterable[Param
     )
 
 
+def _divisibility(divisors: Sequence[int]) -> dict[tuple[int], Any]:
+    """The divisors of a function's parameters, as Triton's attributes."""
+    return {(index,): [["tt.divisibility", n]] for index, n in enumerate(divisors) if n > 1}
+
+
 def _read_gluon(module: GluonModule, target: Target) -> tuple[Any, Any]:
     """Triton's first IR, and its options."""
     options = backend_for(target).parse_options(module.options | OPTIONS)
-    hints = {(index,): [["tt.divisibility", n]] for index, n in enumerate(module.divisors) if n > 1}
-    return build_module(GluonASTSource(_load(module), module.signature, {}, hints), target, options), options
+    source = GluonASTSource(_load(module), module.signature, {}, _divisibility(module.divisors))
+    return build_module(source, target, options), options
 
 
 def _lower_to_ptx(ir: Any, options: Any, target: Target) -> tuple[str, dict[str, Any]]:
@@ -212,22 +219,56 @@ def _check_fit(metadata: dict[str, Any], target: Target) -> None:
             raise ResourceError(message, way_out="shrink the tiles, or lower num_stages")
 
 
-def stock_job(source: ASTSource, trace: Trace, target: Target, hints: Mapping[str, Any]) -> Job:
-    """Run Triton's front end on a kernel as it is written. The job gives what `triton.jit` would make of it."""
+def _stock_stages(
+    source: ASTSource, target: Target, hints: Mapping[str, Any]
+) -> Callable[[], tuple[str, bytes, dict[str, Any]]]:
+    """Run Triton's front end. The rest of its stages give the PTX, the cubin and the metadata."""
     backend, stages = backend_for(target), dict[str, Any]()
     defaults = {"enable_fp_fusion": knobs.language.default_fp_fusion, "debug": knobs.runtime.debug}
     options = backend.parse_options(defaults | dict(hints))
     backend.add_stages(stages, options, source.language)
     ir = build_module(source, target, options)
 
-    def assemble() -> Assembly:
+    def finish() -> tuple[str, bytes, dict[str, Any]]:
         metadata, code = dict(vars(options)), ir
         for name in ("ttir", "ttgir", "llir"):
             code = stages[name](code, metadata)
         _check_fit(metadata, target)
         with _WRITING_PTX:
             ptx = stages["ptx"](code, metadata)
+        return ptx, stages["cubin"](ptx, metadata), metadata
+
+    return finish
+
+
+def stock_job(source: ASTSource, trace: Trace, target: Target, hints: Mapping[str, Any]) -> Job:
+    """Run Triton's front end on a kernel as it is written. The job gives what `triton.jit` would make of it."""
+    finish = _stock_stages(source, target, hints)
+
+    def assemble() -> Assembly:
+        ptx, cubin, metadata = finish()
         binary = _binary(metadata, target, _stock_parameters(trace, metadata["tensordesc_meta"]))
-        return Assembly("", ptx, stages["cubin"](ptx, metadata), "", binary)
+        return Assembly("", ptx, cubin, "", binary)
+
+    return assemble
+
+
+def plain_source(module: TritonModule) -> ASTSource:
+    """The module's kernel, as Triton's compiler takes it."""
+    return ASTSource(_load(module), module.signature, {}, _divisibility(module.divisors))
+
+
+def plain_job(kernel: KernelOp, target: Target, hints: Mapping[str, Any]) -> Job:
+    """Write a kernel that is not scheduled as plain Triton, and run Triton's front end on that.
+
+    The kernel checks its own assertions, whatever the hints, and no others: its integers may be meant to wrap around.
+    """
+    module, checks = emit_triton(kernel), {"debug": bool(find(kernel, AssertOp)), "sanitize_overflow": False}
+    finish = _stock_stages(plain_source(module), target, {**hints, **checks})
+
+    def assemble() -> Assembly:
+        ptx, cubin, metadata = finish()
+        binary = _binary(metadata, target, parameters_of(kernel, metadata["tensordesc_meta"]))
+        return Assembly(module.text, ptx, cubin, "", replace(binary, limits=kernel.limit_sources))
 
     return assemble

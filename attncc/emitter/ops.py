@@ -1,6 +1,6 @@
 """One Gluon statement, or a fixed few, for each op. Nothing is decided here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i1
@@ -11,7 +11,7 @@ from attncc.dialects.control import defining_op, inputs_of, terminator, variable
 from attncc.dialects.functions import unwrapped
 from attncc.dialects.layout import ConvertOp, RepackOp
 from attncc.dialects.syntax import from_attribute
-from attncc.dialects.types import FutureType, element_bytes, element_of, is_fp8, is_tile, shape_of
+from attncc.dialects.types import FutureType, element_bytes, element_of, is_fp8, is_tile, layout_of, shape_of
 from attncc.emitter import clusters, spelling
 from attncc.emitter.spelling import dtype
 from attncc.emitter.writer import Function
@@ -25,6 +25,8 @@ _TURN_BARRIERS = (14, 15, 12, 13)
 """For each consumer. Votes take the last ones too, but only on a chip whose consumers take no turns."""
 
 _ATOMICS = {"exchange": "xchg", "minu": "min", "maxu": "max"}
+
+_COPY = "@gluon.jit\ndef @name(x):\n    return x"
 
 
 def emit_block(f: Function, block: Block) -> None:
@@ -43,17 +45,28 @@ def emit_op(f: Function, op: Operation) -> None:
             _if(f, op)
         case scf.WhileOp():
             _while(f, op)
-        case _:
+        case _ if not f.module.write(f, op):
             text = clusters.spell(f, op) or _tile(f, op) or _memory(f, op) or _hardware(f, op) or _tensor_memory(f, op)
             assert text, f"{op.name} should have been lowered"
             f.assign(op.results, text)
             _after(f, op)
 
 
-def _move(f: Function, names: Sequence[str], values: Sequence[SSAValue]) -> None:
-    pairs = [(name, f[value]) for name, value in zip(names, values, strict=True) if name != f[value]]
-    if pairs:
-        f.line(" = ".join(", ".join(side) for side in zip(*pairs, strict=True)))
+def _move(
+    f: Function, names: Sequence[str], values: Sequence[SSAValue], starts: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Assign to all the variables at once, and return what each is given. `starts` is that, from before their loop.
+
+    Triton carries only the variables that a trial step changes. So it would miss one that takes the value of another
+    with the same start, unless that value is copied.
+    """
+    given = {name: f[value] for name, value in zip(names, values, strict=True) if name != f[value]}
+    for name, text in given.items():
+        if starts and starts[name].isidentifier() and starts.get(text) == starts[name]:
+            given[name] = f"{f.module.function('copy', _COPY)}({text})"
+    if given:
+        f.line(f"{', '.join(given)} = {', '.join(given.values())}")
+    return given
 
 
 def _loop_body(f: Function, block: Block, name: str) -> Sequence[SSAValue]:
@@ -77,9 +90,9 @@ def _loop_body(f: Function, block: Block, name: str) -> Sequence[SSAValue]:
 
 def _for(f: Function, op: scf.ForOp) -> None:
     block, names = op.body.block, [f.declare(*variable.targets) for variable in variables_of(op)]
-    _move(f, names, op.iter_args)
+    starts = _move(f, names, op.iter_args)
     with f.block(f"for {f.declare(block.args[0])} in range({f.listed(op.operands[:3])}):"):
-        _move(f, names, _loop_body(f, block, "step"))
+        _move(f, names, _loop_body(f, block, "step"), starts)
 
 
 def _if(f: Function, op: scf.IfOp) -> None:
@@ -96,14 +109,14 @@ def _while(f: Function, op: scf.WhileOp) -> None:
     test, body = op.before_region.block, op.after_region.block
     names = [f.names.fresh("running"), *(f.declare(*pair) for pair in zip(body.args, op.results, strict=True))]
 
-    def run_test(values: Sequence[SSAValue]) -> None:
+    def run_test(values: Sequence[SSAValue], starts: Mapping[str, str] | None = None) -> dict[str, str]:
         f.variables.update({argument: f[value] for argument, value in zip(test.args, values, strict=True)})
         emit_block(f, test)
-        _move(f, names, terminator(test).operands)
+        return _move(f, names, terminator(test).operands, starts)
 
-    run_test(op.operands)
+    starts = run_test(op.operands)
     with f.block(f"while {names[0]}:"):
-        run_test(_loop_body(f, body, "body"))
+        run_test(_loop_body(f, body, "body"), starts)
 
 
 def _combiner(f: Function, kind: str, value: SSAValue) -> str:
@@ -120,9 +133,9 @@ def _region(f: Function, block: Block) -> str:
     return f.module.function("combine", inner.source("@name", parameters))
 
 
-def _libdevice(f: Function, op: tile.LibdeviceOp) -> str:
+def libdevice_call(f: Function, symbol: str, op: tile.ElementwiseOp) -> str:
     parameters = ", ".join(f"x{index}" for index in range(len(op.args)))
-    table = f"{{({''.join(f'{dtype(arg)}, ' for arg in op.args)}): ({op.kind.data!r}, {dtype(op.result)})}}"
+    table = f"{{({''.join(f'{dtype(arg)}, ' for arg in op.args)}): ({symbol!r}, {dtype(op.result)})}}"
     call = f'tl.core.extern_elementwise("", "", [{parameters}], {table}, True, _semantic=_semantic)'
     name = f.module.function(
         "libdevice", f"@tl.core.extern\ndef @name({parameters}, _semantic=None):\n    return {call}"
@@ -146,9 +159,14 @@ def _join(pieces: Sequence[str], shape: Sequence[int]) -> str:
     return f"gl.join({left}, {right}).permute([0, 2, 1]).reshape({shape})"
 
 
+def _has_layout(value: SSAValue) -> bool:
+    """Scalars have none, and nor have the tiles of a kernel that is not scheduled."""
+    return layout_of(value) is not None
+
+
 def _tile(f: Function, op: Operation) -> str | None:
     def laid_out(text: str) -> str:
-        return f"gl.convert_layout({text}, {f.layout(op.results[0])})" if is_tile(op.results[0]) else text
+        return f"gl.convert_layout({text}, {f.layout(op.results[0])})" if _has_layout(op.results[0]) else text
 
     shape = list(shape_of(op.results[0])) if op.results else []
     match op:
@@ -157,7 +175,7 @@ def _tile(f: Function, op: Operation) -> str | None:
             literals = kind in spelling.TAKE_LITERALS and not all(isinstance(x.owner, tile.ConstantOp) for x in typed)
             return spelling.call(kind, [f.bare(x) if literals else f[x] for x in op.args], op.args, op.result)
         case tile.LibdeviceOp():
-            return _libdevice(f, op)
+            return libdevice_call(f, op.kind.data, op)
         case tile.AssemblyOp():
             args = f"{op.kind.data!r}, {op.constraints.data!r}, [{', '.join(f[arg] for arg in op.args)}]"
             return f"gl.inline_asm_elementwise({args}, {dtype(op.result)}, True, {op.pack.value.data})"
@@ -381,5 +399,5 @@ def _after(f: Function, op: Operation) -> None:
             for future in (output for output in op.outputs if isinstance(output.type, FutureType)):
                 f.assign([future], f"hopper.warpgroup_mma_init({f[future]})")
         case tile.CombineOp():
-            for output in filter(is_tile, op.outputs):
+            for output in filter(_has_layout, op.outputs):
                 f.assign([output], f"gl.convert_layout({f[output]}, {f.layout(output)})")

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import hashlib
 import keyword
 import re
 from collections.abc import Iterator, Sequence
@@ -40,10 +41,26 @@ class Names:
 
 
 class Module:
+    """A module of Gluon. One of plain Triton overrides `write`, `scalar` and `literal`, where the languages differ."""
+
     def __init__(self) -> None:
         self.names = Names()
         self.constants: dict[str, str] = {}
         self.functions: dict[str, str] = {}
+
+    def write(self, f: "Function", op: Operation) -> bool:
+        """Write an op that this kind of module spells in its own way. Returns whether it is such an op."""
+        return False
+
+    def scalar(self, op: ConstantOp) -> str:
+        """A constant as an expression of its own type."""
+        if spelling.has_natural_type(op):
+            return f"gl.to_tensor({spelling.literal(op)})"
+        return f"gl.full([], {spelling.literal(op)}, {spelling.dtype(op.result)})"
+
+    def literal(self, op: ConstantOp) -> str | None:
+        """A constant as a Python number, if Triton would read that as the same constant."""
+        return spelling.literal(op) if spelling.has_natural_type(op) else None
 
     def constant(self, hint: str, text: str) -> str:
         if text not in self.constants:
@@ -64,6 +81,20 @@ class Module:
     def definitions(self) -> list[str]:
         constants = "\n".join(f"{name} = gl.constexpr({text})" for text, name in self.constants.items())
         return [constants, *(template.replace("@name", name) for template, name in self.functions.items())]
+
+
+def with_helpers(code: Sequence[str]) -> list[str]:
+    """The pieces of a module, whose first is its constants, with the helpers that they call."""
+    pieces = list(code)
+    for name, helper in reversed(HELPERS.items()):
+        if any(f"{name}(" in piece for piece in pieces):
+            pieces.insert(1, helper)
+    return pieces
+
+
+def file_for(text: str) -> str:
+    """The name under which a module's text is compiled."""
+    return f"attncc_{hashlib.sha256(text.encode()).hexdigest()[:12]}.py"
 
 
 class Function:
@@ -110,16 +141,12 @@ class Function:
 
     def __getitem__(self, value: SSAValue) -> str:
         """A value as an expression of its own type."""
-        if not isinstance(op := value.owner, ConstantOp):
-            return self.variables[value]
-        if spelling.has_natural_type(op):
-            return f"gl.to_tensor({spelling.literal(op)})"
-        return f"gl.full([], {spelling.literal(op)}, {spelling.dtype(value)})"
+        return self.module.scalar(op) if isinstance(op := value.owner, ConstantOp) else self.variables[value]
 
     def bare(self, value: SSAValue) -> str:
         """A value where a Python number will do."""
         op = value.owner
-        return spelling.literal(op) if isinstance(op, ConstantOp) and spelling.has_natural_type(op) else self[value]
+        return (self.module.literal(op) if isinstance(op, ConstantOp) else None) or self[value]
 
     def listed(self, values: Sequence[SSAValue]) -> str:
         return ", ".join(map(self.bare, values))
