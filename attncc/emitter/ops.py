@@ -112,7 +112,8 @@ def _while(f: Function, op: scf.WhileOp) -> None:
     def run_test(values: Sequence[SSAValue], starts: Mapping[str, str] | None = None) -> dict[str, str]:
         f.variables.update({argument: f[value] for argument, value in zip(test.args, values, strict=True)})
         emit_block(f, test)
-        return _move(f, names, terminator(test).operands, starts)
+        first, passed = int(f.module.condition_last), list(terminator(test).operands)
+        return _move(f, names[first:] + names[:first], passed[first:] + passed[:first], starts)
 
     starts = run_test(op.operands)
     with f.block(f"while {names[0]}:"):

@@ -66,6 +66,10 @@ class TritonModule:
 
 
 class _PlainModule(Module):
+    # The condition is no result of its loop. Triton's choice of layouts pairs variables with results by position, and
+    # crashes if a tile comes after it.
+    condition_last = True
+
     def write(self, f: Function, op: Operation) -> bool:
         if isinstance(op, tile.AssumeOp):
             _assume(f, op)

@@ -43,6 +43,9 @@ class Names:
 class Module:
     """A module of Gluon. One of plain Triton overrides `write`, `scalar` and `literal`, where the languages differ."""
 
+    condition_last = False
+    """Whether a `while` loop's condition is the last of the variables that it carries, and not the first."""
+
     def __init__(self) -> None:
         self.names = Names()
         self.constants: dict[str, str] = {}

@@ -422,8 +422,7 @@ def test_the_launcher_packs_what_the_cubin_takes(name, arch):
     assert len(Launcher(binary, assembly.cubin, ["x"] * len(case.args)).pointers) == len(declared)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [*SMALL, *KERNELS])
+@pytest.mark.parametrize("name", slow_unless(["while_on_data"], [*SMALL, *KERNELS]))
 def test_it_assembles(name):
     assert (SMALL[name]() if name in SMALL else breadth_case(name).after(CANONICAL)).assembled().cubin
 
