@@ -75,5 +75,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'attncc' has no attribute {name!r}")
     module = importlib.import_module(f"attncc.{_MODULES[name]}")
+    if _MODULES[name] == "driver.kernel":  # whoever has a kernel may launch it under `torch.compile`
+        importlib.import_module("attncc.driver.tracing.hook").install()
     globals()[name] = module if name == _MODULES[name] else getattr(module, name)
     return globals()[name]
