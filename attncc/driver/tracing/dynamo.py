@@ -68,19 +68,37 @@ def _is_ours(value: Any) -> bool:
     return issubclass(type(value), Kernel)
 
 
-def _variable(tx: Any, value: Any) -> Any:
+def _variable(value: Any) -> VariableTracker:
     """The variable for a value that belongs to a kernel, and so needs no guard of its own."""
-    if ConstantVariable.is_literal(value) or inspect.isfunction(value) or isinstance(value, dict):
-        return VariableTracker.build(tx, value)
-    return UserDefinedObjectVariable(value)
+    return ConstantVariable.create(value) if ConstantVariable.is_literal(value) else UserDefinedObjectVariable(value)
 
 
-class _KernelVariable(UserDefinedObjectVariable):
-    """An object like any other, but for `run`, which is what `kernel[grid](...)` calls."""
+def _call(tx: Any, function: Any, *args: Any) -> Any:
+    """Have Dynamo trace a call. The function and the arguments may be variables, or plain values."""
+    return VariableTracker.build(tx, function).call_function(tx, [VariableTracker.build(tx, arg) for arg in args], {})
+
+
+class _OwnAttributes(VariableTracker):
+    """A variable that answers for some attributes itself. PyTorch 2.14 renamed the method that Dynamo asks."""
+
+    def attribute(self, tx: Any, name: str) -> VariableTracker | None:
+        raise NotImplementedError
 
     def var_getattr(self, tx: Any, name: str) -> VariableTracker:
+        own = self.attribute(tx, name)
+        return super().var_getattr(tx, name) if own is None else own
+
+    def tp_getattro_impl(self, tx: Any, name: str) -> VariableTracker:
+        own = self.attribute(tx, name)
+        return super().tp_getattro_impl(tx, name) if own is None else own  # pyright: ignore[reportAttributeAccessIssue]
+
+
+class _KernelVariable(_OwnAttributes, UserDefinedObjectVariable):
+    """An object like any other, but for `run`, which is what `kernel[grid](...)` calls."""
+
+    def attribute(self, tx: Any, name: str) -> VariableTracker | None:
         if name != "run":
-            return super().var_getattr(tx, name)
+            return None
         return LambdaVariable(lambda *args, **keywords: _Tracer(tx, self.value, args).trace(keywords))
 
 
@@ -129,18 +147,16 @@ class _Tracer:
         added: dict[str, Any] = {}
         for layer in layers:
             for name, rule in layer.values.items() if isinstance(layer, Heuristics) else ():
-                known = _variable(self.tx, {**self.positional, **keywords, **added})
-                added[name] = VariableTracker.build(self.tx, rule).call_function(self.tx, [known], {})
+                added[name] = _call(self.tx, rule, {**self.positional, **keywords, **added})
         return added
 
     def _variant(self, config: Any, layers: Sequence[Any], keywords: Mapping[str, Any], grid: Any) -> Variant:
         chosen = config.all_kwargs() if config else {}
-        keywords = {**keywords, **{name: _variable(self.tx, value) for name, value in chosen.items()}}
+        keywords = {**keywords, **{name: _variable(value) for name, value in chosen.items()}}
         added = self._heuristics(layers, keywords)
         if not issubclass(grid.python_type(), tuple | list):
-            defaults = {p.name: _variable(self.tx, p.default) for p in self.kernel.params if p.has_default}
-            bound = _variable(self.tx, {**defaults, **self.positional, **keywords, **added})
-            grid = grid.call_function(self.tx, [bound], {})
+            defaults = {p.name: _variable(p.default) for p in self.kernel.params if p.has_default}
+            grid = _call(self.tx, grid, {**defaults, **self.positional, **keywords, **added})
         templates = {name: self._argument(name, value) for name, value in added.items()}
         return Variant(self._template(grid, fixed=False), chosen | templates, config)
 
@@ -169,7 +185,7 @@ class _Tracer:
 
     def _field(self, owner: Any, name: str) -> Any:
         """Of a descriptor's numbers, only the sizes and the outer strides may vary. A schedule's may not."""
-        variable = owner.var_getattr(self.tx, name)
+        variable = _call(self.tx, getattr, owner, name)
         if name != "strides":
             return self._template(variable, fixed=name != "shape")
         strides = variable.unpack_var_sequence(self.tx)
@@ -205,7 +221,7 @@ class _DescriptorClass(UserDefinedClassVariable):
 
     def call_function(self, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> VariableTracker:
         fields = inspect.signature(TensorDescriptor).bind(*args, **kwargs).arguments
-        return _variable(tx, _unchecked_descriptor).call_function(tx, [_variable(tx, dict(fields))], {})
+        return _call(tx, _unchecked_descriptor, dict(fields))
 
 
 class _FromTensor(CreateTMADescriptorStableVariable):
@@ -218,7 +234,7 @@ class _FromTensor(CreateTMADescriptorStableVariable):
         return _Descriptor(given.pop("tensor"), given.pop("block_shape"), given)
 
 
-class _Descriptor(TMADescriptorStableVariable):
+class _Descriptor(_OwnAttributes, TMADescriptorStableVariable):
     """Dynamo's variable, which plain Triton kernels need, has no attributes and forgets options such as `padding`."""
 
     def __init__(self, tensor: Any, block_shape: Any, options: dict[str, Any], **kwargs: Any):
@@ -228,12 +244,10 @@ class _Descriptor(TMADescriptorStableVariable):
     def python_type(self) -> type:
         return TensorDescriptor
 
-    def var_getattr(self, tx: Any, name: str) -> VariableTracker:
+    def attribute(self, tx: Any, name: str) -> VariableTracker | None:
         if name in ("shape", "strides"):
             return self.tensor.call_method(tx, "size" if name == "shape" else "stride", [], {})
-        if name in (fields := {"base": self.tensor, "block_shape": self.block_shape, **self.options}):
-            return fields[name]
-        return super().var_getattr(tx, name)
+        return {"base": self.tensor, "block_shape": self.block_shape, **self.options}.get(name)
 
     def reconstruct(self, codegen: Any) -> None:
         """Write the bytecode that makes the real descriptor, for one that outlives the graph."""
