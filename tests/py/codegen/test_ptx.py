@@ -140,8 +140,12 @@ def check(ptx, kernel, call, grid, trace):
     run(default, first, lambda instruction: instruction.opcode == "ret")
 
 
+HEADS = {"linear": 1}
+"""One CTA is followed, so a kernel that is not persistent may have only one program."""
+
+
 def simulated(name, arch):
-    made = problem(name, heads=2, length=640)
+    made = problem(name, heads=HEADS.get(name, 2), length=640)
     if "q" in made.inputs:
         made.inputs["q"] *= 32  # so that accumulators are rescaled
     compiled = made.kernel.compile(*made.args, arch=arch, **made.constants)
