@@ -12,7 +12,7 @@ Source = tuple[Any, ...]
     ("grid", axis)               the size of the user's grid
     ("queue",)                   a 32-bit counter in global memory, which is 0 before and after the launch
     ("constant", n)
-    ("add" | "sub" | "mul" | "div" | "min" | "max", a, b)
+    ("add" | "sub" | "mul" | "div" | "shr" | "min" | "max", a, b)
     ("abs", a)
     ("describe", i, sizes, strides, padding)    a descriptor of the tensor that is argument i
     ("granules", i)              the number of 16-byte steps from that tensor's start to the end of its storage,
@@ -25,7 +25,7 @@ INTEGERS |= {f"int{bits}": range(-(2 ** (bits - 1)), 2 ** (bits - 1)) for bits i
 INTEGERS |= {f"uint{bits}": range(2**bits) for bits in (8, 16, 32, 64)}
 
 _OPERATORS = {"add": "({} + {})", "sub": "({} - {})", "mul": "({} * {})", "div": "int({} / {})"}
-_OPERATORS |= {"min": "min({}, {})", "max": "max({}, {})"}
+_OPERATORS |= {"shr": "({} >> {})", "min": "min({}, {})", "max": "max({}, {})"}
 
 HOST_HELPERS = """
 def unpack(descriptor):

@@ -58,7 +58,7 @@ class ModError(CompileError):
 
 
 class GradientError(AttnccError, NotImplementedError):
-    """A derivative is asked for that attention does not have."""
+    """A derivative is asked for that attention or a kernel does not have."""
 
 
 class LaunchError(AttnccError, ValueError):

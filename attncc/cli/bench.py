@@ -13,7 +13,7 @@ from triton.runtime.errors import OutOfResources
 
 from attncc.cli.compare import max_error, tolerance
 from attncc.cli.problem import Problem, Size, UsageError, from_inputs, make_inputs, member
-from attncc.driver.kernel import target_for
+from attncc.driver.call import target_for
 from attncc.runtime import timing
 from attncc.schedule import Schedule
 

@@ -14,8 +14,8 @@ from attncc.cli import bench, problem
 from attncc.cli.compare import epsilon_of, max_error, worst_row
 from attncc.cli.export import write_bundle
 from attncc.cli.problem import Problem, Size, UsageError
+from attncc.driver.call import target_for
 from attncc.driver.compiled import CompiledKernel
-from attncc.driver.kernel import target_for
 from attncc.driver.lowering import kernel_of
 from attncc.driver.modelling import model
 from attncc.runtime.bundle import Bundle

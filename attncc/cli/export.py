@@ -5,8 +5,8 @@ from typing import Any
 
 import triton
 
+from attncc.driver.call import Call
 from attncc.driver.compiled import CompiledKernel
-from attncc.driver.kernel import Call
 from attncc.emitter.backend import scalar_kind
 from attncc.runtime import manifest
 from attncc.runtime.manifest import Argument, Manifest

@@ -6,13 +6,14 @@ from xdsl.dialects.scf import Scf
 
 from attncc.dialects.attn import Attn
 from attncc.dialects.cluster import Cluster
+from attncc.dialects.grad import Grad
 from attncc.dialects.hw import Hw
 from attncc.dialects.layout import Layouts
 from attncc.dialects.pipe import Pipe
 from attncc.dialects.tile import Tile
 from attncc.dialects.tmem import Tmem
 
-DIALECTS = (Builtin, Scf, Tile, Attn, Pipe, Layouts, Hw, Tmem, Cluster)
+DIALECTS = (Builtin, Scf, Tile, Attn, Grad, Pipe, Layouts, Hw, Tmem, Cluster)
 
 
 def make_context() -> Context:

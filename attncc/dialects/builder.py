@@ -177,6 +177,18 @@ class Builder:
         type_ = shaped(element_of(value), shape[:axis] + shape[axis + 1 :])
         return self.value(tile.ReduceOp, type_, value, kind=kind, axis=axis)
 
+    def dot(self, a: SSAValue, b: SSAValue, element: Attribute = f32) -> SSAValue:
+        zeros = self.constant(0, shaped(element, (*shape_of(a)[:-1], shape_of(b)[-1])))
+        return self.value(tile.DotOp, zeros.type, a, b, zeros)
+
+    def transpose(self, value: SSAValue) -> SSAValue:
+        """Swap the last two dimensions."""
+        rank = len(shape_of(value))
+        return self.permute(value, (*range(rank - 2), rank - 1, rank - 2))
+
+    def range(self, size: int) -> SSAValue:
+        return self.value(tile.RangeOp, shaped(i32, (size,)))
+
     def fold(self, kind: str, value: SSAValue) -> SSAValue:
         type_ = shaped(element_of(value), (shape_of(value)[0], attn.FOLDED_COLUMNS))
         return self.value(attn.FoldOp, type_, value, kind=kind)

@@ -180,6 +180,11 @@ def numpy_type(thing: Typed) -> np.dtype:
     return np.dtype(np.int64 if isinstance(element, PointerType) else _SCALARS[element][0])
 
 
+def element_named(name: str) -> Attribute:
+    """From NumPy's name for it."""
+    return next(element for element in _SCALARS if numpy_type(element).name == name)
+
+
 def triton_name(thing: Typed) -> str:
     return _SCALARS[element_of(thing)][1]
 

@@ -54,6 +54,8 @@ def _in_background(job: Job) -> Future[Assembly]:
 class CompiledKernel:
     """The result of `kernel.compile`. The members from `gluon` to `ir` are for users, and the rest for attncc."""
 
+    is_scheduled = True
+
     def __init__(self, name: str, trace: Trace, options: Options, parameters: Sequence[str]):
         self.name, self.trace, self.options = name, trace, options
         self.limits = Limits(())

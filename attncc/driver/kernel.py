@@ -9,13 +9,14 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, overload
 
 import torch
-from triton import knobs
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.compiler.compiler import ASTSource
 from triton.runtime.jit import JITCallable, JITFunction, MockTensor
 
-from attncc.dialects.types import DescriptorType
+from attncc.driver import autograd
+from attncc.driver.call import Call, Grid, run_in_simulator, target_for
 from attncc.driver.compiled import CompiledKernel
+from attncc.driver.derivative import Differentiable
 from attncc.driver.lowering import Options
 from attncc.driver.stock import StockKernel, TooBigError
 from attncc.errors import CompileError, LaunchError, ResourceError, StepDownWarning, UnsupportedError, diagnostic
@@ -23,43 +24,14 @@ from attncc.frontend import promises
 from attncc.frontend.accesses import Accesses
 from attncc.frontend.captures import Captures
 from attncc.frontend.trace import Trace, binder_for, definition_line, flattened, specialise, trace
-from attncc.runtime import checks, cuda
+from attncc.runtime import checks
 from attncc.runtime.signature import classifier
 from attncc.schedule import Schedule
-from attncc.simulator import settings
-from attncc.simulator.machine import parameter_values, simulate
-from attncc.target import BY_CAPABILITY, SM90, TARGETS, Target, target_named
+from attncc.target import SM90, Target, target_named
 from attncc.triton_versions import rounds_on_load
 
 _HINTS = {field.name for field in fields(CUDAOptions)} - {"arch"}
 """Triton's launch options. Most matter only if the kernel steps down to stock Triton."""
-
-
-@dataclass(frozen=True)
-class Call:
-    """A launch's arguments, bound to the kernel's parameters."""
-
-    bound: dict[str, Any]
-    specialisation: list[Any]
-    hints: dict[str, Any]
-    schedule: Schedule
-    args: Sequence[Any]
-    """In order, with tuples flattened."""
-
-    @property
-    def names(self) -> list[str]:
-        return [name for name, value in self.bound.items() for _ in flattened([value])]
-
-    @property
-    def debug(self) -> bool:
-        return bool(self.hints.get("debug") or knobs.runtime.debug)
-
-    @property
-    def device(self) -> torch.device:
-        return checks.common_device(checks.tensors_in(self.args), lambda: self.names)
-
-    def grid(self, grid: Any) -> tuple[int, int, int]:
-        return checks.normal_grid(grid(self.bound) if callable(grid) else grid)
 
 
 @dataclass(frozen=True)
@@ -73,18 +45,8 @@ class _Warm:
     descriptors: Sequence[int]
 
 
-def target_for(device: torch.device) -> Target:
-    if device.type == "cpu":
-        return settings.current.get().target
-    gpu = cuda.device(device.index)
-    if gpu.capability in BY_CAPABILITY:
-        return BY_CAPABILITY[gpu.capability]
-    message = f"{gpu.name} is an sm{gpu.capability} GPU, and attncc compiles for {', '.join(TARGETS)}"
-    raise LaunchError(message, way_out="pass CPU tensors to use the simulator, or use @triton.jit on this GPU")
-
-
-def sms_of(device: torch.device) -> int:
-    return settings.current.get().sms if device.type == "cpu" else cuda.device(device.index).sms
+def _needs_gradients(tensors: Mapping[int, torch.Tensor]) -> bool:
+    return any(tensor.requires_grad for tensor in tensors.values()) and autograd.is_recording()
 
 
 class Kernel(JITFunction):
@@ -98,6 +60,7 @@ class Kernel(JITFunction):
         self._started: dict[Any, tuple[CompiledKernel, Captures]] = {}
         """The variants that `start` has begun, and that no launch has asked for yet."""
         self._traced: dict[Any, tuple[CompiledKernel, Captures]] = {}
+        self.differentiable: dict[tuple[CompiledKernel, Options], Differentiable] = {}
         self._compiling = threading.RLock()
         self._classify = classifier(self.signature, {param.name for param in self.params if param.is_constexpr})
         self._warm: dict[Hashable, _Warm] = {}
@@ -146,6 +109,8 @@ class Kernel(JITFunction):
             values, key, warm = (), None, None
         if warm is not None and not warm.captures.changed():
             tensors = {i: values[i] for i in warm.tensors} | {i: values[i].base for i in warm.descriptors}
+            if _needs_gradients(tensors):
+                return self._run_cold(self.bind(args, kwargs), grid, key)
             sizes = checks.normal_grid(grid(dict(zip(self.arg_names, values, strict=True))) if callable(grid) else grid)
             overlaps = checks.overlapping(values, tensors, warm.compiled.written)
             if not overlaps and not warm.compiled.limits.exceeded_by(values, sizes):
@@ -155,11 +120,18 @@ class Kernel(JITFunction):
 
     def _run_cold(self, call: Call, grid: Any, key: Hashable) -> CompiledKernel:
         tensors = checks.tensors_in(call.args)
-        device, grid = checks.common_device(tensors, lambda: call.names), call.grid(grid)
+        grid = call.grid(grid)
+        if _needs_gradients(tensors):
+            return autograd.record(self, call, grid)
+        return self.launch(call, grid, key)
+
+    def launch(self, call: Call, grid: Grid, key: Hashable = None) -> CompiledKernel:
+        """Launch the kernel as it is written. With a `key`, later launches of its class will be warm."""
+        tensors, device = checks.tensors_in(call.args), call.device
         target, on_gpu = target_for(device), device.type == "cuda"
         compiled = self.prepare(call, target, tensors, on_gpu, grid)
         if not on_gpu:
-            _simulate(compiled, call, grid)
+            run_in_simulator(compiled, call.args, call.names, grid)
         else:
             compiled.launcher(call.args, grid, device.index)
             if key is not None and not any(isinstance(value, tuple) for value in call.bound.values()):
@@ -186,9 +158,9 @@ class Kernel(JITFunction):
             compiled, _ = self._variant(call, options, assemble)
         return compiled
 
-    def traced(self, call: Call) -> CompiledKernel:
+    def traced(self, call: Call, target: Target | None = None) -> CompiledKernel:
         """The kernel for this call, with no more done than Triton's front end."""
-        options = Options(target_for(call.device), call.schedule)
+        options = Options(target or target_for(call.device), call.schedule)
         if (key := self._key(call, options, False)) not in self._traced or self._traced[key][1].changed():
             with self._compiling:
                 self._traced[key] = self._trace(call, options)
@@ -251,18 +223,10 @@ class Kernel(JITFunction):
             if self.strict:
                 raise
             message = f"`{self.__name__}` steps down to stock Triton: {error.message}"
-            warnings.warn(diagnostic("warning", message, error.where, error.way_out), StepDownWarning, stacklevel=6)
+            warnings.warn(diagnostic("warning", message, error.where, error.way_out), StepDownWarning, stacklevel=7)
             source = specialise(self, options.target, call.bound, call.specialisation)
             return StockKernel(compiled.trace, options, call.names, source, call.hints, error)
         return compiled
-
-
-def _simulate(compiled: CompiledKernel, call: Call, grid: tuple[int, int, int]) -> None:
-    kernel = compiled.lowered.kernel
-    for parameter, value in zip(kernel.body.block.args, parameter_values(kernel, call.args, grid, None), strict=True):
-        if isinstance(parameter.type, DescriptorType):
-            checks.check_descriptor(call.names[kernel.source(parameter)[1]], *value[:3])
-    simulate(kernel, call.args, grid, settings.current.get())
 
 
 @overload

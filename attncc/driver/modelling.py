@@ -1,7 +1,7 @@
 """Put a launch through the cycle model."""
 
+from attncc.driver.call import Call
 from attncc.driver.compiled import CompiledKernel
-from attncc.driver.kernel import Call
 from attncc.driver.lowering import lower
 from attncc.emitter.sass import instructions_by_op
 from attncc.simulator.cycles import replay

@@ -26,6 +26,8 @@ class StockKernel(CompiledKernel):
     It is cached and launched like any other, since Triton's launcher would need a C compiler.
     """
 
+    is_scheduled = False
+
     def __init__(
         self,
         trace: Trace,

@@ -9,8 +9,9 @@ import torch
 from tqdm.auto import tqdm
 from triton.runtime.jit import KernelInterface
 
+from attncc.driver.call import Call, target_for
 from attncc.driver.compiled import CompiledKernel
-from attncc.driver.kernel import Call, Kernel, target_for
+from attncc.driver.kernel import Kernel
 from attncc.driver.modelling import model
 from attncc.driver.stock import StockKernel
 from attncc.errors import CompileError, LaunchError, ResourceError
@@ -35,7 +36,11 @@ class Autotuned(KernelInterface):
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> CompiledKernel:
         if warmup or "schedule" in kwargs:
             return self.fn.run(*args, grid=grid, warmup=warmup, **kwargs)
-        call = self.fn.bind(args, kwargs)
+        schedule = self.choose(self.fn.bind(args, kwargs), grid)
+        return self.fn.run(*args, grid=grid, warmup=False, schedule=schedule, **kwargs)
+
+    def choose(self, call: Call, grid: Any) -> Schedule:
+        """The schedule for this launch. The first launch of a size has to try them all."""
         tensors = checks.tensors_in(call.args)
         device = checks.common_device(tensors, lambda: call.names)
         sizes = tuple(tuple((size - 1).bit_length() for size in tensor.shape) for tensor in tensors.values())
@@ -49,7 +54,7 @@ class Autotuned(KernelInterface):
                 cache.store(key, record)
             self._chosen[problem] = Schedule(**record)
         self.best = self._chosen[problem]
-        return self.fn.run(*args, grid=grid, warmup=False, schedule=self.best, **kwargs)
+        return self.best
 
     def _candidates(self, call: Call, grid: Sequence[int], device: torch.device) -> dict[Schedule, CompiledKernel]:
         """The schedules that fit. If none does, the first one's error is the one to show."""

@@ -5,8 +5,9 @@ from typing import Any
 
 from triton.compiler.compiler import ASTSource
 
+from attncc.driver.call import Call
 from attncc.driver.compiled import CompiledKernel
-from attncc.driver.kernel import Call, Kernel
+from attncc.driver.kernel import Kernel
 from attncc.driver.lowering import Options
 from attncc.driver.stock import StockKernel
 from attncc.errors import UnsupportedError

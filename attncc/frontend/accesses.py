@@ -1,4 +1,4 @@
-"""Which arguments a kernel reads and writes. This works on Triton's IR, so that it serves kernels that step down too."""
+"""Which arguments a kernel reads and writes. It works on Triton's IR, so as to serve kernels that step down too."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple

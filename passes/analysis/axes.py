@@ -4,7 +4,7 @@ import math
 
 from xdsl.ir import Operation
 
-from attncc.dialects import attn, hw, tile
+from attncc.dialects import attn, grad, hw, tile
 from attncc.dialects.control import defining_op
 from attncc.dialects.layout import RepackOp
 from attncc.dialects.syntax import from_attribute
@@ -22,7 +22,7 @@ def operand_axes(op: Operation, axis: int) -> list[Axis] | None:
     """The axis of each operand that runs along this axis of the result. None if the op mixes elements along it."""
     shape = shape_of(op.results[0])
     match op:
-        case tile.ElementwiseOp() | tile.BroadcastOp() | tile.LoadOp() | hw.PinOp():
+        case tile.ElementwiseOp() | tile.BroadcastOp() | tile.LoadOp() | hw.PinOp() | grad.StandInOp():
             return [axis if is_tile(x) and shape_of(x)[axis] > 1 else None for x in op.operands]
         case tile.ExpandOp():
             return [axis - (axis > op.axis.value.data)]

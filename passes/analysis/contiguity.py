@@ -30,6 +30,11 @@ def contiguous_run(load: tile.LoadOp) -> Run | None:
     return None
 
 
+def is_multiple(value: SSAValue, divisor: int) -> bool:
+    pattern = _Patterns(1).along(value, None)
+    return pattern is not None and pattern.divisor % divisor == 0
+
+
 class _Pattern(NamedTuple):
     """Each aligned run along an axis starts at a multiple of `divisor` and grows by `step`, which is 0 or 1."""
 

@@ -67,3 +67,8 @@ def as_sum(variable: Variable) -> Sum | None:
             return None
         value = op.results[0]
     return Sum(variable, factor, tuple(terms), tuple(products)) if value is yielded and value.has_one_use() else None
+
+
+def is_plain_sum(variable: Variable) -> bool:
+    """Whether the steps only add to it, so that their order does not matter."""
+    return (found := as_sum(variable)) is not None and found.factor is None

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import i1, i32, i64
-from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation
 
 from attncc.abi import Source
 from attncc.dialects import tile
@@ -10,10 +10,11 @@ from attncc.dialects.builder import Builder
 from attncc.dialects.control import find, replace, users
 from attncc.dialects.functions import WRAPPING
 from attncc.dialects.syntax import source_line
-from attncc.dialects.types import DescriptorType, element_bytes, element_of, is_integer, shape_of, tensor
+from attncc.dialects.types import DescriptorType, element_bytes, element_of, shape_of, tensor
 from attncc.errors import UnsupportedError
+from attncc.passes.analysis.host import on_host
 from attncc.passes.analysis.linear import Prover, linear
-from attncc.passes.analysis.match import kind_of, number, operands
+from attncc.passes.analysis.match import operands
 from attncc.passes.base import DeclinedError, KernelPass
 
 _GRANULE = 16
@@ -54,22 +55,7 @@ class HoistDescriptorsPass(KernelPass):
                 _hoist(kernel, op, accesses)
                 self.remark(op, "the descriptor is made on the host")
             for access in users(op.result):
-                _through_pointers(op, access)
-
-
-def _on_host(kernel: tile.KernelOp, value: SSAValue) -> Source | None:
-    if isinstance(value, BlockArgument):
-        return kernel.source(value) if value.block is kernel.body.block and is_integer(value) else None
-    if (constant := number(value)) is not None:
-        return "constant", int(constant)
-    if isinstance(value.owner, tile.NumProgramsOp):
-        return "grid", value.owner.axis.value.data
-    if isinstance(value.owner, tile.AssumeOp):
-        return _on_host(kernel, value.owner.source)
-    parts = [_on_host(kernel, arg) for arg in operands(value, "add", "sub", "mul", "div", "min", "max", "cast")]
-    if not parts or None in parts or not is_integer(value):
-        return None
-    return parts[0] if kind_of(value) == "cast" else (kind_of(value), *parts)
+                through_pointers(op, access)
 
 
 def _hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operation]) -> None:
@@ -77,7 +63,7 @@ def _hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operat
     while step := operands(base, "offset"):
         base = step[0]
         offsets.append(step[1])
-    sizes, strides = ([_on_host(kernel, value) for value in values] for values in (op.sizes, op.strides))
+    sizes, strides = ([on_host(kernel, value) for value in values] for values in (op.sizes, op.strides))
     box = shape_of(op.result)
     if not isinstance(base, BlockArgument) or base.block is not kernel.body.block:
         raise DeclinedError(op, "the base is no offset from one argument, so pointers are used")
@@ -117,7 +103,7 @@ def _hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operat
         access.operands = [descriptor, *access.operands[1:first], *leading, *access.operands[first:]]
 
 
-def _through_pointers(op: tile.DescribeOp, access: Operation) -> None:
+def through_pointers(op: tile.DescribeOp, access: Operation) -> None:
     assert isinstance(access, tile.LoadBoxOp | tile.StoreBoxOp)
     b, box, element = Builder.before(access), shape_of(op.result), element_of(op.result)
     per_granule = _GRANULE // element_bytes(element)

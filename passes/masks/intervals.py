@@ -23,9 +23,9 @@ class Intervals:
         self.memo: dict[SSAValue, Interval | None] = dict(given)
 
     def of_mask(self, mask: SSAValue) -> Interval:
-        return self._of(mask) or (self.b.constant(False, i1), self.b.constant(True, i1))
+        return self.of(mask) or (self.b.constant(False, i1), self.b.constant(True, i1))
 
-    def _of(self, value: SSAValue) -> Interval | None:
+    def of(self, value: SSAValue) -> Interval | None:
         if value not in self.memo:
             self.memo[value] = self._find(value) if element_of(value) in (i1, i32, i64) else None
         return self.memo[value]
@@ -39,14 +39,14 @@ class Intervals:
         if isinstance(op, tile.RangeOp):
             return b.constant(0), b.constant(shape_of(value)[0] - 1)
         if isinstance(op, tile.RearrangeOp | tile.AssumeOp):
-            return self._of(op.source)
+            return self.of(op.source)
         if not isinstance(op, tile.MapOp):
             return None
         if element_of(op.args[-1]) == i1:
             return self._logical(op) if element_of(value) == i1 else None
         if op.kind.data == "select":
             return self._select(op)
-        bounds = [found for arg in op.args if (found := self._of(arg))]
+        bounds = [found for arg in op.args if (found := self.of(arg))]
         return self._arithmetic(op, bounds[0], bounds[-1]) if len(bounds) == len(op.args) else None
 
     def _logical(self, op: tile.MapOp) -> Interval | None:
@@ -60,7 +60,7 @@ class Intervals:
         return self._select(op) if kind == "select" else None
 
     def _select(self, op: tile.MapOp) -> Interval | None:
-        b, (every, some), x, y = self.b, self.of_mask(op.args[0]), self._of(op.args[1]), self._of(op.args[2])
+        b, (every, some), x, y = self.b, self.of_mask(op.args[0]), self.of(op.args[1]), self.of(op.args[2])
         if x is None or y is None:
             return None
         hulls = ("and", "or") if element_of(op.result) == i1 else ("min", "max")

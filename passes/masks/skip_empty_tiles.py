@@ -87,7 +87,7 @@ def _alternatives(masks: Values) -> list[Values]:
     return list(terms) if len(terms) <= _MAX_RANGES else [masks]
 
 
-def _bisect(b: Builder, steps: Range, guess: SSAValue, holds: Callable[[Builder, SSAValue], SSAValue]) -> SSAValue:
+def bisect(b: Builder, steps: Range, guess: SSAValue, holds: Callable[[Builder, SSAValue], SSAValue]) -> SSAValue:
     """The first of the steps at which `holds`, which then stays true, or else their end. It tries `guess` first."""
 
     def halve(b: Builder, carried: Values) -> Values:
@@ -103,8 +103,8 @@ def _live_range(loop: scf.ForOp, masks: Values) -> Range:
     """Often the loop's own bounds are right. Then one try at each end shows that."""
     b = Builder.before(loop)
     zero, last = b.constant(0), b.sub(loop.ub, 1)
-    first = _bisect(b, (zero, loop.ub), zero, lambda b, step: _may_hold(b, loop, masks, zero, step))
-    end = _bisect(b, (first, loop.ub), last, lambda b, step: b.negate(_may_hold(b, loop, masks, step, last)))
+    first = bisect(b, (zero, loop.ub), zero, lambda b, step: _may_hold(b, loop, masks, zero, step))
+    end = bisect(b, (first, loop.ub), last, lambda b, step: b.negate(_may_hold(b, loop, masks, step, last)))
     return named(first, "first"), named(end, "end")
 
 

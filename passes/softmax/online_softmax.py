@@ -33,6 +33,8 @@ class OnlineSoftmax:
     weights: tuple[SSAValue, ...]
     rescales: tuple[SSAValue, ...]
     sums: tuple[Sum, ...]
+    others: tuple[SSAValue, ...] = ()
+    """Exponentials of other things than the scores, relative to the same maximum. `attn.softmax` has none."""
 
     def is_denominator(self, total: Sum) -> bool:
         """Whether it adds up the weights themselves, and so is 0 only in rows that have seen no score."""
@@ -88,7 +90,7 @@ def row_reduction(value: SSAValue, *kinds: str) -> tile.ReduceOp | None:
     return op if len(shape := shape_of(op.source)) == 2 and shape[1] >= FOLDED_COLUMNS else None
 
 
-def recognise(loop: scf.ForOp, variable: Variable) -> OnlineSoftmax | None:
+def recognise(loop: scf.ForOp, variable: Variable, with_others: bool = False) -> OnlineSoftmax | None:
     """The softmax of a variable that each step raises to `rowmax(scores) * gain`, and then perhaps guards."""
     raised = variable.yielded
     for arm in operands(variable.yielded, "select")[1:]:
@@ -98,11 +100,13 @@ def recognise(loop: scf.ForOp, variable: Variable) -> OnlineSoftmax | None:
         if own is variable.argument and element_of(own) == f32:
             (atom, gain), *others = terms_of(other, lambda same: same)
             if atom and not others and (reduction := row_reduction(atom, "max", "max_nan")):
-                return _check(loop, variable, raised, reduction.source, gain)
+                return _check(loop, variable, raised, reduction.source, gain, with_others)
     return None
 
 
-def _check(loop: scf.ForOp, maximum: Variable, raised: SSAValue, scores: SSAValue, gain: Factor) -> OnlineSoftmax:
+def _check(
+    loop: scf.ForOp, maximum: Variable, raised: SSAValue, scores: SSAValue, gain: Factor, with_others: bool
+) -> OnlineSoftmax:
     """Raise `DeclinedError` unless the loop uses a running maximum only as an online softmax does."""
     old, at = maximum.argument, defining_op(raised)
     tainted = dependents([old], within=loop)
@@ -113,6 +117,7 @@ def _check(loop: scf.ForOp, maximum: Variable, raised: SSAValue, scores: SSAValu
 
     weights: list[SSAValue] = []
     rescales: list[SSAValue] = []
+    others: list[SSAValue] = []
     units: list[Factor] = []
     for op in loop.body.block.ops:
         if not isinstance(op, tile.MapOp) or op.result not in tainted:
@@ -125,6 +130,9 @@ def _check(loop: scf.ForOp, maximum: Variable, raised: SSAValue, scores: SSAValu
                 units.append(unit)
             elif same_terms(terms, [*terms_of(scores, unguarded, unit * gain), (raised, unit * -1.0)]):
                 weights.append(op.result)
+                units.append(unit)
+            elif with_others and [atom for atom, _ in terms if atom in tainted] == [raised]:
+                others.append(op.result)
                 units.append(unit)
         elif (guard := as_guard(op.result, [raised])) and guard.guarded in weights and guard.fallback == 0:
             weights.append(op.result)
@@ -147,12 +155,13 @@ def _check(loop: scf.ForOp, maximum: Variable, raised: SSAValue, scores: SSAValu
     for variable in variables_of(loop):
         if variable != maximum and variable.yielded in tainted:
             total = as_sum(variable)
-            if total is None or total.factor not in rescales or not _is_linear(total, tainted, weights):
+            if total is None or total.factor not in rescales or not _is_linear(total, tainted, weights + others):
                 owner = variable.yielded.owner
                 reason = "a carried value is not a rescaled sum that is linear in the weights"
                 raise DeclinedError(owner if isinstance(owner, Operation) else at, reason)
             sums.append(total)
-    return OnlineSoftmax(loop, maximum, scores, gain, unit, raised, tuple(weights), tuple(rescales), tuple(sums))
+    found = tuple(weights), tuple(rescales), tuple(sums), tuple(others)
+    return OnlineSoftmax(loop, maximum, scores, gain, unit, raised, *found)
 
 
 def _masks_again(value: SSAValue, weights: Collection[SSAValue], scores: SSAValue) -> bool:
@@ -164,7 +173,7 @@ def _masks_again(value: SSAValue, weights: Collection[SSAValue], scores: SSAValu
 
 
 def _is_linear(total: Sum, tainted: Collection[SSAValue], weights: Collection[SSAValue]) -> bool:
-    """Whether all that a step adds to the sum scales by c when a row of the weights does."""
+    """Whether all that a step adds to the sum scales by a positive c when a row of the weights does."""
 
     def is_linear_product(dot: tile.DotOp) -> bool:
         return dot.transpose_a is None and is_linear(dot.a) and dot.b not in tainted
@@ -181,7 +190,7 @@ def _is_linear(total: Sum, tainted: Collection[SSAValue], weights: Collection[SS
             adds = isinstance(op, tile.ExpandOp) or op.kind.data == "add"
             return adds and op.axis.value.data == 1 and is_linear(op.source)
         match kind_of(value), *defining_op(value).operands:
-            case "add" | "sub" | "cast", *args:
+            case "add" | "sub" | "cast" | "abs" | "max" | "min", *args:
                 return all(map(is_linear, args))
             case "select", condition, *arms:
                 return condition not in tainted and all(map(is_linear, arms))

@@ -7,7 +7,7 @@ is taken from it later, as with a sink, is off by another amount, so each drift 
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.dialects import scf
@@ -51,18 +51,23 @@ def _same(a: Drift, b: Drift) -> bool:
     return a == b
 
 
-def check_shift_invariance(softmax: OnlineSoftmax, others: Sequence[OnlineSoftmax]) -> None:
-    """Raise `DeclinedError` at the first op that would notice. `others` are the kernel's recurrences."""
+def check_shift_invariance(
+    softmax: OnlineSoftmax, others: Sequence[OnlineSoftmax], among: Collection[Operation] | None = None
+) -> None:
+    """Raise `DeclinedError` at the first op that would notice, `among` these or all.
+
+    `others` are the kernel's recurrences.
+    """
     tracer = _Tracer(others)
     tracer.leave(softmax, softmax.raised)
     kernel = softmax.loop.get_toplevel_object()
     assert isinstance(kernel, Operation)
-    known = -1
+    known, ops = -1, [op for op in kernel.walk() if among is None or op in among]
     while known != len(tracer.drifts):  # an outer loop may bring the results round again
         known = len(tracer.drifts)
-        for op in kernel.walk():
+        for op in ops:
             tracer.visit(op)
-    for op in kernel.walk():
+    for op in ops:
         tracer.check_variables(op)
 
 

@@ -60,7 +60,8 @@ class Launch:
                 return
         if device.type == "cuda" and self._start(device, args):
             rehearsal.rehearse()
-        compiled = self.kernel[self.grid](*args, *self.fixed, schedule=self.schedule)
+        with torch.no_grad():  # the library's ops have backward passes of their own
+            compiled = self.kernel[self.grid](*args, *self.fixed, schedule=self.schedule)
         if device.type == "cuda":
             self._warm = compiled
 

@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attncc.cli.compare import epsilon_of, worst_row
 from attncc.cli.problem import Size, from_inputs, load_module, make_inputs
-from attncc.driver.kernel import target_for
+from attncc.driver.call import target_for
 from attncc.driver.lowering import kernel_of
 from attncc.frontend.importer import import_kernel
 from attncc.frontend.trace import specialise, trace

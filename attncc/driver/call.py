@@ -1,0 +1,69 @@
+"""A launch's arguments, and the device that they put it on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from triton import knobs
+
+from attncc.dialects.types import DescriptorType
+from attncc.driver.compiled import CompiledKernel
+from attncc.errors import LaunchError
+from attncc.frontend.trace import flattened
+from attncc.runtime import checks, cuda
+from attncc.schedule import Schedule
+from attncc.simulator import settings
+from attncc.simulator.machine import parameter_values, simulate
+from attncc.target import BY_CAPABILITY, TARGETS, Target
+
+Grid = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A launch's arguments, bound to the kernel's parameters."""
+
+    bound: dict[str, Any]
+    specialisation: list[Any]
+    hints: dict[str, Any]
+    schedule: Schedule
+    args: Sequence[Any]
+    """In order, with tuples flattened."""
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, value in self.bound.items() for _ in flattened([value])]
+
+    @property
+    def debug(self) -> bool:
+        return bool(self.hints.get("debug") or knobs.runtime.debug)
+
+    @property
+    def device(self) -> torch.device:
+        return checks.common_device(checks.tensors_in(self.args), lambda: self.names)
+
+    def grid(self, grid: Any) -> Grid:
+        return checks.normal_grid(grid(self.bound) if callable(grid) else grid)
+
+
+def target_for(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return settings.current.get().target
+    gpu = cuda.device(device.index)
+    if gpu.capability in BY_CAPABILITY:
+        return BY_CAPABILITY[gpu.capability]
+    message = f"{gpu.name} is an sm{gpu.capability} GPU, and attncc compiles for {', '.join(TARGETS)}"
+    raise LaunchError(message, way_out="pass CPU tensors to use the simulator, or use @triton.jit on this GPU")
+
+
+def sms_of(device: torch.device) -> int:
+    return settings.current.get().sms if device.type == "cpu" else cuda.device(device.index).sms
+
+
+def run_in_simulator(compiled: CompiledKernel, args: Sequence[Any], names: Sequence[str], grid: Grid) -> None:
+    kernel = compiled.lowered.kernel
+    for parameter, value in zip(kernel.body.block.args, parameter_values(kernel, args, grid, None), strict=True):
+        if isinstance(parameter.type, DescriptorType):
+            checks.check_descriptor(names[kernel.source(parameter)[1]], *value[:3])
+    simulate(kernel, args, grid, settings.current.get())

@@ -1,0 +1,146 @@
+"""Compile and launch the kernels that passes have made. They have no source of their own, only IR."""
+
+import functools
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+
+from attncc.dialects import make_context, tile
+from attncc.dialects.control import find
+from attncc.dialects.syntax import source_line
+from attncc.dialects.types import shape_of
+from attncc.driver.call import Grid, run_in_simulator
+from attncc.driver.compiled import Built, CompiledKernel
+from attncc.driver.lowering import IMPORTED, Lowered, Options, kernel_of
+from attncc.driver.report import Report
+from attncc.emitter.backend import Job, plain_job
+from attncc.errors import StepDownWarning, UnsupportedError, diagnostic
+from attncc.frontend.trace import Trace
+from attncc.passes.base import Remark
+from attncc.passes.canonical.hoist_descriptors import HoistDescriptorsPass
+
+_LARGE_TILE = 128 * 128
+"""From this many elements on, a kernel that is not scheduled gets eight warps."""
+
+
+class GeneratedKernel(CompiledKernel):
+    """`trace` is that of the user's kernel, which has the lines that this one's ops name."""
+
+    def __init__(self, module: ModuleOp, trace: Trace, options: Options, parameters: Sequence[str]):
+        super().__init__(kernel_of(module).kind.data, trace, options, parameters)
+        self.imported = module
+
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        return *super()._identity, str(self.imported)
+
+
+class PlainKernel(GeneratedKernel):
+    """One that is not scheduled, for this `reason`. Triton's own passes compile it, and `gluon` is plain Triton."""
+
+    is_scheduled = False
+
+    def __init__(self, like: GeneratedKernel, reason: str, hints: Mapping[str, Any]):
+        super().__init__(like.imported, like.trace, like.options, like._parameters)
+        largest = max(math.prod(shape_of(result)) for op in self.imported.walk() for result in op.results)
+        self._reason, self._hints = reason, {"num_warps": 8 if largest >= _LARGE_TILE else 4, "num_stages": 1, **hints}
+
+    @property
+    def report(self) -> Report:
+        remark = Remark("driver", None, False, self._reason)
+        return Report(self.name, self.options.target.name, "none", (), (), 0, 0, False, (remark,))
+
+    @functools.cached_property
+    def ir(self) -> dict[str, str]:
+        return {IMPORTED: f"{self.imported!s}\n"}
+
+    @functools.cached_property
+    def lowered(self) -> Lowered:
+        module = self.imported.clone()
+        if all(
+            isinstance(use.operation, tile.LoadBoxOp | tile.StoreBoxOp)
+            for op in find(module, tile.DescribeOp)
+            for use in op.result.uses
+        ):
+            HoistDescriptorsPass().apply(make_context(), module)
+        return Lowered(kernel_of(module), self.options, [])
+
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        return *super()._identity, self._hints
+
+    def _job(self) -> Job:
+        return plain_job(self.lowered.kernel, self.options.target, self._hints)
+
+    def _build(self) -> Built:
+        assembly = self._assemble()
+        return Built(assembly.gluon, assembly.ptx, assembly.cubin, assembly.binary, self.report, self.options.reserve)
+
+
+class Generated:
+    """A generated kernel with all its compiled forms. One with matmuls is scheduled, or else steps down and warns."""
+
+    def __init__(self, kernel: tile.KernelOp, name: str, trace: Trace, options: Options, names: Sequence[str]):
+        self.kernel, self.names = kernel.clone(), names
+        self.kernel.kind = StringAttr(name)
+        self._module, self._trace, self._options = ModuleOp([self.kernel]), trace, options
+        self._begun: dict[tuple[Options, bool], GeneratedKernel] = {}
+        self._ready: dict[tuple[Options, bool], GeneratedKernel] = {}
+        self._hints: Mapping[str, Any] | None = None if find(kernel, tile.DotOp) else {}
+        """Triton's options, if the kernel is not to be scheduled."""
+        self._reason = "it has no matmul to schedule"
+
+    def step_down(self, reason: str, hints: Mapping[str, Any]) -> None:
+        if hints != self._hints:
+            self._reason, self._hints = reason, hints
+            self._begun.clear()
+            self._ready.clear()
+
+    def _begin(self, options: Options, assemble: bool) -> GeneratedKernel:
+        if (options, assemble) not in self._begun:
+            compiled = GeneratedKernel(self._module, self._trace, options, self.names)
+            compiled = self._begun[options, assemble] = (
+                compiled if self._hints is None else PlainKernel(compiled, self._reason, self._hints)
+            )
+            if assemble:
+                compiled.start()
+        return self._begun[options, assemble]
+
+    def start(self, assemble: bool) -> None:
+        """Leave the back end running, so that several kernels compile side by side."""
+        self._begin(self._options, assemble)
+
+    def compiled(self, assemble: bool, options: Options | None = None) -> GeneratedKernel:
+        """Raises `UnsupportedError` if the kernel should be scheduled, and cannot be."""
+        key = options or self._options, assemble
+        if key not in self._ready:
+            (compiled := self._begin(*key)).prepare(assemble)
+            self._ready[key] = compiled
+        return self._ready[key]
+
+    def compiled_somehow(self, assemble: bool, options: Options | None = None) -> GeneratedKernel:
+        try:
+            return self.compiled(assemble, options)
+        except UnsupportedError as error:
+            if self._hints is not None:
+                raise
+            message = f"`{self.kernel.kind.data}` steps down to stock Triton: {error.message}"
+            where = error.where or source_line(self.kernel)
+            warnings.warn(diagnostic("warning", message, where, error.way_out), StepDownWarning, stacklevel=2)
+            self.step_down(error.message, {})
+            return self.compiled(assemble, options)
+
+    def launch(self, args: Sequence[Any], grid: Grid, device: torch.device) -> GeneratedKernel:
+        on_gpu, options = device.type == "cuda", self._options
+        while too_large := (compiled := self.compiled_somehow(on_gpu, options)).limits.exceeded_by(args, grid):
+            options = replace(options, unbounded=(*options.unbounded, *too_large))
+        if on_gpu:
+            compiled.launcher(args, grid, device.index)
+        else:
+            run_in_simulator(compiled, args, self.names, grid)
+        return compiled

@@ -1,0 +1,56 @@
+"""The passes that make the backward kernels, in order."""
+
+from dataclasses import dataclass
+
+from attncc.abi import Source
+from attncc.passes.base import KernelPass
+from attncc.passes.canonical.bound_indices import BoundIndicesPass
+from attncc.passes.canonical.clean_up import CleanUpPass
+from attncc.passes.canonical.count_loops import CountLoopsPass
+from attncc.passes.canonical.join_loops import JoinLoopsPass
+from attncc.passes.gradients.add_exactly import AddExactlyPass
+from attncc.passes.gradients.align_steps import AlignStepsPass
+from attncc.passes.gradients.count_writes import CountWritesPass
+from attncc.passes.gradients.differentiate import DifferentiatePass
+from attncc.passes.gradients.exchange_loops import ExchangeLoopsPass
+from attncc.passes.gradients.keep_records import KeepRecordsPass
+from attncc.passes.gradients.own_gradients import OwnGradientsPass
+from attncc.passes.gradients.recall_state import RecallStatePass
+from attncc.passes.gradients.split_programs import SplitProgramsPass
+from attncc.passes.gradients.transpose_steps import TransposeStepsPass
+from attncc.target import Target
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Which derivative is wanted, by the numbers of the launch's arguments."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    """Those that have a cotangent."""
+    separate: tuple[int, ...] = ()
+    """The descriptors that have an element of their own at each coordinate."""
+    axes: tuple[int, ...] = (0, 1, 2)
+    """Those along which the grid may have several programs."""
+    deterministic: bool = False
+
+
+def canonical(unbounded: tuple[Source, ...] = ()) -> list[KernelPass]:
+    """What comes first, whichever derivative is wanted."""
+    return [CleanUpPass(), BoundIndicesPass(unbounded), CountLoopsPass(), JoinLoopsPass()]
+
+
+def derivation(wanted: Wanted, target: Target) -> list[KernelPass]:
+    only_written = tuple(number for number in wanted.separate if number not in wanted.inputs)
+    return [
+        CountWritesPass(wanted.outputs, only_written, wanted.axes),
+        RecallStatePass(wanted.inputs, wanted.outputs),
+        AlignStepsPass(),
+        *([] if target.tensor_columns else [SplitProgramsPass(wanted.inputs, target.mma_rows)]),
+        DifferentiatePass(wanted.inputs),
+        KeepRecordsPass(),
+        ExchangeLoopsPass(target.name, wanted.deterministic),
+        TransposeStepsPass(target.mma_rows),
+        OwnGradientsPass(wanted.separate, wanted.axes),
+        *([AddExactlyPass()] if wanted.deterministic else []),
+    ]
