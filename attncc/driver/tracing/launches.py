@@ -1,14 +1,17 @@
 """What is known of a launch when it is traced, with gaps for the values that the graph computes."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
 from triton.runtime.autotuner import Autotuner, Config
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from attncc.driver.kernel import Call, Kernel
+from attncc.driver.backward import Launch
+from attncc.driver.call import Call
+from attncc.driver.kernel import Kernel
 from attncc.driver.tuning import Autotuned
 from attncc.errors import CompileError, LaunchError
 from attncc.runtime import checks
@@ -23,25 +26,30 @@ class Values(NamedTuple):
 
     def stand_ins(self) -> "Values":
         """Values of the same types, with no data and nothing symbolic."""
+        tensors = [_StandIn.like(tensor, index) for index, tensor in enumerate(self.tensors)]
         # Triton makes a constant of an integer that is 1, which could hide a store that other values lead to.
-        integers = [2 if number == 1 else number for number in map(_example, self.integers)]
-        return Values([*map(_StandIn.like, self.tensors)], integers, [1.0] * len(self.floats))
+        integers = [2 if number == 1 else number for number in map(example, self.integers)]
+        return Values(tensors, integers, [1.0] * len(self.floats))
 
 
 class _StandIn(torch.Tensor):
-    """A meta tensor that names a real device, since the device decides which chip a kernel is traced for."""
+    """A meta tensor with a real device, which decides the chip, and an address that is far from all others."""
 
     device: Any = None
+    address = 0
 
     @classmethod
-    def like(cls, tensor: torch.Tensor) -> "_StandIn":
-        shape, strides = [*map(_example, tensor.shape)], [*map(_example, tensor.stride())]
+    def like(cls, tensor: torch.Tensor, index: int) -> "_StandIn":
+        shape, strides = [*map(example, tensor.shape)], [*map(example, tensor.stride())]
         stand_in = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta").as_subclass(cls)
-        stand_in.device = tensor.device
+        stand_in.device, stand_in.address = tensor.device, index << 48
         return stand_in
 
+    def data_ptr(self) -> int:
+        return self.address
 
-def _example(number: int | torch.SymInt) -> int:
+
+def example(number: int | torch.SymInt) -> int:
     """Its value in the call that is being traced, or any if it depends on data. `int` would fix it to that value."""
     hint = number.node.hint if isinstance(number, torch.SymInt) else number
     return 16 if hint is None else int(hint)
@@ -72,7 +80,7 @@ def fill(template: Any, values: Values) -> Any:
     return template
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Variant:
     """One way in which the launch may reach the kernel. There is one for each configuration of a `triton.autotune`."""
 
@@ -82,15 +90,11 @@ class Variant:
     config: Config | None = None
 
 
-class Bound(NamedTuple):
-    """A variant with its gaps filled."""
-
-    call: Call
-    grid: tuple[int, int, int]
-
-
 class TracedLaunch:
-    """One `kernel[grid](*args, **keywords)` in a graph. The arguments are templates."""
+    """One `kernel[grid](*args, **keywords)` in a graph. The arguments are templates.
+
+    A tensor is known by its *index* among the `Values`, and to the kernel by its *number* in `Call.args`.
+    """
 
     def __init__(
         self,
@@ -104,28 +108,31 @@ class TracedLaunch:
         self.target, self.tuner, self.args, self.keywords, self.variants = target, tuner, args, keywords, variants
         self.kernel = target.fn if isinstance(target, Autotuned) else target
         self.stand_ins = examples.stand_ins()
-        self.written = self._find_written()
-        """The indices of the tensors that the kernel may write."""
+        self._indices: dict[Variant, dict[int, int]] = {}
+        """For each variant that compiles, the index of each tensor by its number."""
         self._winners: dict[Hashable, Variant] = {}
+        """What the tuner chose for each size of launch, which the backward pass must follow."""
+        self._record_bytes: dict[frozenset[int], int] = {}
+        self.read, self.written = self._find_accesses()
 
-    def _find_written(self) -> tuple[int, ...]:
-        written, errors = set[int](), list[CompileError]()
+    def _find_accesses(self) -> tuple[list[int], list[int]]:
+        """The indices of the tensors that the kernel may read, and of those that it may write."""
+        places = {id(tensor): index for index, tensor in enumerate(self.stand_ins.tensors)}
+        read, written, errors = set[int](), set[int](), list[CompileError]()
         for variant in self.variants:
+            call = self._call(variant, self.stand_ins)
             try:
-                numbers = self.kernel.accesses(self._call(variant, self.stand_ins))[1]
+                reads, writes = self.kernel.accesses(call)
             except CompileError as error:  # a tuner may skip or prune this configuration
                 errors.append(error)
-            else:
-                written |= {index for index, number in self.numbers(variant).items() if number in numbers}
-        if len(errors) == len(self.variants):
+                continue
+            tensors = checks.tensors_in(call.args)
+            indices = self._indices[variant] = {n: places[id(x)] for n, x in tensors.items() if id(x) in places}
+            read |= {indices[number] for number in reads & indices.keys()}
+            written |= {indices[number] for number in writes & indices.keys()}
+        if not self._indices:
             raise errors[0]
-        return tuple(sorted(written))
-
-    def numbers(self, variant: Variant) -> dict[int, int]:
-        """The number in `call.args` of each tensor, by its index."""
-        indices = {id(tensor): index for index, tensor in enumerate(self.stand_ins.tensors)}
-        tensors = checks.tensors_in(self._call(variant, self.stand_ins).args)
-        return {indices[id(tensor)]: number for number, tensor in tensors.items() if id(tensor) in indices}
+        return sorted(read), sorted(written)
 
     def _arguments(self, values: Values, added: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         keywords = {name: fill(template, values) for name, template in {**self.keywords, **added}.items()}
@@ -142,13 +149,17 @@ class TracedLaunch:
                     real.block_shape = mock.block_shape
         return self.kernel.bind(args, keywords)
 
-    def run(self, values: Values) -> None:
-        """Launch as if there were no `torch.compile`."""
-        args, keywords = self._arguments(values, {})
-        if self.tuner is None:
-            self.target.run(*args, grid=fill(self.variants[0].grid, values), warmup=False, **keywords)
-            return
-        self.tuner.run(*args, grid=lambda bound: fill(self._match(bound).grid, values), warmup=False, **keywords)
+    def run(self, values: Values) -> Variant:
+        """Launch as if there were no `torch.compile`. Returns the variant that ran."""
+        (args, keywords), tried = self._arguments(values, {}), [self.variants[0]]
+
+        def grid(bound: Mapping[str, Any]) -> Any:
+            if self.tuner is not None:
+                tried.append(self._match(bound))
+            return fill(tried[-1].grid, values)
+
+        (self.tuner or self.target).run(*args, grid=grid, warmup=False, **keywords)
+        return tried[-1]
 
     def _match(self, bound: Mapping[str, Any]) -> Variant:
         """The variant that the tuner is launching. The user's grid was called for each when the launch was traced."""
@@ -159,6 +170,51 @@ class TracedLaunch:
                 return variant
         message = f"`{self.kernel.__name__}` is launched with a configuration that torch.compile has not seen"
         raise LaunchError(message, way_out="list all configurations in triton.autotune's `configs`")
+
+    def records_size(self, values: Values, needs: frozenset[int]) -> Any:
+        """How many bytes the forward pass saves for the backward pass, which may be symbolic.
+
+        The graph must know it beforehand, so it is worked out for the stand-ins. If a launch needs another size, or if
+        a tuner has yet to choose the tiles, nothing is saved, and the backward pass runs the forward pass again.
+        """
+        if self.tuner is not None:
+            return 0
+        if needs not in self._record_bytes:
+            self._record_bytes[needs] = self._launch(self.variants[0], self.stand_ins, needs).record_bytes
+        return self._record_bytes[needs] * math.prod(fill(self.variants[0].grid, values))
+
+    def forward(self, values: Values, needs: frozenset[int], records: torch.Tensor) -> None:
+        """As `run`, for a launch of which the tensors of `needs` will be given a gradient."""
+        if self.tuner is None:
+            self._launch(self.variants[0], values, needs).forward(records)
+        else:
+            self._winners[_size_of(values)] = self.run(values)
+
+    def backward(
+        self, values: Values, needs: frozenset[int], records: torch.Tensor, cotangents: Mapping[int, torch.Tensor]
+    ) -> dict[int, torch.Tensor]:
+        """As `Launch.backward`, but by the tensors' indices."""
+        variant = self.variants[0] if self.tuner is None else self._winners[_size_of(values)]
+        launch, indices = self._launch(variant, values, needs), self._indices[variant]
+        given = {number: cotangents[indices[number]] for number in launch.outputs if indices[number] in cotangents}
+        gradients = {indices[number]: x for number, x in launch.backward(records, given).items()} if given else {}
+        # This launch may write less than others of the graph. What it does not write keeps its cotangent.
+        for index in (needs & cotangents.keys()) - {indices[number] for number in launch.written}:
+            gradients[index] = cotangents[index] + gradients.get(index, 0)
+        return gradients
+
+    def _launch(self, variant: Variant, values: Values, needs: frozenset[int]) -> Launch:
+        call = self._call(variant, values)
+        grid = call.grid(fill(variant.grid, values))
+        is_given = {**self.keywords, **variant.keywords}.get("schedule") is not None
+        if isinstance(self.target, Autotuned) and not is_given and values is not self.stand_ins:
+            call = replace(call, schedule=self.target.choose(call, grid))
+        numbers = frozenset(number for number, index in self._indices[variant].items() if index in needs)
+        return Launch(self.kernel, call, grid, numbers)
+
+
+def _size_of(values: Values) -> Hashable:
+    return *(tensor.shape for tensor in values.tensors), *values.integers, *values.floats
 
 
 _table: dict[str, TracedLaunch] = {}
