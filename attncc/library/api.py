@@ -61,6 +61,7 @@ def attention(
     sinks: torch.Tensor | None = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | LiveTiles | None = None,
+    softmax: bool = True,
     return_lse: bool = False,
     kv_lengths: torch.Tensor | None = None,
     page_table: torch.Tensor | None = None,
@@ -77,6 +78,9 @@ def attention(
     put the last query at the last key, and a query's window is its own key and the `window - 1` before it. `sinks`
     holds one more score for each head, which has no value. A row with no key gives 0.
 
+    With `softmax=False` the scores themselves are the weights, and a hidden key's is 0. So `score_mod` can make sigmoid
+    or ReLU attention. There is then no LSE, and neither `sinks` nor FP8.
+
     For a KV cache, `kv_lengths` says how many keys each sequence has. With `page_table`, of shape [batch, pages],
     k and v are pools of shape [pages, heads, page size, dim]. `splits` overrides how many programs share a row's keys.
 
@@ -91,7 +95,8 @@ def attention(
     inputs = Inputs(q, k, v, sinks, kv_lengths, page_table)
     scales = (q_scale, k_scale, v_scale)
     band, fp8_scales = band_of(causal, window), scales if fp8_ops.is_wanted(precision, inputs, scales) else None
-    out, lse = attend(inputs, band, scale, softcap, score_mod, mask_mod, splits, deterministic, fp8_scales)
+    check_softmax(softmax, return_lse, sinks, fp8=fp8_scales is not None)
+    out, lse = attend(inputs, band, scale, softcap, score_mod, mask_mod, splits, deterministic, fp8_scales, softmax)
     return (out, lse) if return_lse else out
 
 
@@ -109,6 +114,7 @@ def packed_attention(
     sinks: torch.Tensor | None = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    softmax: bool = True,
     return_lse: bool = False,
     page_table: torch.Tensor | None = None,
     deterministic: bool = False,
@@ -119,7 +125,9 @@ def packed_attention(
     count from its start. With `page_table`, k and v are pools, and `kv_offsets` gives only the lengths.
     """
     inputs = packed_inputs(q, k, v, q_offsets, q_offsets if kv_offsets is None else kv_offsets, page_table, sinks)
-    out, lse = attend(inputs, band_of(causal, window), scale, softcap, score_mod, mask_mod, None, deterministic)
+    check_softmax(softmax, return_lse, sinks)
+    band = band_of(causal, window)
+    out, lse = attend(inputs, band, scale, softcap, score_mod, mask_mod, None, deterministic, softmax=softmax)
     return (out[0].transpose(0, 1), lse[0]) if return_lse else out[0].transpose(0, 1)
 
 
@@ -147,6 +155,23 @@ def check_ranks(layout: str, **tensors: object) -> None:
             raise LaunchError(f"`{name}` must be a tensor of shape {layout}, not {found}")
 
 
+def check_softmax(softmax: bool, return_lse: bool, sinks: torch.Tensor | None, fp8: bool = False) -> None:
+    """Refuse the options that need a softmax, if there is none."""
+    if softmax not in (False, True):
+        raise LaunchError(f"`softmax` must be True or False, not {softmax!r}")
+    if softmax:
+        return
+    if return_lse:
+        message = "`return_lse` asks for the log of the softmax's denominator, and with `softmax=False` there is none"
+        raise LaunchError(message, way_out="leave it out: outputs over separate sets of keys just add up")
+    if sinks is not None:
+        message = "`sinks` add to the softmax's denominator, and with `softmax=False` there is none"
+        raise LaunchError(message, way_out="leave them out, or add a bias for each head in `score_mod`")
+    if fp8:
+        message = "FP8 attention needs the softmax to keep its weights within 8 bits, so it cannot take `softmax=False`"
+        raise LaunchError(message, way_out="pass bfloat16 or float16 inputs, with no `precision` and no FP8 scales")
+
+
 def _whole(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not hasattr(type(value), "__index__") or value < least:
         raise LaunchError(f"`{name}` must be an integer of at least {least}, not {value!r}")
@@ -167,6 +192,7 @@ def make_request(
     score_mod: ScoreMod | None,
     mask_mod: MaskMod | LiveTiles | None,
     splits: int | None = None,
+    softmax: bool = True,
 ) -> Request:
     """`band` is how many keys a query sees before and after its own position."""
     for index, x in enumerate(inputs):
@@ -188,7 +214,7 @@ def make_request(
         mask_mod.check((*inputs.q.shape[:3], inputs.k.shape[2] * pages))
         lists, block, searched, mask_mod = mask_mod.lists, mask_mod.block, mask_mod.searched, mask_mod.mask_mod
     tape = record(score_mod, mask_mod, inputs.q.device)
-    options = AttentionOptions(tape.text, scale, softcap, *band, splits, *block, searched)
+    options = AttentionOptions(tape.text, scale, softcap, *band, splits, *block, searched, bool(softmax))
     return Request(inputs, options, lists, tape.tensors, tape.integers, tape.floats)
 
 
@@ -202,11 +228,12 @@ def attend(
     splits: int | None = None,
     deterministic: bool = False,
     fp8_scales: tuple[fp8_ops.Scale, ...] | None = None,
+    softmax: bool = True,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if deterministic not in (False, True):
         raise LaunchError(f"`deterministic` must be True or False, not {deterministic!r}")
     try:
-        request = make_request(inputs, band, scale, softcap, score_mod, mask_mod, splits)
+        request = make_request(inputs, band, scale, softcap, score_mod, mask_mod, splits, softmax)
         if fp8_scales is None:
             out, lse, _ = ops.attention(request, bool(deterministic))
         else:

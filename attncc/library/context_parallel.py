@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from attncc.errors import LaunchError
-from attncc.library.api import band_of, check_ranks, make_request
+from attncc.library.api import band_of, check_ranks, check_softmax, make_request
 from attncc.library.mods.tape import MaskMod, ScoreMod
 from attncc.library.planning.request import Inputs, Outputs, Request, require
 from attncc.library.running.backward import Results
@@ -65,8 +65,10 @@ def _arrived(tensors: _Shards, works: list[dist.Work]) -> _Shards:
     return tensors
 
 
-def _merged(first: Outputs, second: Outputs) -> Outputs:
+def _merged(first: Outputs, second: Outputs, softmax: bool) -> Outputs:
     """The results over two sets of keys, in float32."""
+    if not softmax:
+        return first._replace(out=first.out.float() + second.out)
     top = torch.maximum(first.lse, second.lse)
     empty = top == -math.inf
     weights = [((x.lse - top.masked_fill(empty, 0)) + x.residue).exp() for x in (first, second)]
@@ -86,7 +88,7 @@ class _RingAttention(torch.autograd.Function):
             if request is not None:
                 inputs = Inputs(q, *keys)._replace(sinks=None if step else sinks)
                 part = forward(request._replace(inputs=inputs, captured=captured))
-                total = part if total is None else _merged(total, part)
+                total = part if total is None else _merged(total, part, request.options.softmax)
         assert total is not None
         out, lse = total.out.to(q.dtype), total.lse
         ctx.save_for_backward(out, lse, total.residue, *tensors)
@@ -151,6 +153,7 @@ def context_parallel_attention(
     sinks: torch.Tensor | None = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    softmax: bool = True,
     return_lse: bool = False,
     deterministic: bool = False,
 ) -> Any:
@@ -162,6 +165,7 @@ def context_parallel_attention(
     if not dist.is_available() or not dist.is_initialized():
         raise LaunchError("there is no process group", way_out="call torch.distributed.init_process_group first")
     check_ranks("[batch, heads, length, dim]", q=q, k=k, v=v)
+    check_softmax(softmax, return_lse, sinks)
     require(mask_mod is None or callable(mask_mod), "`mask_mod` must be a function: live tiles cannot be shared out")
     (q_lengths, kv_lengths), (before, after) = _lengths(q, k, v, group), band_of(causal, window)
     ring, requests = _Ring(group, kv_lengths), []
@@ -174,9 +178,8 @@ def context_parallel_attention(
             band[1] is not None and band[1] <= -kv_lengths[owner]
         )
         mods = _at(score_mod, first_query, first_keys[owner]), _at(mask_mod, first_query, first_keys[owner])
-        requests.append(
-            None if hidden and requests else make_request(Inputs(q, k, v, sinks), band, scale, softcap, *mods)
-        )
+        arguments = Inputs(q, k, v, sinks), band, scale, softcap, *mods
+        requests.append(None if hidden and requests else make_request(*arguments, softmax=softmax))
     steps = [request and request._replace(inputs=None, captured=()) for request in requests]
     out, lse = _RingAttention.apply(ring, steps, deterministic, *requests[0].inputs[:4], *requests[0].captured)  # pyright: ignore
     return (out, lse) if return_lse else out

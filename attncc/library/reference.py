@@ -54,10 +54,11 @@ def reference(
     sinks: torch.Tensor | None = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    softmax: bool = True,
     first_batch: int = 0,
     dtype: torch.dtype = torch.float64,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and the LSE. The mods' `b` counts from `first_batch`.
+    """The output and the LSE. The mods' `b` counts from `first_batch`. Without a softmax the LSE has no elements.
 
     With a `dtype` of 16 bits, this is a model's eager attention: only the softmax is in float32.
     """
@@ -68,12 +69,15 @@ def reference(
     if score_mod is not None:
         scores = everywhere(score_mod, scores, first_batch, takes_score=True)
     scores = scores.to(torch.promote_types(dtype, torch.float32))
+    hidden = -math.inf if softmax else 0.0
     if mask_mod is not None:
-        scores = scores.masked_fill(~everywhere(mask_mod, scores, first_batch, takes_score=False).bool(), -math.inf)
+        scores = scores.masked_fill(~everywhere(mask_mod, scores, first_batch, takes_score=False).bool(), hidden)
     if causal or window is not None:
         queries, keys = (torch.arange(-length, 0, device=q.device) for length in scores.shape[2:])
         distance = queries[:, None] - keys
-        scores = scores.masked_fill((distance < 0) | (distance >= (window or math.inf)), -math.inf)
+        scores = scores.masked_fill((distance < 0) | (distance >= (window or math.inf)), hidden)
+    if not softmax:
+        return scores.to(dtype) @ v, scores.new_empty(0)
     every = scores if sinks is None else torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
     empty = (every == -math.inf).all(-1, keepdim=True)  # such a row must not make a gradient NaN
     lse = every.masked_fill(empty, 0).logsumexp(-1, keepdim=True).masked_fill(empty, 0)

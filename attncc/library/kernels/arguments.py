@@ -154,3 +154,5 @@ class Tiling:
     """Whether a head dim may lie in two `pieces`."""
     laid_out: bool = False
     """Whether V is stored as FP8 matmuls take it."""
+    softmax: bool = True
+    """If not, the scores themselves are the weights, and there is no LSE."""

@@ -39,7 +39,10 @@ def _attend(
     mask_mod: Value,
     T: Value,
 ) -> Value:
-    """The online softmax of a tile of queries over its share of the keys. `h` and `q_idx` are those of its rows."""
+    """The online softmax of a tile of queries over its share of the keys. `h` and `q_idx` are those of its rows.
+
+    Returns the rows' maxima, their sums of weights, and the weighted values. Without a softmax only the last count.
+    """
     first, end = tiles.band_of_tile(n, work, T.rows, T.keys)
     if split is not None:
         share = tl.minimum(tl.cdiv(end - first, T.keys * n.splits) * T.keys, end)
@@ -80,12 +83,15 @@ def _attend(
         keep = tiles.in_band(n, work, q_idx, kv_idx)
         if mask_mod is not None:
             keep &= whole | mask_mod(work.b, h, q_idx, kv_idx, captured)
-        s = tl.where(keep, s, NEVER)
 
-        m_new = tl.maximum(m, tl.max(s, 1))
-        m_safe = tl.where(m_new == NEVER, 0.0, m_new)
-        p, alpha = tl.exp(s - m_safe[:, None]), tl.exp(m - m_safe)
-        l, m = l * alpha + tl.sum(p, 1), m_new
+        if T.softmax:
+            s = tl.where(keep, s, NEVER)
+            m_new = tl.maximum(m, tl.max(s, 1))
+            m_safe = tl.where(m_new == NEVER, 0.0, m_new)
+            p, alpha = tl.exp(s - m_safe[:, None]), tl.exp(m - m_safe)
+            l, m = l * alpha + tl.sum(p, 1), m_new
+        else:  # no maximum moves, so nothing is rescaled
+            p, alpha = tl.where(keep, s, 0.0), tl.full([T.rows], 1.0, tl.float32)
         if T.laid_out:
             v = tiles.load_laid_out(t, n, work, kv_head, start, T)
         else:
@@ -136,13 +142,16 @@ def prefill(
     queries = tiles.address(t.q, n.q, work.b, h, work.q_start)
     query = pieces.load(queries, n.q, work.q_len, work.first_row, T.rows, T.head_dim, T.cut)
     state = _attend(query, h, rows[:, None], h, None, work, t, n, captured, score_mod, mask_mod, T)
-    out, lse, residue = _normalise(state, None if t.sinks is None else tl.load(t.sinks + h).to(tl.float32))
+    out, lse, residue = state[2], None, None
+    if T.softmax:
+        out, lse, residue = _normalise(state, None if t.sinks is None else tl.load(t.sinks + h).to(tl.float32))
 
     outputs = tiles.address(t.out, n.out, work.b, h, work.q_start)
     pieces.store(outputs, n.out, work.q_len, work.first_row, out, T.value_dim)
-    offset = work.b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + work.q_start
-    tl.store(t.lse + offset + rows, lse, rows < work.q_len)
-    tl.store(t.residue + offset + rows, residue, rows < work.q_len)
+    if T.softmax:
+        offset = work.b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + work.q_start
+        tl.store(t.lse + offset + rows, lse, rows < work.q_len)
+        tl.store(t.residue + offset + rows, residue, rows < work.q_len)
 
 
 @jit(strict=True, do_not_specialize=UNSPECIALISED)
@@ -166,12 +175,15 @@ def decode(
     present = rows < work.q_len * n.stacked
     query = (tiles.gather(tiles.address(t.q, n.q, work.b, h, q_idx), present, T.head_dim),)
     state = _attend(query, h[:, None], q_idx[:, None], first_head, split, work, t, n, captured, score_mod, mask_mod, T)
-    sink = None if t.sinks is None else tl.where(split == 0, tl.load(t.sinks + h).to(tl.float32), NEVER)
-    out, lse, residue = _normalise(state, sink)
+    out, lse, residue = state[2], None, None
+    if T.softmax:
+        sink = None if t.sinks is None else tl.where(split == 0, tl.load(t.sinks + h).to(tl.float32), NEVER)
+        out, lse, residue = _normalise(state, sink)
 
     b, columns = split * n.batch + work.b, tl.arange(0, pieces.padded(T.value_dim))[None, :]
     starts = tiles.address(t.out, n.out, b, h, q_idx)
     tl.store(starts[:, None] + columns, out[0], present[:, None] & (columns < T.value_dim))
-    offsets = b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + q_idx
-    tl.store(t.lse + offsets, lse, present)
-    tl.store(t.residue + offsets, residue, present)
+    if T.softmax:
+        offsets = b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + q_idx
+        tl.store(t.lse + offsets, lse, present)
+        tl.store(t.residue + offsets, residue, present)

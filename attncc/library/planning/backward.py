@@ -67,7 +67,8 @@ class Sums:
 
 @dataclass(frozen=True)
 class BackwardPlan:
-    prepare: Launch
+    prepare: Launch | None
+    """Without a softmax there is none, since the rows have no statistics."""
     query_grid: Shape
     padded_len: int
     by_keys: dict[tuple[str, ...], Launch]
@@ -182,8 +183,9 @@ def plan_for(
     # The small kernels are given only what they use, so that one compilation serves many calls.
     plain = summed._replace(before=None, after=None, lists=None, softcap=None, group=None)
     tiling = replace(chosen.first, stacked=1, descending=False)
+    prepare = Launch.on_one_axis(companions.prepare, query_grid, plain, strides_for(out.shape, out.strides), tiling)
     return BackwardPlan(
-        prepare=Launch.on_one_axis(companions.prepare, query_grid, plain, strides_for(out.shape, out.strides), tiling),
+        prepare=prepare if options.softmax else None,
         query_grid=query_grid,
         padded_len=n.padded_len,
         by_keys=by_keys,

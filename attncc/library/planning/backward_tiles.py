@@ -48,14 +48,15 @@ def choose_tiles(
     """`may_add` tells whether dQ may be added up in any order."""
     dims, in_registers = (inputs.q.shape[3], inputs.v.shape[3]), not target.tensor_columns
     is_linear = helpers.score_mod is None and options.softcap is None
-    seeded = in_registers and is_linear and 1 / _WIDEST_SCALE < abs(n.scale) < _WIDEST_SCALE
+    seeded = options.softmax and in_registers and is_linear and 1 / _WIDEST_SCALE < abs(n.scale) < _WIDEST_SCALE
     step = 32 if min(dims) > 128 else 64
     has_room_for_block = max(dims) <= 64 and seeded and _wastes_little(inputs, n) if in_registers else max(dims) <= 128
     rows = BLOCK if has_room_for_block else step
 
-    of_queries = BackwardTiling(*dims, BLOCK, step, options.list_rows, options.list_keys, cut=in_registers)
+    listed = options.list_rows, options.list_keys
+    of_queries = BackwardTiling(*dims, BLOCK, step, *listed, cut=in_registers, softmax=options.softmax)
     stacked, descending = _order_of_steps(inputs, n, helpers)
-    usual = replace(of_queries, rows=rows, keys=BLOCK, stacked=stacked, descending=descending)
+    usual = replace(of_queries, rows=rows, keys=BLOCK, stacked=stacked, descending=descending, chained=not in_registers)
     columns = sum(pieces.columns(dim, in_registers) for dim in dims)
     form = _form_of_sums(inputs, n, in_registers)
     of_keys: dict[tuple[str, ...], BackwardTiling]

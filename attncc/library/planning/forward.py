@@ -46,6 +46,7 @@ class ForwardPlan:
     guard: Guard | None = None
     probes: bool = False
     """Whether a mod computes an index, which only a probe can find to be out of range."""
+    softmax: bool = True
 
 
 def _choose_splits(programs: int, steps: int, sms: int) -> int:
@@ -61,7 +62,8 @@ def _tiling(inputs: Inputs, options: AttentionOptions, helpers: Helpers, rows: i
     cut = may_cut and page_size is None
     fits = pieces.columns(head_dim, cut) <= 192 and value_dim <= 128
     keys = 128 if fits and not helpers.reads_tiles and (page_size or 128) % 128 == 0 else 64
-    return Tiling(head_dim, value_dim, rows, keys, page_size, options.list_rows, options.list_keys, cut)
+    listed = options.list_rows, options.list_keys
+    return Tiling(head_dim, value_dim, rows, keys, page_size, *listed, cut, softmax=options.softmax)
 
 
 def scalars_for(inputs: Inputs, options: AttentionOptions) -> Scalars:
@@ -117,7 +119,8 @@ def plan_for(
     plan = planner(inputs, options, helpers, layouts_of(captured), n)
     if probing:
         plan = replace(plan, attend=Launch(_as_written(plan.attend.kernel), plan.attend.grid, *plan.attend.fixed))
-    return replace(plan, sorting=sorting, guard=guard_for(inputs, n, longest), probes=helpers.probes is not None)
+    guard = guard_for(inputs, n, longest)
+    return replace(plan, sorting=sorting, guard=guard, probes=helpers.probes is not None, softmax=options.softmax)
 
 
 @functools.cache
@@ -160,9 +163,8 @@ def _decode(
     (out, strides), merge = _output(inputs), None
     written, final = (splits * batch, *out[1:]), strides_for(out, strides)
     if splits > 1:
-        merge = Launch.on_one_axis(
-            merge_splits, (n.q_len, heads, batch), Scalars(None, None, splits=splits, out=final), out[3]
-        )
+        fixed = Scalars(None, None, splits=splits, out=final), out[3], options.softmax
+        merge = Launch.on_one_axis(merge_splits, (n.q_len, heads, batch), *fixed)
     n = n._replace(batch=batch, stacked=stacked, splits=splits, lse=contiguous_strides((*written[:3], 1)))
     n = n._replace(out=contiguous_strides(written) if merge else final)
     grid = tiles * splits, heads // stacked, batch

@@ -41,6 +41,7 @@ class AttentionOptions(NamedTuple):
     list_keys: int = BLOCK
     searched: bool = False
     """Whether the lists come from a search of the mask, and so must follow the tensors that it reads."""
+    softmax: bool = True
 
 
 class Request(NamedTuple):
@@ -54,6 +55,8 @@ class Request(NamedTuple):
 
 
 class Outputs(NamedTuple):
+    """Without a softmax, `lse` and `residue` have no elements. An op of PyTorch's cannot return None."""
+
     out: torch.Tensor
     lse: torch.Tensor
     residue: torch.Tensor

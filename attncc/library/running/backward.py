@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from attncc.driver.kernel import sms_of, target_for
+from attncc.driver.call import sms_of, target_for
 from attncc.library.kernels.arguments import Numbers, TileLists
 from attncc.library.kernels.backward.arguments import BackwardTensors
 from attncc.library.planning.backward import BackwardPlan, Needs, Transposition, plan_for, schedule_of_keys
@@ -43,20 +43,31 @@ def _transposed(transpose: Transposition, of_queries: BackwardTensors, key_work:
 
 
 def _added_to(plan: BackwardPlan, q: torch.Tensor) -> torch.Tensor | None:
-    """What the programs that hold keys add dQ to."""
+    """What the programs that hold keys add dQ to. If there is a kernel that prepares, it is left to zero that."""
     if plan.by_queries:
         return None
-    return q.new_empty(plan.sums.shape, dtype=torch.float32) if plan.sums else new_gradient(q)
+    total = q.new_empty(plan.sums.shape, dtype=torch.float32) if plan.sums else new_gradient(q)
+    return total if plan.prepare else total.zero_()
 
 
 def _prepare(
     plan: BackwardPlan, t: BackwardTensors, results: Results, sinks: torch.Tensor | None
-) -> torch.Tensor | None:
-    """Fill the scratch in `t`. With `sinks`, returns their gradient."""
-    shares = None if sinks is None else t.lse.new_empty(plan.query_grid[::-1])
+) -> tuple[BackwardTensors, torch.Tensor | None]:
+    """Returns `t` with the statistics of the softmax's rows, and the gradient of any `sinks`."""
+    if plan.prepare is None:
+        return t, None
+    heads, floats = t.q.shape[:2], results.lse.new_empty
+    t = t._replace(
+        lse=floats(rows := (*heads, plan.padded_len)),
+        shift=floats(rows),
+        residue=floats(rows) if plan.seeded else None,
+        minus_delta=floats(rows),
+        coarse=None if plan.capped else t.q.new_empty(*heads, plan.padded_len // BLOCK, dtype=torch.int8),
+    )
+    shares = None if sinks is None else floats(plan.query_grid[::-1])
     needed = t._replace(q=None, k=None, v=None, kv_lengths=None, lists=None, captured=())
     plan.prepare(t.q.device, needed, results.out, results.lse, results.residue, results.dlse, sinks, shares)
-    return None if shares is None else shares.sum((0, 2))
+    return t, None if shares is None else shares.sum((0, 2))
 
 
 def stage(
@@ -83,18 +94,13 @@ def stage(
     t = BackwardTensors(
         *((q, k, v) if k.numel() else (q, q, q)),  # without keys nothing is read, but a descriptor needs an address
         do,
-        lse=lse.new_empty(rows := (*q.shape[:2], plan.padded_len)),
-        shift=lse.new_empty(rows),
-        residue=lse.new_empty(rows) if plan.seeded else None,
-        minus_delta=lse.new_empty(rows),
-        coarse=None if plan.capped else lse.new_empty(*q.shape[:2], plan.padded_len // BLOCK, dtype=torch.int8),
         dq=_added_to(plan, q),
         kv_lengths=inputs.kv_lengths,
         work=plan.query_order and plan.query_order(inputs.q_offsets, inputs.kv_offsets),
         lists=TileLists(*lists) if lists else None,
         captured=captured,
     )
-    dsinks = _prepare(plan, t, results, inputs.sinks if needs.sinks else None)
+    t, dsinks = _prepare(plan, t, results, inputs.sinks if needs.sinks else None)
     if plan.search:
         t = t._replace(lists=plan.search(device, t, numbers))
     key_work = plan.key_order and plan.key_order(inputs.kv_offsets, inputs.q_offsets)
@@ -115,9 +121,9 @@ def _backward(request: Request, results: Results, needs: Needs) -> list[torch.Te
 
     plan, of_keys, of_queries, numbers, dsinks = stage(request, results, needs)
     dq = new_gradient(of_keys.q) if plan.sums or plan.by_queries else of_keys.dq
-    sums = tuple(of_keys.lse.new_zeros(x.shape) for x in learned)
-    allocate = of_keys.lse.new_empty if plan.by_queries else of_keys.lse.new_zeros
-    shares = {name: allocate(own.shape) for name, own in plan.shares.items()}
+    sums = tuple(q.new_zeros(x.shape, dtype=torch.float32) for x in learned)
+    allocate = q.new_empty if plan.by_queries else q.new_zeros
+    shares = {name: allocate(own.shape, dtype=torch.float32) for name, own in plan.shares.items()}
     for group, launch in plan.by_keys.items():
         left_out = {name: None for name in ("dq", "dk", "dv") if name not in group}
         launch(q.device, of_keys._replace(**shares | left_out), numbers, integers=numbers.integers)

@@ -2,7 +2,7 @@
 
 import torch
 
-from attncc.driver.kernel import sms_of, target_for
+from attncc.driver.call import sms_of, target_for
 from attncc.errors import SimulationError
 from attncc.library.kernels.arguments import Numbers, Tensors, TileLists
 from attncc.library.mods.reads import PROBE_STEP
@@ -55,7 +55,8 @@ def stage(
 def _probe(request: Request, dtype: torch.dtype) -> None:
     """Raise if a score that is kept reads a captured tensor out of range. It takes as long as attention itself."""
     q, k, v = (x.to(dtype) for x in request.inputs[:3])
-    request = request._replace(inputs=request.inputs._replace(q=q, k=k, v=v, sinks=None))
+    options = request.options._replace(softmax=True)  # a probe answers through the LSE
+    request = request._replace(inputs=request.inputs._replace(q=q, k=k, v=v, sinks=None), options=options)
     if request.options.searched:  # the search may have taken what it read there for the mask's answer
         request = request._replace(lists=(), options=request.options._replace(searched=False))
     lse = finish(*stage(request, probing=True)).lse
@@ -69,7 +70,7 @@ def _probe(request: Request, dtype: torch.dtype) -> None:
 
 def _outputs(plan: ForwardPlan, q: torch.Tensor, splits: int) -> Outputs:
     batch, heads, rows, dim = plan.out
-    lse = q.new_empty(splits * batch, heads, rows, dtype=torch.float32)
+    lse = q.new_empty((splits * batch, heads, rows) if plan.softmax else (0,), dtype=torch.float32)
     if splits > 1:
         return Outputs(lse.new_empty((splits * batch, heads, rows, dim)), lse, torch.empty_like(lse))
     return Outputs(q.new_empty_strided(plan.out, plan.out_strides, dtype=plan.dtype), lse, torch.empty_like(lse))

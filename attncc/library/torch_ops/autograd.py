@@ -55,9 +55,10 @@ def _gradients(
     list_rows: int,
     list_keys: int,
     searched: bool,
+    softmax: bool,
     deterministic: bool,
 ) -> list[torch.Tensor]:
-    options = AttentionOptions(tape, scale, softcap, before, after, None, list_rows, list_keys, searched)
+    options = AttentionOptions(tape, scale, softcap, before, after, None, list_rows, list_keys, searched, softmax)
     request = Request(Inputs(*inputs), options, lists, captured, integers, floats)
     return gradients(request, Results(out, lse, residue, do, dlse), deterministic, needs_sinks, learned)
 

@@ -103,5 +103,6 @@ def attention(request: Request, scales: Sequence[Scale]) -> Sequence[torch.Tenso
     if has_tangent(tensors):
         _refuse()
     if is_watched(tensors):
-        return _attention(*inputs[:6], *given, list(lists), captured, integers, floats, *options)
+        *others, _softmax = options  # in FP8 there always is one
+        return _attention(*inputs[:6], *given, list(lists), captured, integers, floats, *others)
     return forward_in_fp8(request, given)

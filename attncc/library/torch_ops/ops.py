@@ -37,26 +37,29 @@ def _attention(
     list_keys: int,
     searched: bool = False,
     deterministic: bool = False,
+    *,
+    softmax: bool = True,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     inputs = Inputs(q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets)
-    options = AttentionOptions(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched)
+    options = AttentionOptions(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched, softmax)
     out, lse, residue = forward.forward(Request(inputs, options, lists, captured, integers, floats))
     return out, lse, residue
 
 
-def new_outputs(q: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+def new_outputs(q: torch.Tensor, v: torch.Tensor, dtype: torch.dtype, softmax: bool = True) -> tuple[torch.Tensor, ...]:
     shape = (*q.shape[:3], v.shape[3])
     out = q.new_empty_strided(shape, output_strides(q.stride(), shape), dtype=dtype)
-    return out, *(q.new_empty(shape[:3], dtype=torch.float32) for _ in Outputs._fields[1:])
+    return out, *(q.new_empty(shape[:3] if softmax else (0,), dtype=torch.float32) for _ in Outputs._fields[1:])
 
 
-_attention.register_fake(lambda q, k, v, *_: new_outputs(q, v, q.dtype))
+_attention.register_fake(lambda q, k, v, *_, softmax=True: new_outputs(q, v, q.dtype, softmax))
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+def _save(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: dict[str, Any], output: Sequence[torch.Tensor]) -> None:
     count = len(Inputs._fields)
-    lists, captured, integers, floats, *options, deterministic = inputs[count:]
-    request = Request(Inputs(*inputs[:count]), AttentionOptions(*options), lists, captured, integers, floats)
+    lists, captured, integers, floats, *others, deterministic = inputs[count:]
+    options = AttentionOptions(*others, **keyword_only_inputs)
+    request = Request(Inputs(*inputs[:count]), options, lists, captured, integers, floats)
     autograd.save(ctx, request, deterministic, output)
 
 
@@ -94,7 +97,8 @@ def attention(request: Request, deterministic: bool = False) -> Sequence[torch.T
     if has_tangent(tensors):
         autograd.refuse("attention has no forward-mode derivative", "use backward() or torch.autograd.grad")
     if is_traced(tensors):
-        return _attention(*inputs, list(lists), captured, integers, floats, *options, deterministic)
+        *others, softmax = options
+        return _attention(*inputs, list(lists), captured, integers, floats, *others, deterministic, softmax=softmax)
     if needs_gradient(tensors):
         return autograd.Attention.apply(request, deterministic, *inputs[:4], *captured)  # pyright: ignore[reportReturnType]
     return forward.forward(request)

@@ -79,3 +79,7 @@ class BackwardTiling:
     """How many query heads a tile of keys takes for each tile of queries: its whole group, or else one at a time."""
     descending: bool = False
     """Whether it takes the last queries first."""
+    softmax: bool = True
+    """If not, the scores themselves are the weights, and the tensors from `lse` to `minus_delta` are None."""
+    chained: bool = False
+    """Whether a step's matmuls must form chains, which share tensor memory, as on sm100."""

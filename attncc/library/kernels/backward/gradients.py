@@ -1,4 +1,5 @@
 """The two backward kernels. Each recomputes the weights P from the LSE, and forms dS = P * (dP - delta).
+Without a softmax, P is the scores themselves and dS = dP, so a row needs neither an LSE nor a delta.
 
 `by_keys` alone can give all three gradients in five matmuls a step, but its programs add to dQ in any order.
 `by_queries` gives dQ without that, and the gradients of captured tensors.
@@ -70,8 +71,10 @@ def _over_queries(
         head, column = places.statistics_of(t, n, work, h)
         q = places.load_queries(t.q, n.q, work, h, start, T.head_dim, T)
         do = places.load_queries(t.do, n.do, work, h, start, T.value_dim, T)
-        lse = places.load_statistic(t.lse + head, n, column + start, T.rows)
-        minus_delta = places.load_statistic(t.minus_delta + head, n, column + start, T.rows)
+        lse, minus_delta = None, None
+        if T.softmax:
+            lse = places.load_statistic(t.lse + head, n, column + start, T.rows)
+            minus_delta = places.load_statistic(t.minus_delta + head, n, column + start, T.rows)
         coarse = places.is_coarse(t, work, head, column, start)
         place = work.b, h, q_idx, kv_idx, captured
 
@@ -85,14 +88,18 @@ def _over_queries(
                 seeds = tl.where(keep, seeds, NEVER * n.scale)
         s, dp = pieces.inner_products(k, q, seeds), pieces.inner_products(v, do)
 
-        if t.residue is None:
-            near = work.b, h, q_idx, tl.minimum(kv_idx, start + FAR), captured
+        near = work.b, h, q_idx, tl.minimum(kv_idx, start + FAR), captured
+        if not T.softmax:
+            p, slope, _ = weights.without_softmax(s, n, near, score_mod)
+            if T.chained:
+                p, slope = weights.tied_to(s, p), weights.tied_to(s, slope)
+        elif t.residue is None:
             p, slope, _ = weights.from_products(s, lse, coarse, t.shift + head + column + q_idx, n, near, score_mod)
         else:
             shift = places.load_statistic(t.shift + head, n, column + start, T.rows)
             residue = places.load_statistic(t.residue + head, n, column + start, T.rows)
             p, slope = weights.from_seeded(s, coarse, shift, residue, n), 1.0
-        ds = p * slope * (dp + minus_delta)
+        ds = p * slope * (dp + minus_delta) if T.softmax else slope * dp
 
         if not MASKS_SEEDS:
             if t.lists is not None:  # the mask reads tensors, which need the registers that rounding frees
@@ -167,12 +174,17 @@ def by_queries(
     rows, kv_head = work.first_row + tl.arange(0, T.rows), h if n.group is None else h // n.group
     q = places.load_queries(t.q, n.q, work, h, work.first_row, T.head_dim, T)
     do = places.load_queries(t.do, n.do, work, h, work.first_row, T.value_dim, T)
-    head, column = places.statistics_of(t, n, work, h)
-    lse = tl.load(t.lse + head + column + rows)[:, None]
-    minus_delta = tl.load(t.minus_delta + head + column + rows)[:, None]
-    coarse, shifts = places.is_coarse(t, work, head, column, work.first_row), t.shift + head + column + rows[:, None]
-    if t.residue is not None:  # a thread has only two rows, so seeds would save nothing here
-        lse = (tl.load(t.residue + head + column + rows, coarse, 0.0)[:, None] - lse * n.scale) * weights.LOG2_E
+    lse, minus_delta, coarse, shifts = None, None, None, None
+    if T.softmax:
+        head, column = places.statistics_of(t, n, work, h)
+        lse = tl.load(t.lse + head + column + rows)[:, None]
+        minus_delta = tl.load(t.minus_delta + head + column + rows)[:, None]
+        coarse, shifts = (
+            places.is_coarse(t, work, head, column, work.first_row),
+            t.shift + head + column + rows[:, None],
+        )
+        if t.residue is not None:  # a thread has only two rows, so seeds would save nothing here
+            lse = (tl.load(t.residue + head + column + rows, coarse, 0.0)[:, None] - lse * n.scale) * weights.LOG2_E
 
     first, end = tiles.band_of_tile(n, work, T.rows, T.keys)
     row, whole_count = 0, 0
@@ -195,8 +207,12 @@ def by_queries(
         keep = tiles.in_band(n, work, rows[:, None], kv_idx)
         keep = _kept(keep, work, whole, (work.b, h, rows[:, None], kv_idx, captured), score_mod, mask_mod)
         place = work.b, h, tl.minimum(rows[:, None], start + FAR), kv_idx, captured
-        p, slope, score = weights.from_products(s, lse, coarse, shifts, n, place, score_mod)
-        ds = p * (dp + minus_delta)
+        if T.softmax:
+            p, slope, score = weights.from_products(s, lse, coarse, shifts, n, place, score_mod)
+            ds = p * (dp + minus_delta)
+        else:
+            _, slope, score = weights.without_softmax(s, n, place, score_mod)
+            ds = dp
         dq = pieces.add_weighted(dq, tl.where(keep, ds * slope, 0.0).to(k[0].dtype), k)
         if terms is not None:
             by_row = scatter.add(terms(t.dcaptured, score, *place), tl.where(keep, ds, 0.0), by_row)

@@ -19,13 +19,8 @@ def _less_shift(score: Value, shift: Value, coarse: Value) -> Value:
 
 
 @helper
-def from_products(
-    s: Value, lse: Value, coarse: Value, shifts: Value, n: BackwardScalars, place: Value, score_mod: Value
-) -> Value:
-    """From the products `q . k`: P, the slope of the cap and the mod, and the score that the mod is given.
-
-    `shifts` point at those of the queries, and are read only if the block is `coarse`.
-    """
+def _new_scores(s: Value, n: BackwardScalars, place: Value, score_mod: Value) -> Value:
+    """The scores after the cap and the mod, as a tile and the unit that multiplies it. Then as `from_products`."""
     unit, slope = n.scale, 1.0
     if n.softcap is not None:
         s, unit = tanh(s * (n.scale / n.softcap)), n.softcap
@@ -35,6 +30,35 @@ def from_products(
         modded, factor = score_mod(score, *place)
         s, unit, slope = tl.broadcast_to(modded, s.shape), 1.0, slope * factor
     slope *= tl.full([], 1.0, tl.float32)  # a tensor, even if it is constant
+    return s, unit, slope, score
+
+
+@helper
+def without_softmax(s: Value, n: BackwardScalars, place: Value, score_mod: Value) -> Value:
+    """As `from_products`, where the new scores themselves are P."""
+    s, unit, slope, score = _new_scores(s, n, place, score_mod)
+    return s * unit, slope, score
+
+
+@helper
+def tied_to(s: Value, x: Value) -> Value:
+    """`x`, made to depend on the products `s`. It changes only where those are not finite.
+
+    `attn-chain-matmuls` finds a step's chains only if both P and dS need the products, and without chains tensor memory
+    runs out. A softmax sees to that. But a linear mod has a slope that does not need them, and a mod may ignore them.
+    """
+    return tl.fma(s, 0.0, x)
+
+
+@helper
+def from_products(
+    s: Value, lse: Value, coarse: Value, shifts: Value, n: BackwardScalars, place: Value, score_mod: Value
+) -> Value:
+    """From the products `q . k`: P, the slope of the cap and the mod, and the score that the mod is given.
+
+    `shifts` point at those of the queries, and are read only if the block is `coarse`.
+    """
+    s, unit, slope, score = _new_scores(s, n, place, score_mod)
     # Across a branch, a whole tile of slopes would have to stay in registers beside the scores.
     if score_mod is not None and slope.numel == s.numel:
         s, unit = _less_shift(s * unit, tl.load(shifts, coarse, 0.0), coarse), 1.0
