@@ -24,7 +24,7 @@ def modelled_cycles(name: str) -> float:
     module = example(name)
     problem = from_inputs(module, make_inputs(module, Size(1, HEADS_PER_SM, LENGTH), "bf16", "cpu"))
     call = problem.kernel.bind(problem.args, problem.constants)
-    return model(problem.kernel.compile(*problem.args, **problem.constants), call, call.grid(problem.grid)).cycles
+    return model(problem.kernel.compile(*problem.args, **problem.constants), call.args, call.grid(problem.grid)).cycles
 
 
 def measured_cycles(name: str) -> float:

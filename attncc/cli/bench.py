@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from types import ModuleType
 from typing import Any
@@ -14,6 +14,7 @@ from triton.runtime.errors import OutOfResources
 from attncc.cli.compare import max_error, tolerance
 from attncc.cli.problem import Problem, Size, UsageError, from_inputs, make_inputs, member
 from attncc.driver.call import target_for
+from attncc.library import api
 from attncc.runtime import timing
 from attncc.schedule import Schedule
 
@@ -40,6 +41,7 @@ LIBRARIES = {
     "fa3": functools.partial(_flash, "fa3_fwd_interface"),
     "fa4": functools.partial(_flash, "flash_attn.cute"),
     "cudnn": _cudnn,
+    "library": lambda q, k, v, causal: api.attention(q, k, v, causal=causal),
 }
 _PEERS = {"sm90": ("fa3", "cudnn"), "sm100": ("fa4", "cudnn")}
 
@@ -55,10 +57,12 @@ def _runners(module: ModuleType, problem: Problem, schedule: Schedule, causal: d
     return runners
 
 
-def _matching_libraries(inputs: dict[str, Any], expected: torch.Tensor, skipped: dict[str, str]) -> dict[str, bool]:
+def matching_libraries(
+    names: Sequence[str], inputs: dict[str, Any], expected: torch.Tensor, skipped: dict[str, str]
+) -> dict[str, bool]:
     """The libraries whose plain attention, causal or not, is what the reference computes."""
     found = {}
-    for name in _PEERS[target_for(expected.device).name]:
+    for name in names:
         try:
             for causal in (True, False) if all(x in inputs for x in "qkv") else ():
                 output = LIBRARIES[name](inputs["q"], inputs["k"], inputs["v"], causal)
@@ -84,17 +88,21 @@ def _outputs(problem: Problem, runners: dict[str, Runner], skipped: dict[str, st
     return outputs
 
 
+def scaled_inputs(module: ModuleType, size: Size, dtype: str, q_scale: float) -> dict[str, Any]:
+    inputs = make_inputs(module, size, dtype, "cuda")
+    return {**inputs, "q": inputs["q"] * q_scale} if q_scale != 1 else inputs
+
+
 def measure(
     module: ModuleType, size: Size, dtype: str, q_scale: float, schedule: Schedule, rounds: int
 ) -> dict[str, Any]:
     def prepare(size: Size) -> Problem:
-        inputs = make_inputs(module, size, dtype, "cuda")
-        return from_inputs(module, {**inputs, "q": inputs["q"] * q_scale} if q_scale != 1 else inputs)
+        return from_inputs(module, scaled_inputs(module, size, dtype, q_scale))
 
     skipped: dict[str, str] = {}
     small = prepare(Size(1, min(size.heads, _CHECKED_HEADS), size.length))
     expected = member(module, "reference")(small.inputs)[0]
-    libraries = _matching_libraries(small.inputs, expected, skipped)
+    libraries = matching_libraries(_PEERS[target_for(expected.device).name], small.inputs, expected, skipped)
     outputs = _outputs(small, _runners(module, small, schedule, libraries), skipped)
     errors = {name: max_error(output, expected) for name, output in outputs.items()}
     if errors[OURS] > tolerance(outputs[OURS], expected, small.types):
@@ -109,13 +117,24 @@ def measure(
     del outputs, expected
 
     flops = module.flops(full.inputs) if hasattr(module, "flops") else None
+    results = race(runners, errors, dict.fromkeys(runners, flops), rounds)
+    case = {**vars(size), "dtype": dtype, "q_scale": q_scale, "schedule": str(schedule)}
+    return {**case, "results": results, "skipped": skipped}
+
+
+def race(
+    runners: Mapping[str, Callable[[], object]],
+    errors: Mapping[str, float],
+    flops: Mapping[str, float | None],
+    rounds: int,
+) -> dict[str, dict[str, Any]]:
     results: dict[str, dict[str, Any]] = {name: {"max_error": error} for name, error in errors.items()}
     for regime in ("sustained", "burst"):
         times = timing.race(runners, regime, rounds if regime == "sustained" else min(rounds, 3))
         for name, ms in times.items():
-            results[name][regime] = {"ms": ms, "tflops": flops and flops / ms / 1e9, "attncc_speedup": ms / times[OURS]}
-    case = {**vars(size), "dtype": dtype, "q_scale": q_scale, "schedule": str(schedule)}
-    return {**case, "results": results, "skipped": skipped}
+            tflops = (work := flops[name]) and work / ms / 1e9
+            results[name][regime] = {"ms": ms, "tflops": tflops, "attncc_speedup": ms / times[OURS]}
+    return results
 
 
 def environment() -> dict[str, Any]:

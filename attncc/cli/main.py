@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from attncc.errors import AttnccError
+from attncc.errors import AttnccError, StepDownWarning
 from attncc.simulator.settings import Settings
 from attncc.target import TARGETS
 
@@ -29,6 +29,9 @@ def _shape(text: str) -> tuple[int, ...]:
 def _add_common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=("bf16", "fp16"), default="bf16")
     parser.add_argument("--schedule", action="append", default=[], metavar="FIELD=VALUE", help="as in softmax=lazy")
+    parser.add_argument("--backward", action="store_true", help="work on the backward pass")
+    inputs = "with --backward: the inputs that get a gradient, as in q,k,v (default: all that are floats)"
+    parser.add_argument("--wrt", type=lambda text: text.split(","), metavar="NAMES", help=inputs)
 
 
 def _add_kernel(parser: argparse.ArgumentParser, heads: int, length: int) -> None:
@@ -83,10 +86,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options = (parser := _parser()).parse_args(argv)
+    if options.wrt and not options.backward:
+        parser.error("--wrt needs --backward")
     commands = importlib.import_module("attncc.cli.commands")  # after parsing, so that --help need not load PyTorch
     try:
         return getattr(commands, options.function)(options)
-    except (AttnccError, OSError) as error:
+    except (AttnccError, StepDownWarning, OSError) as error:
         print(error if getattr(error, "where", None) else f"attncc: error: {error}", file=sys.stderr)
         return 1

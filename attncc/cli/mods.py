@@ -41,10 +41,15 @@ def as_example(module: ModuleType) -> dict[str, Any]:
 
     # The commands set the kernel's schedule, so they get a copy of it.
     kernel = jit(prefill, strict=True)
-    return dict(kernel=kernel, make_inputs=make_inputs, launch=_launch, reference=lambda inputs: reference(**inputs))
+    return dict(kernel=kernel, make_inputs=make_inputs, launch=launch, reference=lambda inputs: reference(**inputs))
 
 
-def _launch(inputs: dict[str, Any]) -> Any:
+def attend(inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """What training calls. Its backward pass is the library's."""
+    return api.attention(**inputs, return_lse=True)
+
+
+def launch(inputs: dict[str, Any]) -> Any:
     causal, window, sinks, *others = (inputs.get(name, default) for name, default in _OPTIONS.items())
     try:
         request = api.make_request(

@@ -1,8 +1,10 @@
 """A launch's arguments, and the device that they put it on."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from triton import knobs
@@ -61,7 +63,33 @@ def sms_of(device: torch.device) -> int:
     return settings.current.get().sms if device.type == "cpu" else cuda.device(device.index).sms
 
 
+class Simulated(NamedTuple):
+    """A launch on CPU tensors."""
+
+    compiled: CompiledKernel
+    args: Sequence[Any]
+    grid: Grid
+
+
+_noting: ContextVar[tuple[list[Simulated], bool] | None] = ContextVar("noting", default=None)
+
+
+@contextlib.contextmanager
+def noting_launches(run: bool) -> Iterator[list[Simulated]]:
+    """Gives the launches that the block makes on CPU tensors. Unless they `run`, they are only compiled."""
+    launches: list[Simulated] = []
+    token = _noting.set((launches, run))
+    try:
+        yield launches
+    finally:
+        _noting.reset(token)
+
+
 def run_in_simulator(compiled: CompiledKernel, args: Sequence[Any], names: Sequence[str], grid: Grid) -> None:
+    launches, runs = _noting.get() or ([], True)
+    launches.append(Simulated(compiled, args, grid))
+    if not runs:
+        return
     kernel = compiled.lowered.kernel
     for parameter, value in zip(kernel.body.block.args, parameter_values(kernel, args, grid, None), strict=True):
         if isinstance(parameter.type, DescriptorType):

@@ -71,6 +71,11 @@ class Differentiable:
         self._derivatives: dict[Wanted, Derivative | GradientError] = {}
         self._deriving = threading.Lock()
 
+    @property
+    def derivatives(self) -> list["Derivative"]:
+        """Those that have been taken so far."""
+        return [found for found in self._derivatives.values() if isinstance(found, Derivative)]
+
     def derive(self, wanted: Wanted, observe: Observer | None = None) -> tuple[ModuleOp, list[Remark]]:
         with as_gradient_error(self.traced):
             check_differentiable(self.kernel, wanted.inputs, wanted.outputs, self.options.overlapping)
@@ -112,7 +117,8 @@ class Derivative:
     """The kernels of one backward pass, in the order in which they run, and the forward kernel that goes with them."""
 
     def __init__(self, origin: Differentiable, wanted: Wanted):
-        self.wanted, (module, self.remarks) = wanted, origin.derive(wanted)
+        self._origin, self._wanted = origin, wanted
+        module, self.remarks = origin.derive(wanted)
         self.first_buffer, self.buffers = Buffers(module).first, Buffers(module).all
         given = [*origin.names[: self.first_buffer]]
         names = [*given, *(f"{buffer.kind} {buffer.index}" for buffer in self.buffers)]
@@ -131,6 +137,13 @@ class Derivative:
         self.steps = [step for step in steps if step not in (self.forward, self.count, self.measure)]
         self.repeats: dict[object, frozenset[int]] = {}
         """For each shape of launch that has been counted, the outputs of which some element is stored twice."""
+
+    @functools.cached_property
+    def ir(self) -> dict[str, str]:
+        """All the kernels after each pass that makes them, by the name of the pass."""
+        stages: dict[str, str] = {}
+        self._origin.derive(self._wanted, lambda name, module: stages.update({name: f"{module!s}\n"}))
+        return stages
 
     def used(self, kind: str) -> list[Buffer]:
         """The buffers of a kind that the backward kernels use."""

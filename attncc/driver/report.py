@@ -87,7 +87,7 @@ class Report:
 
     def __str__(self) -> str:
         if not self.specialised:
-            return f"{self.kernel} for {self.arch}: stepped down to stock Triton, because {self.remarks[0].text}"
+            return f"{self.kernel} for {self.arch}: compiled by stock Triton, because {self.remarks[0].text}"
         lines = [f"{self.kernel} for {self.arch}, schedule: {self.schedule}", "", f"{'role':<14}warps  registers"]
         lines += [f"{role.name:<14}{role.warps:>5}  {role.registers:>9}" for role in self.roles]
         lines += ["", f"{'channel':<14}{'tile':<16}stages   bytes  roles"]

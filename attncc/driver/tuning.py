@@ -82,7 +82,7 @@ class Autotuned(KernelInterface):
         saved = [storage.clone() for storage in written]
         try:
             if device.type == "cpu":
-                costs = {s: model(compiled, call, grid).cycles for s, compiled in candidates.items()}
+                costs = {s: model(compiled, call.args, grid).cycles for s, compiled in candidates.items()}
             else:
                 launches = {
                     s: functools.partial(c.launcher, call.args, grid, device.index) for s, c in candidates.items()

@@ -16,7 +16,7 @@ from attncc.target import SM90, SM100
 def on_sm100(**schedule):
     made = problem("causal", heads=1, length=2048)
     call = made.kernel.bind(made.args, {**made.constants, "schedule": Schedule(**schedule)})
-    return model(made.kernel.prepare(call, SM100, {}, assemble=False), call, call.grid(made.grid))
+    return model(made.kernel.prepare(call, SM100, {}, assemble=False), call.args, call.grid(made.grid))
 
 
 def test_sm100_keeps_the_tensor_cores_busy():
