@@ -9,6 +9,7 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 from attncc.dialects import DIALECTS
 from attncc.errors import AttnccError
 from attncc.passes.base import collect_remarks
+from attncc.passes.gradients import pipeline as gradients
 from attncc.passes.pipeline import PASSES
 
 
@@ -18,7 +19,7 @@ class AttnccOpt(xDSLOptMain):
             self.ctx.load_dialect(dialect)
 
     def register_all_passes(self) -> None:
-        for name, cls in PASSES.items():
+        for name, cls in (PASSES | gradients.PASSES).items():
             self.register_pass(name, lambda cls=cls: cls)
 
     def register_all_arguments(self, arg_parser: argparse.ArgumentParser) -> None:

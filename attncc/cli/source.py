@@ -79,7 +79,7 @@ class Source:
         made = self.training("cpu", run)
         with simulation(arch=self.options.arch), noting_launches(run) as launches, self.strictness():
             made.gradients(made.cotangents())
-        derivatives = [x for origin in made.problem.kernel.differentiable.values() for x in origin.derivatives]
+        derivatives = [x for origin in made.problem.kernel.differentiable.values() for x in origin.fitted.values()]
         first = {launch.compiled: launch for launch in reversed(launches)}
         return next(iter(derivatives), None), [launch for launch in launches if first[launch.compiled] is launch]
 

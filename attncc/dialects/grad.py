@@ -1,11 +1,19 @@
 """The `grad` dialect: what a backward kernel takes from the forward pass, in place of computing it again."""
 
 from xdsl.dialects.builtin import IntegerAttr, i32
-from xdsl.ir import Dialect
+from xdsl.ir import Dialect, Operation, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, prop_def, result_def, traits_def
 from xdsl.traits import Pure
 
 from attncc.dialects.syntax import Op, require
+
+FIRST_BUFFER = "grad.first_buffer"
+"""The attribute of a module whose kernel is being differentiated: the number of its first added argument."""
+
+
+def is_being_differentiated(value: SSAValue) -> bool:
+    module = value.owner.get_toplevel_object()
+    return isinstance(module, Operation) and FIRST_BUFFER in module.attributes
 
 
 @irdl_op_definition

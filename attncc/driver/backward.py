@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from attncc.driver.call import Call, Grid, target_for
+from attncc.driver.call import Call, Grid, needs_cubin, target_for
 from attncc.driver.compiled import CompiledKernel
 from attncc.driver.derivative import Derivative, Differentiable
 from attncc.driver.lowering import Options
@@ -85,15 +85,13 @@ class Launch:
         """Run the forward pass, and save into `records`, which has `record_bytes` bytes for each program."""
         if not self.derivative or not (parts := self.records_in(records)):
             return self.kernel.launch(self.call, self.grid)
-        generated, on_gpu = self.derivative.forward.generated, self.device.type == "cuda"
+        generated, assemble = self.derivative.forward.generated, needs_cubin(self.device)
         try:
             promises.check_options(self.call.hints)
-            generated.compiled(on_gpu)
+            generated.compiled(assemble)
         except UnsupportedError as error:
-            as_written = self.kernel.prepare(
-                self.call, self.target, self.tensors, on_gpu, self.grid
-            )  # it raises or warns
-            if not as_written.is_scheduled:
+            # The kernel as it was written raises the error, or warns of it.
+            if not self.kernel.prepare(self.call, self.target, self.tensors, assemble, self.grid).is_scheduled:
                 generated.step_down(error.message, self.call.hints)
         return self.pullback.forward(self.derivative, self.call.args, parts)
 

@@ -85,6 +85,11 @@ def noting_launches(run: bool) -> Iterator[list[Simulated]]:
         _noting.reset(token)
 
 
+def needs_cubin(device: torch.device) -> bool:
+    """Only the back end knows for sure whether a kernel fits. So launches that are noted ask it too, as a GPU's do."""
+    return device.type == "cuda" or _noting.get() is not None
+
+
 def run_in_simulator(compiled: CompiledKernel, args: Sequence[Any], names: Sequence[str], grid: Grid) -> None:
     launches, runs = _noting.get() or ([], True)
     launches.append(Simulated(compiled, args, grid))

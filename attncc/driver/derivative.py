@@ -5,6 +5,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Self
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -15,7 +16,7 @@ from attncc.dialects.syntax import source_line
 from attncc.driver.compiled import CompiledKernel
 from attncc.driver.generated import Generated
 from attncc.driver.lowering import Options, kernel_of, paused_collector
-from attncc.errors import AttnccError, GradientError
+from attncc.errors import AttnccError, GradientError, ResourceError, UnsupportedError
 from attncc.passes.base import KernelPass, Remark, collect_remarks
 from attncc.passes.canonical.tidy import tidying_only_changes
 from attncc.passes.gradients.activity import BY_HAND, check_differentiable
@@ -69,12 +70,9 @@ class Differentiable:
         self.kernel.properties.pop("limits", None)
         self.axes = {op.axis.value.data for op in find(self.kernel, tile.ProgramIdOp)}
         self._derivatives: dict[Wanted, Derivative | GradientError] = {}
-        self._deriving = threading.Lock()
-
-    @property
-    def derivatives(self) -> list["Derivative"]:
-        """Those that have been taken so far."""
-        return [found for found in self._derivatives.values() if isinstance(found, Derivative)]
+        self.fitted: dict[tuple[Wanted, bool], Derivative] = {}
+        """What `fit` has chosen."""
+        self._deriving = threading.RLock()
 
     def derive(self, wanted: Wanted, observe: Observer | None = None) -> tuple[ModuleOp, list[Remark]]:
         with as_gradient_error(self.traced):
@@ -92,6 +90,23 @@ class Differentiable:
         if isinstance(found := self._derivatives[wanted], GradientError):
             raise GradientError(found.message, found.where, found.way_out) from found.__cause__
         return found
+
+    def fit(self, wanted: Wanted, assemble: bool) -> "Derivative":
+        """One form of the derivative, with its kernels compiled."""
+        if (wanted, assemble) not in self.fitted:
+            with self._deriving, as_gradient_error(self.traced):
+                self.fitted[wanted, assemble] = self._first_that_fits(wanted.forms(), assemble)
+        return self.fitted[wanted, assemble]
+
+    def _first_that_fits(self, forms: Sequence[Wanted], assemble: bool) -> "Derivative":
+        """Kernels step down only if no form can do without that."""
+        for derivative in map(self.derivative, forms):
+            if derivative.is_schedulable(assemble):
+                return derivative
+        for derivative in map(self.derivative, forms[:-1]):
+            with contextlib.suppress(ResourceError):
+                return derivative.compiled_somehow(assemble)
+        return self.derivative(forms[-1]).compiled_somehow(assemble)
 
 
 class Step:
@@ -129,7 +144,7 @@ class Derivative:
                 origin.options, unbounded=(), overlapping=origin.options.overlapping if job == "forward" else ()
             )
             repeats = sum(step.job == job for step in steps)
-            name = kernel.kind.data if job == "forward" else f"{kernel.kind.data}_{job}{repeats or ''}"
+            name = kernel.kind.data if job == "forward" else f"{kernel.kind.data}_{job}{repeats + 1 if repeats else ''}"
             steps.append(Step(kernel, Generated(kernel, name, origin.traced.trace, options, names)))
         self.forward = next(step for step in steps if step.job == "forward")
         self.count = next((step for step in steps if step.job == "count"), None)
@@ -137,6 +152,27 @@ class Derivative:
         self.steps = [step for step in steps if step not in (self.forward, self.count, self.measure)]
         self.repeats: dict[object, frozenset[int]] = {}
         """For each shape of launch that has been counted, the outputs of which some element is stored twice."""
+
+    @property
+    def all_steps(self) -> list[Step]:
+        return [*filter(None, [self.count, self.measure]), *self.steps]
+
+    def is_schedulable(self, assemble: bool) -> bool:
+        """Compiles the kernels side by side, starting with those that may not be."""
+        kernels = sorted((step.generated for step in self.all_steps), key=lambda kernel: not kernel.has_matmuls)
+        try:
+            for kernel in kernels:
+                kernel.start(assemble)
+            for kernel in kernels:
+                kernel.compiled(assemble)
+        except UnsupportedError:
+            return False
+        return True
+
+    def compiled_somehow(self, assemble: bool) -> Self:
+        for step in self.all_steps:
+            step.generated.compiled_somehow(assemble)
+        return self
 
     @functools.cached_property
     def ir(self) -> dict[str, str]:

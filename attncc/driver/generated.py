@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 
-from attncc.dialects import make_context, tile
+from attncc.dialects import tile
 from attncc.dialects.control import find
 from attncc.dialects.syntax import source_line
 from attncc.dialects.types import shape_of
-from attncc.driver.call import Grid, run_in_simulator
+from attncc.driver.call import Grid, needs_cubin, run_in_simulator
 from attncc.driver.compiled import Built, CompiledKernel
 from attncc.driver.lowering import IMPORTED, Lowered, Options, kernel_of
 from attncc.driver.report import Report
@@ -22,7 +22,7 @@ from attncc.emitter.backend import Job, plain_job
 from attncc.errors import StepDownWarning, UnsupportedError, diagnostic
 from attncc.frontend.trace import Trace
 from attncc.passes.base import Remark
-from attncc.passes.canonical.hoist_descriptors import HoistDescriptorsPass
+from attncc.passes.canonical.hoist_descriptors import hoist_if_possible
 
 _LARGE_TILE = 128 * 128
 """From this many elements on, a kernel that is not scheduled gets eight warps."""
@@ -61,14 +61,8 @@ class PlainKernel(GeneratedKernel):
 
     @functools.cached_property
     def lowered(self) -> Lowered:
-        module = self.imported.clone()
-        if all(
-            isinstance(use.operation, tile.LoadBoxOp | tile.StoreBoxOp)
-            for op in find(module, tile.DescribeOp)
-            for use in op.result.uses
-        ):
-            HoistDescriptorsPass().apply(make_context(), module)
-        return Lowered(kernel_of(module), self.options, [])
+        hoist_if_possible(kernel := kernel_of(self.imported.clone()))
+        return Lowered(kernel, self.options, [])
 
     @property
     def _identity(self) -> tuple[object, ...]:
@@ -91,7 +85,8 @@ class Generated:
         self._module, self._trace, self._options = ModuleOp([self.kernel]), trace, options
         self._begun: dict[tuple[Options, bool], GeneratedKernel] = {}
         self._ready: dict[tuple[Options, bool], GeneratedKernel] = {}
-        self._hints: Mapping[str, Any] | None = None if find(kernel, tile.DotOp) else {}
+        self.has_matmuls = bool(find(kernel, tile.DotOp))
+        self._hints: Mapping[str, Any] | None = None if self.has_matmuls else {}
         """Triton's options, if the kernel is not to be scheduled."""
         self._reason = "it has no matmul to schedule"
 
@@ -136,10 +131,10 @@ class Generated:
             return self.compiled(assemble, options)
 
     def launch(self, args: Sequence[Any], grid: Grid, device: torch.device) -> GeneratedKernel:
-        on_gpu, options = device.type == "cuda", self._options
-        while too_large := (compiled := self.compiled_somehow(on_gpu, options)).limits.exceeded_by(args, grid):
+        assemble, options = needs_cubin(device), self._options
+        while too_large := (compiled := self.compiled_somehow(assemble, options)).limits.exceeded_by(args, grid):
             options = replace(options, unbounded=(*options.unbounded, *too_large))
-        if on_gpu:
+        if device.type == "cuda":
             compiled.launcher(args, grid, device.index)
         else:
             run_in_simulator(compiled, args, self.names, grid)

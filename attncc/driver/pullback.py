@@ -11,9 +11,9 @@ from torch import Tensor
 
 from attncc.dialects import tile
 from attncc.dialects.control import find
-from attncc.driver.call import Grid, sms_of
+from attncc.driver.call import Grid, needs_cubin, sms_of
 from attncc.driver.compiled import CompiledKernel
-from attncc.driver.derivative import Derivative, Differentiable, Step, as_gradient_error, host_function
+from attncc.driver.derivative import Derivative, Differentiable, Step, host_function
 from attncc.driver.mirrors import Mirror, Spec, storage_of
 from attncc.errors import GradientError
 from attncc.passes.gradients.activity import refuse
@@ -54,10 +54,14 @@ class Pullback:
     written: frozenset[int]
 
     def derivative(self, outputs: Sequence[int]) -> Derivative:
+        """Its first form. All have the same forward kernel and the same records."""
+        return self.origin.derivative(self._wanted(outputs).forms()[0])
+
+    def _wanted(self, outputs: Sequence[int]) -> Wanted:
         separate = tuple(number for number, spec in self.specs.items() if spec.is_separate)
         axes = tuple(axis for axis in range(3) if axis in self.origin.axes or self.grid[axis] > 1)
         inputs, deterministic = tuple(sorted(self.needs)), torch.are_deterministic_algorithms_enabled()
-        return self.origin.derivative(Wanted(inputs, tuple(sorted(outputs)), separate, axes, deterministic))
+        return Wanted(inputs, tuple(sorted(outputs)), separate, axes, deterministic)
 
     def split_records(self, derivative: Derivative, memory: Tensor) -> dict[int, Tensor]:
         """The records that a derivative needs, by their numbers, as they lie in one tensor of bytes."""
@@ -80,14 +84,9 @@ class Pullback:
 
         If outputs or records are lacking, the forward pass runs again. Arguments of one family share a gradient.
         """
-        derivative = self.derivative(list(cotangents))
+        derivative = self.origin.fit(self._wanted(list(cotangents)), needs_cubin(self.device))
         args = [self.specs[i].argument(tensors[i]) if i in tensors else x for i, x in enumerate(self.numbers)]
         run = _Run(self, derivative, args)
-        with as_gradient_error(self.origin.traced):
-            for step in (steps := [*filter(None, [derivative.count, derivative.measure]), *derivative.steps]):
-                step.generated.start(self.device.type == "cuda")
-            for step in steps:
-                step.generated.compiled_somehow(self.device.type == "cuda")
         counts = run.share_cotangents(cotangents)
         run.recall(tensors, records)
         gradients = run.allocate_gradients(families or {})
@@ -231,17 +230,17 @@ class _Run:
             return
         for buffer in (*self.derivative.used("staged"), *self.derivative.used("sums")):
             self._slots(buffer)
-        in_flight = self._allocate_tapes()
-        for first, window in _windows(self.of.grid, in_flight):
+        taped = [step for step in self.derivative.steps if step.uses("tape")]
+        for step in (step for step in self.derivative.steps if step not in taped):
+            self.launch(step)
+        for first, window in _windows(self.of.grid, self._allocate_tapes()) if taped else ():
             self.buffers |= {("first", axis): start for axis, start in enumerate(first)}
-            for step in self.derivative.steps:
-                self.launch(step, window if self.derivative.used("tape") else None)
+            for step in taped:
+                self.launch(step, window)
 
     def _allocate_tapes(self) -> int:
         """Returns for how many programs. Tapes get twice the tensors' memory, or enough to fill the GPU."""
         programs, tapes = math.prod(self.of.grid), self.derivative.used("tape")
-        if not tapes:
-            return programs
         steps = [buffer for buffer in self.derivative.buffers if buffer.kind == "steps"]
         longest = {x.index: torch.zeros(1, dtype=torch.int32, device=self.device) for x in steps if not x.sizes}
         if self.derivative.measure:

@@ -16,6 +16,7 @@ from attncc.passes.analysis.host import on_host
 from attncc.passes.analysis.linear import Prover, linear
 from attncc.passes.analysis.match import operands
 from attncc.passes.base import DeclinedError, KernelPass
+from attncc.passes.canonical.tidy import tidy
 
 _GRANULE = 16
 """A descriptor's base and strides are multiples of this many bytes."""
@@ -48,7 +49,7 @@ class HoistDescriptorsPass(KernelPass):
     def run(self, kernel: tile.KernelOp) -> None:
         for op in find(kernel, tile.DescribeOp):
             accesses = users(op.result)
-            if not all(isinstance(user, tile.LoadBoxOp | tile.StoreBoxOp) for user in accesses):
+            if _is_chosen(op):
                 way_out = "make the descriptor outside the loop or branch, or where it is used"
                 raise UnsupportedError("a loop or a branch chooses between descriptors", source_line(op), way_out)
             with self.unless_declined():
@@ -56,6 +57,17 @@ class HoistDescriptorsPass(KernelPass):
                 self.remark(op, "the descriptor is made on the host")
             for access in users(op.result):
                 through_pointers(op, access)
+
+
+def _is_chosen(op: tile.DescribeOp) -> bool:
+    return not all(isinstance(user, tile.LoadBoxOp | tile.StoreBoxOp) for user in users(op.result))
+
+
+def hoist_if_possible(kernel: tile.KernelOp) -> None:
+    """For a kernel that may run unscheduled, and so can do without."""
+    if not any(map(_is_chosen, find(kernel, tile.DescribeOp))):
+        HoistDescriptorsPass().run(kernel)
+        tidy(kernel)
 
 
 def _hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operation]) -> None:

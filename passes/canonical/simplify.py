@@ -12,7 +12,7 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import f32, i1
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from attncc.dialects import tile
+from attncc.dialects import grad, tile
 from attncc.dialects.builder import Builder, Operand
 from attncc.dialects.control import users
 from attncc.dialects.functions import FUNCTIONS, LOG2_E, REDUCTIONS, evaluate_numbers, neutral, unwrapped
@@ -116,12 +116,15 @@ def _normalise_select(b: Builder, m: Map) -> SSAValue | None:
 
 @_rule("select")
 def _select_to_extreme(b: Builder, m: Map) -> SSAValue | None:
-    """The select passes a NaN in `fill` on. But a constant has none, nor has a reduction to the same extreme."""
+    """The select passes a NaN in `fill` on. But a constant has none, nor has a reduction to the same extreme.
+
+    At a tie the two have different derivatives. That is common with a constant, as in a ReLU of 0.
+    """
     keep, x, fill = m.args
     if (pair := operands(keep, "gt", "ge", "lt", "le")) and is_float(x) and set(pair) == {x, fill}:
         extreme = "max" if (pair[0] is x) == (kind_of(keep) in ("gt", "ge")) else "min"
         is_reduction = any(isinstance(y.owner, tile.ReduceOp) and y.owner.kind.data == extreme for y in pair)
-        if is_reduction or number(fill) is not None:
+        if is_reduction or (number(fill) is not None and not grad.is_being_differentiated(x)):
             return b.map(extreme, x, fill)
 
 

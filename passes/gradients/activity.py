@@ -62,6 +62,12 @@ def active_values(kernel: tile.KernelOp, inputs: Collection[int]) -> set[SSAValu
     return found
 
 
+def active_loads(kernel: tile.KernelOp, root: Operation, inputs: Collection[int]) -> list[Load]:
+    """Those within `root` that get a gradient."""
+    active = active_values(kernel, inputs)
+    return [op for op in loads_of(root, inputs) if op.result in active]
+
+
 def is_active(op: Operation, active: Collection[SSAValue]) -> bool:
     """Whether a gradient passes through an op, or through any inside it."""
     return any(value in active for inner in op.walk() for value in (*inner.operands, *inner.results))

@@ -66,12 +66,10 @@ def _description(kernel: tile.KernelOp, op: tile.StoreBoxOp) -> tile.DescribeOp:
     if isinstance(descriptor.owner, tile.DescribeOp):
         return descriptor.owner
     assert isinstance(descriptor, BlockArgument)
-    number, rank = kernel.source(descriptor)[1], len(shape_of(descriptor))
+    (_, number, *hoisted), axes = kernel.source(descriptor), range(len(shape_of(descriptor)))
     base = kernel.parameter(PointerType(element_of(descriptor)), ("arg", number), descriptor.name_hint, 16)
-    argument = Buffers(kernel).number(Buffers(kernel)[number]._replace(kind="high"))
-    extents = [
-        kernel.parameter(type_, (field, argument, axis), field)
-        for field, type_ in (("size", i32), ("stride", i64))
-        for axis in range(rank)
-    ]
+    digits = Buffers(kernel).number(Buffers(kernel)[number]._replace(kind="high"))
+    sizes, strides = hoisted[:2] or ([(field, digits, axis) for axis in axes] for field in ("size", "stride"))
+    extents = [kernel.parameter(i32, size, "size") for size in sizes]
+    extents += [kernel.parameter(i64, stride, "stride") for stride in strides]
     return Builder.before(op).create(tile.DescribeOp, base, *extents, types=[descriptor.type])

@@ -10,10 +10,11 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from attncc.abi import Source
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, named
+from attncc.dialects.grad import FIRST_BUFFER
 from attncc.dialects.syntax import from_attribute, to_attribute
 from attncc.dialects.types import Shape
 
-_FIRST, _BUFFERS, _GRID = "grad.first_buffer", "grad.buffers", "grad.grid"
+_BUFFERS, _GRID = "grad.buffers", "grad.grid"
 
 Kind = Literal[
     # Laid out as the argument `index` is:
@@ -62,11 +63,11 @@ class Buffers:
 
     def __init__(self, op: Operation):
         self.module = module_of(op)
-        if _FIRST not in self.module.attributes:
+        if FIRST_BUFFER not in self.module.attributes:
             kernels = [op for op in self.module.regions[0].ops if isinstance(op, tile.KernelOp)]
             numbers = [kernel.source(x)[1] for kernel in kernels for x in kernel.body.block.args]
-            self.module.attributes.update({_FIRST: to_attribute(max(numbers) + 1), _BUFFERS: to_attribute([])})
-        self.first: int = from_attribute(self.module.attributes[_FIRST])
+            self.module.attributes.update({FIRST_BUFFER: to_attribute(max(numbers) + 1), _BUFFERS: to_attribute([])})
+        self.first: int = from_attribute(self.module.attributes[FIRST_BUFFER])
 
     @property
     def all(self) -> list[Buffer]:
@@ -94,7 +95,7 @@ class Buffers:
 
     def used_by(self, kernel: tile.KernelOp) -> list[Buffer]:
         sources = map(kernel.source, kernel.body.block.args)
-        return [self[source[1]] for source in sources if source[0] != "grid" and source[1] >= self.first]
+        return [self[x[1]] for x in sources if x[0] in ("arg", "describe") and x[1] >= self.first]
 
 
 def parameter(kernel: tile.KernelOp, kind: Kind, index: int = 0, type_: Attribute = i32) -> SSAValue:

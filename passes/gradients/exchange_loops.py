@@ -18,7 +18,7 @@ from attncc.passes.gradients.activity import keep_only
 from attncc.passes.gradients.base import BackwardPass, sibling
 from attncc.passes.gradients.bounds import latest_end
 from attncc.passes.gradients.buffers import Buffers, set_grid, size_along
-from attncc.passes.gradients.staging import stage
+from attncc.passes.gradients.staging import stage, stage_outputs
 from attncc.passes.gradients.sums import move_to_memory
 from attncc.passes.gradients.sweeps import choose_axis, shared_along, trend, varying
 from attncc.passes.grid.align_programs import program_ids
@@ -38,24 +38,25 @@ class ExchangeLoopsPass(BackwardPass):
              add %dq to memory at %i                        add %dk to memory at %j
 
     That gives up to three kernels. The first stages what each old program computed before its loop, the second is
-    the exchanged one, and the third does what came after the loop. If the sums must be added `in_order`, the third
-    keeps a loop of its own for them.
+    the exchanged one, and the third does what came after the loop. A loop that adds nothing to memory stays as it
+    is, but is spared the outputs, which only a staging kernel reads.
     """
 
     name = "attn-exchange-loops"
     arch: str = "sm90"
-    in_order: bool = False
 
     def run(self, kernel: tile.KernelOp) -> None:
-        if any(buffer.kind == "tape" for buffer in Buffers(kernel).used_by(kernel)):
+        kinds = {buffer.kind for buffer in Buffers(kernel).used_by(kernel)}
+        if "tape" in kinds:
             return  # only a window of the grid is in flight at a time
-        for loop in find(kernel, scf.ForOp):
-            additions = [op for op in loop.walk() if isinstance(op, Write)]
-            if additions and not in_loop(loop):
+        for loop in (loop for loop in find(kernel, scf.ForOp) if not in_loop(loop)):
+            if additions := [op for op in loop.walk() if isinstance(op, Write)]:
                 with self.unless_declined():
                     axis = choose_axis(kernel, loop, additions)
                     self._exchange(kernel, loop, axis, additions)
                     self.remark(loop, f"a program holds one step's tiles, and goes along grid axis {axis}")
+            elif "output" in kinds and find(loop, tile.DotOp):
+                stage_outputs(kernel, loop)
 
     def _exchange(self, kernel: tile.KernelOp, loop: scf.ForOp, axis: int, additions: Sequence[Write]) -> None:
         exchanged, copies = sibling(kernel, "exchanged")
@@ -64,9 +65,8 @@ class ExchangeLoopsPass(BackwardPass):
         keep_only(exchanged, list(twin.walk()))
         for op in additions:
             erase(op)
-        if not self.in_order:
-            for adder, reader in zip(variables_of(twin), variables_of(loop), strict=True):
-                move_to_memory(adder, reader, in_thread_order=not target_named(self.arch).tensor_columns)
+        for adder, reader in zip(variables_of(twin), variables_of(loop), strict=True):
+            move_to_memory(adder, reader, in_thread_order=not target_named(self.arch).tensor_columns)
         remove_dead_code(exchanged)
         stage(exchanged, twin, varying(exchanged, twin, axis))
         remove_dead_code(exchanged)

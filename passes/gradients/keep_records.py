@@ -1,3 +1,4 @@
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -32,6 +33,7 @@ class KeepRecordsPass(BackwardPass):
     jobs: ClassVar[tuple[Job, ...]] = ("forward", "record", "stage", "exchanged", "backward")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        _narrow_tapes(op)
         for kernel in find(op, tile.KernelOp):
             read_records(kernel)
         super().apply(ctx, op)
@@ -54,16 +56,23 @@ class KeepRecordsPass(BackwardPass):
 
 
 def read_records(kernel: tile.KernelOp) -> None:
-    buffers, recalls = Buffers(kernel), find(kernel, grad.RecallOp)
-    for op in recalls:
+    buffers = Buffers(kernel)
+    for op in find(kernel, grad.RecallOp):
         b, number, type_ = Builder.before(op), op.record.value.data, op.result.type
-        alike = [other for other in recalls if other.record == op.record]
-        if alike == [op] and buffers[number].kind == "tape" and (narrow := _rounding(op)):
-            buffers.number(buffers[number]._replace(dtype=slots.dtype_of(narrow)))
+        if buffers[number].dtype != slots.dtype_of(type_) and (narrow := _rounding(op)):
             replace(users(op.result)[0], [slots.read(b, kernel, number, narrow, op.slot, prefetched=True)])
             erase(op)
         else:
             replace(op, [named(slots.read(b, kernel, number, type_, op.slot), op.result.name_hint)])
+
+
+def _narrow_tapes(module: ModuleOp) -> None:
+    buffers, roundings = Buffers(module), defaultdict[int, set[Attribute | None]](set)
+    for op in find(module, grad.RecallOp):
+        roundings[op.record.value.data].add(_rounding(op))
+    for number, (narrow, *others) in roundings.items():
+        if narrow and not others and buffers[number].kind == "tape":
+            buffers.number(buffers[number]._replace(dtype=slots.dtype_of(narrow)))
 
 
 def _rounding(op: grad.RecallOp) -> Attribute | None:

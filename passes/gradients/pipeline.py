@@ -1,6 +1,7 @@
 """The passes that make the backward kernels, in order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import get_args
 
 from attncc.abi import Source
 from attncc.passes.base import KernelPass
@@ -16,9 +17,10 @@ from attncc.passes.gradients.exchange_loops import ExchangeLoopsPass
 from attncc.passes.gradients.keep_records import KeepRecordsPass
 from attncc.passes.gradients.own_gradients import OwnGradientsPass
 from attncc.passes.gradients.recall_state import RecallStatePass
+from attncc.passes.gradients.separate_gradients import Grouping, SeparateGradientsPass
 from attncc.passes.gradients.split_programs import SplitProgramsPass
 from attncc.passes.gradients.transpose_steps import TransposeStepsPass
-from attncc.target import Target
+from attncc.target import SM90, Target
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Wanted:
     axes: tuple[int, ...] = (0, 1, 2)
     """Those along which the grid may have several programs."""
     deterministic: bool = False
+    grouping: Grouping = "together"
+
+    def forms(self) -> list["Wanted"]:
+        """The same derivative in ever more kernels, each of which needs less of the chip."""
+        groupings = get_args(Grouping)[1:] if self.deterministic else get_args(Grouping)
+        return [replace(self, grouping=grouping) for grouping in groupings]
 
 
 def canonical(unbounded: tuple[Source, ...] = ()) -> list[KernelPass]:
@@ -46,11 +54,15 @@ def derivation(wanted: Wanted, target: Target) -> list[KernelPass]:
         CountWritesPass(wanted.outputs, only_written, wanted.axes),
         RecallStatePass(wanted.inputs, wanted.outputs),
         AlignStepsPass(),
+        SeparateGradientsPass(wanted.inputs, wanted.grouping),
         *([] if target.tensor_columns else [SplitProgramsPass(wanted.inputs, target.mma_rows)]),
         DifferentiatePass(wanted.inputs),
         KeepRecordsPass(),
-        ExchangeLoopsPass(target.name, wanted.deterministic),
+        ExchangeLoopsPass(target.name),
         TransposeStepsPass(target.mma_rows),
         OwnGradientsPass(wanted.separate, wanted.axes),
         *([AddExactlyPass()] if wanted.deterministic else []),
     ]
+
+
+PASSES = {step.name: type(step) for step in derivation(Wanted((), (), deterministic=True), SM90)}

@@ -90,13 +90,14 @@ class Shadows:
             type_ = shaped(PointerType(element), shape_of(address))
 
         if op is self.kernel and isinstance(address, BlockArgument):
-            buffers, number = Buffers(op), self.kernel.source(address)[1]
+            buffers, (how, number, *description) = Buffers(op), self.kernel.source(address)
             if buffers.kind_of(number):  # the shadow of a shadow
                 buffer = buffers[number]._replace(kind=self.kind)
             else:
                 buffer = Buffer(self.kind, number, numpy_type(address if is_descriptor else pointee_of(address)).name)
             name = f"{self.kind}_of_{address.name_hint or 'argument'}"
-            return self.kernel.parameter(type_, ("arg", buffers.number(buffer)), name, self.kernel.divisor(address))
+            source = (how, buffers.number(buffer), *((*description[:2], "zero") if description else ()))
+            return self.kernel.parameter(type_, source, name, self.kernel.divisor(address))
         if isinstance(op, grad.StandInOp):
             return self.of(op.value)
         if isinstance(op, scf.IfOp) and (variable := variable_of(address)):

@@ -11,7 +11,8 @@ from attncc.dialects.types import shape_of
 from attncc.passes.analysis.axes import ROWS
 from attncc.passes.analysis.linear import Linear, linear
 from attncc.passes.base import DeclinedError
-from attncc.passes.gradients.activity import loads_of
+from attncc.passes.canonical.hoist_descriptors import hoist_if_possible
+from attncc.passes.gradients.activity import active_loads
 from attncc.passes.gradients.base import BackwardPass
 from attncc.passes.gradients.buffers import grid_of, set_grid
 from attncc.passes.gradients.keep_records import read_records
@@ -41,11 +42,12 @@ class SplitProgramsPass(BackwardPass):
         if len(heights) != 1 or not loops or len(height := heights.pop()) != 1 or height[0] <= self.rows:
             return
         try:
-            axis = min(choose_axis(kernel, loop, loads_of(loop, self.inputs)) for loop in loops)
+            axis = min(choose_axis(kernel, loop, active_loads(kernel, loop, self.inputs)) for loop in loops)
         except DeclinedError:  # `attn-exchange-loops` says why
             return
         with self.unless_declined():
             read_records(kernel)
+            hoist_if_possible(kernel)  # only a parameter's box can be cut
             cuts = Cuts(kernel, parts := height[0] // self.rows, self.rows, dict.fromkeys(dots, ROWS))
             if cuts.handed or cuts.repeated:
                 raise DeclinedError(kernel, "some of the rows need the others, so they stay in one program")

@@ -1,5 +1,7 @@
 """What a program works out before its loop, an exchanged kernel would work out in every step. So it is staged."""
 
+from collections.abc import Sequence
+
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
@@ -12,32 +14,45 @@ from attncc.passes.analysis.slices import dependents, recompute
 from attncc.passes.gradients import slots
 from attncc.passes.gradients.activity import keep_only
 from attncc.passes.gradients.base import sibling
-from attncc.passes.gradients.buffers import Buffers, grid_of, program_number
+from attncc.passes.gradients.buffers import Buffers, Kind, grid_of, program_number
 from attncc.passes.gradients.shadows import is_address
 
 
 def stage(kernel: tile.KernelOp, loop: scf.ForOp, differs: set[SSAValue]) -> None:
-    """Have an earlier kernel store what the steps need of each program's data, and load it in the step."""
-    staged = _worth_staging(kernel, loop, differs)
+    """Have an earlier kernel store what the steps need of each program's data, and load that in its place."""
+    _store_earlier(kernel, loop, _worth_staging(kernel, loop, differs), prefetched=True)
+
+
+def stage_outputs(kernel: tile.KernelOp, loop: scf.ForOp) -> None:
+    """Stage only the vectors that come from the forward pass's outputs, whose tiles then take no shared memory."""
+    outputs = dependents(op.result for op in kernel.walk() if isinstance(op, Load) and _reads(kernel, op, "output"))
+    vectors = [x for x in _worth_staging(kernel, loop, outputs) if len(shape_of(x)) == 1]
+    _store_earlier(kernel, loop, vectors, prefetched=False)
+
+
+def _store_earlier(kernel: tile.KernelOp, loop: scf.ForOp, staged: Sequence[SSAValue], prefetched: bool) -> None:
     earlier, copies = sibling(kernel, "stage")
     twin = defining_op(copies[loop.body.block.args[0]])
     keep_only(earlier, [])
     writer, own_slot, slot = Builder.before(twin), program_number(earlier), program_number(kernel)
-    reader = Builder.at_start(loop.body.block)
     for value in staged:
         number = Buffers(kernel).add("staged", slots.dtype_of(value.type), shape_of(value), grid_of(kernel))
         slots.write(writer, earlier, number, recompute(writer, copies[value], {}, twin.is_ancestor), own_slot)
-        loaded = named(slots.read(reader, kernel, number, value.type, slot, prefetched=True), value.name_hint)
-        value.replace_uses_with_if(loaded, lambda use: loop.is_ancestor(use.operation))
+        is_moved = defined_in(value, loop) and not prefetched
+        reader = Builder.before(loop) if is_moved else Builder.after_definition(value)
+        loaded = slots.read(reader, kernel, number, value.type, slot, prefetched)
+        value.replace_all_uses_with(named(loaded, value.name_hint))
+
+
+def _reads(kernel: tile.KernelOp, load: Load, kind: Kind) -> bool:
+    return any(Buffers(kernel).kind_of(number) == kind for number in arguments_behind(load.operands[0]))
 
 
 def _worth_staging(kernel: tile.KernelOp, loop: scf.ForOp, differs: set[SSAValue]) -> list[SSAValue]:
     """The last values that come from tiles of data and are the same in all steps. Boxes are simply loaded again."""
-    buffers = Buffers(kernel)
 
     def is_data(op: Load) -> bool:
-        is_record = any(buffers.kind_of(number) == "record" for number in arguments_behind(op.operands[0]))
-        return is_record or (is_tile(op.result) and is_float(op.result))
+        return _reads(kernel, op, "record") or (is_tile(op.result) and is_float(op.result))
 
     loads = [op for op in kernel.walk() if isinstance(op, Load)]
     from_data = dependents(op.result for op in loads if is_data(op))

@@ -1,0 +1,56 @@
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Literal
+
+from attncc.dialects import tile
+from attncc.dialects.builder import Builder
+from attncc.dialects.control import defining_op, erase, wrap_uses
+from attncc.passes.analysis.memory import Load, arguments_behind, in_loop
+from attncc.passes.gradients.activity import active_loads, active_values
+from attncc.passes.gradients.base import BackwardPass, sibling
+from attncc.passes.gradients.weights import stand_in
+
+Grouping = Literal["together", "sides", "tensors"]
+"""Which gradients share a kernel: all, those on the same side of the loops, or those of the same tensor."""
+
+
+@dataclass(frozen=True)
+class SeparateGradientsPass(BackwardPass):
+    """Make a copy of the kernel for each group of loads, in which the other loads are constants.
+
+    Before:  %q = load_box(%queries)            After:  (a kernel with)  %q = grad.stand_in(load_box(%queries))
+             scf.for { %k = load_box(%keys) }           (and one with)   %k = grad.stand_in(load_box(%keys))
+
+    Each repeats the scores, but needs less of the chip. And where the loads outside the loops have a kernel of their
+    own, a program adds up their gradients in order.
+    """
+
+    name = "attn-separate-gradients"
+    inputs: tuple[int, ...] = ()
+    by: Grouping = "sides"
+
+    def run(self, kernel: tile.KernelOp) -> None:
+        active = active_values(kernel, self.inputs)
+        for load in active_loads(kernel, kernel, self.inputs):
+            if isinstance(load, tile.LoadOp) and load.other in active:
+                _fill_afterwards(load)
+        groups = {load: self._group(load) for load in active_loads(kernel, kernel, self.inputs)}
+        if len(set(groups.values())) < 2:
+            return
+        for own in dict.fromkeys(groups.values()):
+            _, copies = sibling(kernel, "backward")
+            for value in (copies[load.result] for load, group in groups.items() if group != own):
+                wrap_uses(value, lambda loaded: stand_in(Builder.after(defining_op(loaded)), loaded))
+        self.remark(kernel, f"the gradients are computed by {len(set(groups.values()))} kernels")
+        erase(kernel)
+
+    def _group(self, load: Load) -> Hashable:
+        if self.by == "together":
+            return None
+        return in_loop(load), self.by == "tensors" and arguments_behind(load.operands[0])
+
+
+def _fill_afterwards(load: tile.LoadOp) -> None:
+    """What a masked load is filled with may belong to another group."""
+    other, load.operands[2] = load.other, Builder.before(load).constant(0, load.other.type)
+    wrap_uses(load.result, lambda loaded: Builder.after(load).select(load.mask, loaded, other))
