@@ -21,6 +21,7 @@ Job = Literal[
     "forward",  # the forward kernel, which also notes how its loops end
     "count",  # counts the writes to each element of the outputs
     "measure",  # finds the most steps that loops take
+    "search",  # finds where each row has its maximum, if that has a cotangent
     "record",  # notes what loops carry at each step
     "stage",  # works out what a program's steps share
     "exchanged",  # holds one step's tiles, and goes through the programs that take it

@@ -16,6 +16,8 @@ from attncc.dialects.types import Shape
 
 _BUFFERS, _GRID = "grad.buffers", "grad.grid"
 
+ONE: Source = "constant", 1
+
 Kind = Literal[
     # Laid out as the argument `index` is:
     "cotangent",  # the gradient of what was written there
@@ -131,5 +133,8 @@ def size_along(b: Builder, kernel: tile.KernelOp, axis: int) -> SSAValue:
 def program_number(kernel: tile.KernelOp) -> SSAValue:
     """The program's place in the grid, with axis 0 counting fastest."""
     b = Builder.at_start(kernel.body.block)
-    x, y, z = (b.value(tile.ProgramIdOp, i32, axis=axis) for axis in range(3))
+    x, y, z = (
+        b.constant(0) if size == ONE else b.value(tile.ProgramIdOp, i32, axis=axis)
+        for axis, size in enumerate(grid_of(kernel))
+    )
     return named(b.add(b.mul(b.add(b.mul(z, size_along(b, kernel, 1)), y), size_along(b, kernel, 0)), x), "program")

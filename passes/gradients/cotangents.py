@@ -16,6 +16,7 @@ from xdsl.ir import Attribute, SSAValue
 from attncc.dialects import grad
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import ancestors
+from attncc.dialects.tile import DotOp, PermuteOp
 from attncc.dialects.types import Shape, element_of, is_tile, shape_of
 from attncc.passes.analysis.match import number, operands, per_row, unbroadcast
 
@@ -169,5 +170,26 @@ def total(b: Builder, terms: Sequence[Cotangent]) -> Cotangent:
     shared = [item for item in first.scale.powers if all(item in term.scale.powers for term in terms)]
     scale = Scale(first.scale.constant, tuple(shared))
     masks = [mask for mask in first.masks if all(mask in term.masks for term in terms)]
+    if len(terms) > 1 and (product := _as_one_product(b, terms, scale)):
+        return Cotangent(product, scale)
     tiles = [term.keeping(b, scale, masks).tile for term in terms]
     return Cotangent(functools.reduce(b.add, tiles), scale, tuple(masks))
+
+
+def _as_one_product(b: Builder, terms: Sequence[Cotangent], scale: Scale) -> SSAValue | None:
+    """`x^T z + y^T z` is `(x + y)^T z`, if `x` and `y` have yet to be rounded. Two softmaxes give their values that."""
+    lefts, rights = list[SSAValue](), set[SSAValue]()
+    for term in terms:
+        dot = term.tile.owner
+        if term.masks or not isinstance(dot, DotOp) or not isinstance(dot.a.owner, PermuteOp):
+            return None
+        source = operands(dot.a.owner.source, "cast")
+        if not source or element_of(source[0]) != f32 or number(dot.accumulator) != 0:
+            return None
+        lefts.append(source[0])
+        rights.add(dot.b)
+    if len(rights) > 1 or any(is_tile(atom) for term in terms for atom, _ in term.scale.powers):
+        return None
+    scaled = [(term.scale * scale.inverse()).apply(b, left) for term, left in zip(terms, lefts, strict=True)]
+    right = rights.pop()
+    return b.dot(b.transpose(b.cast(functools.reduce(b.add, scaled), element_of(right))), right, f32)

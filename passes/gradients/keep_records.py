@@ -30,7 +30,7 @@ class KeepRecordsPass(BackwardPass):
     """
 
     name = "attn-keep-records"
-    jobs: ClassVar[tuple[Job, ...]] = ("forward", "record", "stage", "exchanged", "backward")
+    jobs: ClassVar[tuple[Job, ...]] = ("forward", "search", "record", "stage", "exchanged", "backward")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         _narrow_tapes(op)

@@ -11,7 +11,16 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import Variable, add_variable, find, terminator, users, variable_of, variables_of
+from attncc.dialects.control import (
+    Variable,
+    add_variable,
+    find,
+    terminator,
+    users,
+    variable_of,
+    variables_of,
+    wrap_uses,
+)
 from attncc.dialects.types import is_tile, shape_of, shaped
 from attncc.passes.analysis.match import kind_of, number, operands
 from attncc.passes.analysis.slices import recompute
@@ -152,6 +161,8 @@ def freeze(maximum: Maximum, recalled: Mapping[Variable, SSAValue], position: SS
         originals[variable] = value
     for variable, original in originals.items():
         variable.result.replace_uses_with_if(stand_in(b, recalled[variable], original), uses[variable].__contains__)
+    if guard and factor:
+        wrap_uses(guard, lambda own: stand_in(Builder.after_definition(own), factor, own))
 
 
 def _rewrite_steps(softmax: OnlineSoftmax, peak: SSAValue, denominator: SSAValue | None) -> None:

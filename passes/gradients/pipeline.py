@@ -52,7 +52,7 @@ def derivation(wanted: Wanted, target: Target) -> list[KernelPass]:
     only_written = tuple(number for number in wanted.separate if number not in wanted.inputs)
     return [
         CountWritesPass(wanted.outputs, only_written, wanted.axes),
-        RecallStatePass(wanted.inputs, wanted.outputs),
+        RecallStatePass(wanted.inputs, wanted.outputs, wanted.axes),
         AlignStepsPass(),
         SeparateGradientsPass(wanted.inputs, wanted.grouping),
         *([] if target.tensor_columns else [SplitProgramsPass(wanted.inputs, target.mma_rows)]),

@@ -24,7 +24,16 @@ from attncc.passes.gradients import slots
 from attncc.passes.gradients.activity import active_values, is_active, keep_only, refuse, writes_to
 from attncc.passes.gradients.base import BackwardPass, sibling
 from attncc.passes.gradients.bounds import latest_end
-from attncc.passes.gradients.buffers import Buffer, Buffers, grid_of, parameter, program_number, size_along
+from attncc.passes.gradients.buffers import (
+    ONE,
+    Buffer,
+    Buffers,
+    grid_of,
+    parameter,
+    program_number,
+    set_grid,
+    size_along,
+)
 from attncc.passes.gradients.maxima import final_state, find_maxima, freeze, track_position
 from attncc.passes.gradients.recover import recover_from_outputs
 from attncc.passes.gradients.shadows import base_of, distance, is_address
@@ -42,14 +51,18 @@ class RecallStatePass(BackwardPass):
 
     How a loop ends is noted by the forward kernel, unless an output gives it back. A running maximum is replaced by its
     final value, which leaves plain sums. Whatever else a loop carries is noted at each step, on a tape, by a kernel
-    that runs just before the backward one. Only the writes to `outputs` are kept.
+    that runs just before the backward one. Only the writes to `outputs` are kept. The grid has several programs
+    only along the `axes`.
     """
 
     name = "attn-recall-state"
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
+    axes: tuple[int, ...] = (0, 1, 2)
 
     def run(self, kernel: tile.KernelOp) -> None:
+        for axis in {0, 1, 2} - set(self.axes):
+            set_grid(kernel, axis, ONE)
         for op in find(kernel, tile.NumProgramsOp):
             replace(op, [size_along(Builder.before(op), kernel, op.axis.value.data)])
         active = active_values(kernel, self.inputs)
@@ -68,8 +81,9 @@ class RecallStatePass(BackwardPass):
                     self.remark(loop, "this loop carries more than sums, so its steps are undone one by one", False)
                 records.stand_in_at_end(variable)
             for variable in noted:
-                recalled, position = records.softmax_state(maxima[variable].variables)
-                freeze(maxima[variable], recalled, position if maxima[variable].matters else None)
+                maximum = maxima[variable]
+                position = records.position_of(variable) if maximum.matters else None
+                freeze(maximum, records.softmax_state(maximum.variables), position)
                 self.remark(loop, "the running maximum is replaced by its final value")
         records.finish()
         recover_from_outputs(kernel)
@@ -109,11 +123,12 @@ class _Records:
 
     def __init__(self, kernel: tile.KernelOp, loops: Collection[scf.ForOp]):
         self.buffers, self.numbers = Buffers(kernel), {loop: index for index, loop in enumerate(loops)}
-        self.forward, self.measure, self.record = (
-            _Copy(*sibling(kernel, job)) for job in ("forward", "measure", "record")
+        self.forward, self.measure, self.search, self.record = (
+            _Copy(*sibling(kernel, job)) for job in ("forward", "measure", "search", "record")
         )
         self.backward = _Copy(kernel, {})
         self.noted = {**find_maxima(self.forward.kernel), **find_maxima(self.record.kernel)}
+        self.noted |= find_maxima(self.search.kernel)
         self.measured: dict[scf.ForOp, tile.AtomicOp | None] = {}
 
     def _writer(self, around: Collection[scf.ForOp]) -> _Copy:
@@ -171,17 +186,31 @@ class _Records:
         copy = self._writer(_loops_around(loop))
         return [variable for variable in variables_of(loop) if copy.variable(variable) in self.noted]
 
-    def softmax_state(self, variables: list[Variable]) -> tuple[dict[Variable, SSAValue], SSAValue | None]:
-        """The final maximum and sums, and the position of the maximum if it may matter. All come before the loop."""
+    def softmax_state(self, variables: list[Variable]) -> dict[Variable, SSAValue]:
+        """The final maximum and sums, before the loop."""
         loop = variables[0].op
         assert isinstance(loop, scf.ForOp)
         around = _loops_around(loop)
         maximum = self.noted[self._writer(around).variable(variables[0])]
         writer, reader = Builder.after(maximum.softmax.loop), Builder.before(loop)
         state = [self._pass_on(writer, value, reader, around) for value in final_state(writer, maximum)]
-        position = self._pass_on(writer, track_position(maximum.softmax), reader, around) if maximum.matters else None
-        return dict(zip(variables, state, strict=True)), position
+        return dict(zip(variables, state, strict=True))
+
+    def position_of(self, maximum: Variable) -> SSAValue:
+        """Where it was found. That takes long and is seldom needed, so the forward kernel is spared it."""
+        assert isinstance(maximum.op, scf.ForOp)
+        around, reader = _loops_around(maximum.op), Builder.before(maximum.op)
+        softmax = self.noted[(self.record if around else self.search).variable(maximum)].softmax
+        position, writer = track_position(softmax), Builder.after(softmax.loop)
+        if around:
+            return self._pass_on(writer, position, reader, around)
+        number = self.buffers.add(
+            "staged", slots.dtype_of(position.type), shape_of(position), grid_of(self.search.kernel)
+        )
+        writer.create(grad.NoteOp, position, self.search.program, record=number)
+        return named(reader.value(grad.RecallOp, position.type, self.backward.program, record=number), "position")
 
     def finish(self) -> None:
         keep_only(self.measure.kernel, [op for op in self.measured.values() if op])
-        keep_only(self.record.kernel, find(self.record.kernel, grad.NoteOp))
+        for copy in (self.search, self.record):
+            keep_only(copy.kernel, find(copy.kernel, grad.NoteOp))

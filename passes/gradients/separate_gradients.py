@@ -2,10 +2,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
+from xdsl.dialects import scf
+
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
-from attncc.dialects.control import defining_op, erase, wrap_uses
+from attncc.dialects.control import defining_op, erase, find, variables_of, wrap_uses
 from attncc.passes.analysis.memory import Load, arguments_behind, in_loop
+from attncc.passes.analysis.recurrence import as_sum
 from attncc.passes.gradients.activity import active_loads, active_values
 from attncc.passes.gradients.base import BackwardPass, sibling
 from attncc.passes.gradients.weights import stand_in
@@ -22,7 +25,8 @@ class SeparateGradientsPass(BackwardPass):
              scf.for { %k = load_box(%keys) }           (and one with)   %k = grad.stand_in(load_box(%keys))
 
     Each repeats the scores, but needs less of the chip. And where the loads outside the loops have a kernel of their
-    own, a program adds up their gradients in order.
+    own, a program adds up their gradients in order. A kernel without scores has nothing to repeat, and always gets
+    one copy for each tensor.
     """
 
     name = "attn-separate-gradients"
@@ -34,7 +38,8 @@ class SeparateGradientsPass(BackwardPass):
         for load in active_loads(kernel, kernel, self.inputs):
             if isinstance(load, tile.LoadOp) and load.other in active:
                 _fill_afterwards(load)
-        groups = {load: self._group(load) for load in active_loads(kernel, kernel, self.inputs)}
+        by = self.by if _has_scores(kernel) else "tensors"
+        groups = {load: _group(load, by) for load in active_loads(kernel, kernel, self.inputs)}
         if len(set(groups.values())) < 2:
             return
         for own in dict.fromkeys(groups.values()):
@@ -44,10 +49,16 @@ class SeparateGradientsPass(BackwardPass):
         self.remark(kernel, f"the gradients are computed by {len(set(groups.values()))} kernels")
         erase(kernel)
 
-    def _group(self, load: Load) -> Hashable:
-        if self.by == "together":
-            return None
-        return in_loop(load), self.by == "tensors" and arguments_behind(load.operands[0])
+
+def _has_scores(kernel: tile.KernelOp) -> bool:
+    """Whether a loop does more with a product than add it up. Only then do several kernels repeat matmuls."""
+    sums = [as_sum(variable) for loop in find(kernel, scf.ForOp) for variable in variables_of(loop)]
+    dots = set(filter(in_loop, find(kernel, tile.DotOp)))
+    return not dots or dots != {dot for total in sums if total for dot in total.products}
+
+
+def _group(load: Load, by: Grouping) -> Hashable:
+    return by != "together" and (in_loop(load), by == "tensors" and arguments_behind(load.operands[0]))
 
 
 def _fill_afterwards(load: tile.LoadOp) -> None:

@@ -38,21 +38,22 @@ def _store_earlier(kernel: tile.KernelOp, loop: scf.ForOp, staged: Sequence[SSAV
     for value in staged:
         number = Buffers(kernel).add("staged", slots.dtype_of(value.type), shape_of(value), grid_of(kernel))
         slots.write(writer, earlier, number, recompute(writer, copies[value], {}, twin.is_ancestor), own_slot)
-        is_moved = defined_in(value, loop) and not prefetched
-        reader = Builder.before(loop) if is_moved else Builder.after_definition(value)
+        reader = Builder.after_definition(value)
+        if in_step := loop.body.block.find_ancestor_op_in_block(defining_op(value)):  # and so not in a branch
+            reader = Builder.before(in_step if prefetched else loop)
         loaded = slots.read(reader, kernel, number, value.type, slot, prefetched)
         value.replace_all_uses_with(named(loaded, value.name_hint))
 
 
-def _reads(kernel: tile.KernelOp, load: Load, kind: Kind) -> bool:
-    return any(Buffers(kernel).kind_of(number) == kind for number in arguments_behind(load.operands[0]))
+def _reads(kernel: tile.KernelOp, load: Load, *kinds: Kind) -> bool:
+    return any(Buffers(kernel).kind_of(number) in kinds for number in arguments_behind(load.operands[0]))
 
 
 def _worth_staging(kernel: tile.KernelOp, loop: scf.ForOp, differs: set[SSAValue]) -> list[SSAValue]:
     """The last values that come from tiles of data and are the same in all steps. Boxes are simply loaded again."""
 
     def is_data(op: Load) -> bool:
-        return _reads(kernel, op, "record") or (is_tile(op.result) and is_float(op.result))
+        return _reads(kernel, op, "record", "staged") or (is_tile(op.result) and is_float(op.result))
 
     loads = [op for op in kernel.walk() if isinstance(op, Load)]
     from_data = dependents(op.result for op in loads if is_data(op))

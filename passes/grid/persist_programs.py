@@ -63,7 +63,8 @@ class PersistProgramsPass(KernelPass):
         ids = find(kernel, tile.ProgramIdOp)
         sweep = min(sorted({op.axis.value.data for op in ids}), key=lambda axis: _sweep_cost(kernel, axis), default=0)
         growth = _growth(kernel, program_ids(kernel, sweep))
-        ascending, tail = growth < 0, _ADDING if any(adds(op) and in_loop(op) for op in kernel.walk()) else _READING
+        additions = [op for op in find(kernel, tile.StoreBoxOp) if adds(op) and in_loop(op)]
+        ascending, tail = (growth or -_direction(kernel, additions)) < 0, _ADDING if additions else _READING
         tail = tail if growth or _has_loaded_lengths(kernel) else _NO_TAIL
         grid = [kernel.parameter(i32, ("grid", axis), f"grid{axis}") for axis in range(3)]
         for op in find(kernel, tile.NumProgramsOp):
@@ -155,6 +156,12 @@ def _growth(kernel: tile.KernelOp, seeds: Sequence[SSAValue]) -> int:
     """A guess at whether programs get longer (positive) or shorter as the seeds rise: by their loops, or else masks."""
     by_bounds = sum(_trend(loop.ub, seeds) - _trend(loop.lb, seeds) for loop in _loops(kernel))
     return by_bounds or sum(_widening(op, loop, seeds) for loop in _loops(kernel) for op in find(loop, tile.MapOp))
+
+
+def _direction(kernel: tile.KernelOp, additions: Sequence[tile.StoreBoxOp]) -> int:
+    """Whether steps add to rising or falling places. Under a window, a program that is ahead should start later."""
+    steps = [loop.body.block.args[0] for loop in _loops(kernel)]
+    return sum(_trend(coordinate, steps) for op in additions for coordinate in op.coordinates)
 
 
 def _widening(op: tile.MapOp, loop: scf.ForOp, seeds: Sequence[SSAValue]) -> int:
