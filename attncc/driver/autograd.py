@@ -75,7 +75,7 @@ class _Node:
             self.pullback: Pullback = launch.pullback
         except GradientError as error:
             self.error = error.with_traceback(None)
-        recovered = self.derivative.used("output") if self.derivative else []
+        recovered = self.derivative.used["output"] if self.derivative else []
         self.saved_outputs = [buffer.index for buffer in recovered if buffer.index in outputs]
         self.saved_inputs = sorted(launch.read) if self.error is None else []
         self.versions: dict[int, tuple[Tensor, int]] = {}

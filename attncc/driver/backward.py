@@ -12,7 +12,8 @@ from torch import Tensor
 
 from attncc.driver.call import Call, Grid, needs_cubin, target_for
 from attncc.driver.compiled import CompiledKernel
-from attncc.driver.derivative import Derivative, Differentiable
+from attncc.driver.derivative import Derivative
+from attncc.driver.differentiable import Differentiable
 from attncc.driver.lowering import Options
 from attncc.driver.mirrors import Spec
 from attncc.driver.pullback import Pullback, slot_bytes
@@ -73,7 +74,7 @@ class Launch:
     @property
     def record_bytes(self) -> int:
         """What each program saves for the backward pass."""
-        return sum(map(slot_bytes, self.derivative.used("record"))) if self.derivative else 0
+        return sum(map(slot_bytes, self.derivative.used["record"])) if self.derivative else 0
 
     def records_in(self, memory: Tensor | None) -> dict[int, Tensor]:
         """Nothing, unless the memory is of the size that this launch needs."""

@@ -16,7 +16,7 @@ from triton.runtime.jit import JITCallable, JITFunction, MockTensor
 from attncc.driver import autograd
 from attncc.driver.call import Call, Grid, run_in_simulator, target_for
 from attncc.driver.compiled import CompiledKernel
-from attncc.driver.derivative import Differentiable
+from attncc.driver.differentiable import Differentiable
 from attncc.driver.lowering import Options
 from attncc.driver.stock import StockKernel, TooBigError
 from attncc.errors import CompileError, LaunchError, ResourceError, StepDownWarning, UnsupportedError, diagnostic

@@ -35,6 +35,8 @@ class Options:
     allow_spills: bool = False
     clusters: bool = True
     """Whether what is to run the kernel can run a cluster. The simulator can, with any version of Triton."""
+    may_shrink: bool = True
+    """Whether a kernel that does not fit gets a smaller schedule, or is an error."""
 
     @property
     def for_back_end(self) -> "Options":
@@ -72,7 +74,7 @@ def run_pipeline(
 ) -> Lowered:
     """Lower a copy of the module. `observe` sees it, verified, as imported and after each pass."""
     module, context = imported.clone(), make_context()
-    passes = pipeline(**vars(options))
+    passes = pipeline(**{name: value for name, value in vars(options).items() if name != "may_shrink"})
     with collect_remarks() as remarks, tidying_only_changes(), paused_collector():
         for step in [None, *passes]:
             if step:
@@ -101,7 +103,7 @@ def lower(imported: ModuleOp, options: Options) -> Lowered:
     try:
         return run_pipeline(imported, options)
     except ResourceError as error:
-        if (smaller := _smaller(options)) is None:
+        if not options.may_shrink or (smaller := _smaller(options)) is None:
             raise
         try:
             lowered = lower(imported, smaller)

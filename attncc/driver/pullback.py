@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attncc.dialects import tile
-from attncc.dialects.control import find
 from attncc.driver.call import Grid, needs_cubin, sms_of
 from attncc.driver.compiled import CompiledKernel
-from attncc.driver.derivative import Derivative, Differentiable, Step, host_function
+from attncc.driver.derivative import Derivative, Step, host_function
+from attncc.driver.differentiable import Differentiable
 from attncc.driver.mirrors import Mirror, Spec, storage_of
 from attncc.errors import GradientError
 from attncc.passes.gradients.activity import refuse
@@ -54,8 +53,7 @@ class Pullback:
     written: frozenset[int]
 
     def derivative(self, outputs: Sequence[int]) -> Derivative:
-        """Its first form. All have the same forward kernel and the same records."""
-        return self.origin.derivative(self._wanted(outputs).forms()[0])
+        return self.origin.derivative(self._wanted(outputs))
 
     def _wanted(self, outputs: Sequence[int]) -> Wanted:
         separate = tuple(number for number, spec in self.specs.items() if spec.is_separate)
@@ -65,8 +63,8 @@ class Pullback:
 
     def split_records(self, derivative: Derivative, memory: Tensor) -> dict[int, Tensor]:
         """The records that a derivative needs, by their numbers, as they lie in one tensor of bytes."""
-        sizes = [slot_bytes(buffer) * math.prod(self.grid) for buffer in derivative.used("record")]
-        return {x.index: part for x, part in zip(derivative.used("record"), memory.split(sizes), strict=False)}
+        sizes = [slot_bytes(buffer) * math.prod(self.grid) for buffer in derivative.used["record"]]
+        return {x.index: part for x, part in zip(derivative.used["record"], memory.split(sizes), strict=False)}
 
     def forward(self, derivative: Derivative, args: Sequence[Any], records: Mapping[int, Tensor]) -> CompiledKernel:
         run = _Run(self, derivative, args)
@@ -84,8 +82,9 @@ class Pullback:
 
         If outputs or records are lacking, the forward pass runs again. Arguments of one family share a gradient.
         """
-        derivative = self.origin.fit(self._wanted(list(cotangents)), needs_cubin(self.device))
         args = [self.specs[i].argument(tensors[i]) if i in tensors else x for i, x in enumerate(self.numbers)]
+        shapes = [self.specs[i].descriptor if i in self.specs else x for i, x in enumerate(self.numbers)]
+        derivative = self.origin.fit(self._wanted(list(cotangents)), shapes, needs_cubin(self.device))
         run = _Run(self, derivative, args)
         counts = run.share_cotangents(cotangents)
         run.recall(tensors, records)
@@ -162,22 +161,21 @@ class _Run:
         counts = {buffer.index: self._zeros(buffer, torch.float32, storages) for buffer in counted}
         self.launch(step)
 
-        reads_memory = any(find(step.generated.kernel, cls) for cls in (tile.LoadOp, tile.LoadBoxOp))
         overwrites = {number: op for number in counts if (op := may_overwrite(self.of.origin.kernel, number))}
-        if self._is_capturing() or (reads_memory and not overwrites):  # do not wait for the GPU
+        if self._is_capturing() or (step.reads_memory and not overwrites):  # do not wait for the GPU
             return counts, known.get(shape, frozenset(counts))
         if (repeated := known.get(shape)) is None:
             repeated = frozenset(number for number, count in counts.items() if (count.data > 1).any())
         for number in repeated & overwrites.keys():
             raise refuse(overwrites[number], "an element is stored more than once", "store each element once")
-        if not reads_memory and len(known) < _KEPT_COUNTS:
+        if not step.reads_memory and len(known) < _KEPT_COUNTS:
             known[shape] = repeated
         return counts, repeated
 
     def recall(self, tensors: Mapping[int, Tensor], records: Mapping[int, Tensor]) -> None:
         """Give the kernels the records and the outputs, for which the forward pass may have to run again."""
-        outputs = {buffer.index: tensors.get(buffer.index) for buffer in self.derivative.used("output")}
-        needed = self.derivative.used("record")
+        outputs = {buffer.index: tensors.get(buffer.index) for buffer in self.derivative.used["output"]}
+        needed = self.derivative.used["record"]
         if any(x is None for x in outputs.values()) or any(buffer.index not in records for buffer in needed):
             args = list(self.given)
             for number in self.of.written:
@@ -191,28 +189,28 @@ class _Run:
             records = {buffer.index: self._slots(buffer) for buffer in needed}
             self.of.forward(self.derivative, args, records)
         self.buffers |= {("record", index): record for index, record in records.items()}
-        for buffer in self.derivative.used("output"):
+        for buffer in self.derivative.used["output"]:
             output = outputs[buffer.index]
             assert output is not None
             self._give("output", buffer.index, self.of.specs[buffer.index].mirror_of(output))
 
     def allocate_gradients(self, families: Mapping[int, Hashable]) -> dict[int, Mirror]:
         gradients, used = dict[int, Mirror](), self.derivative.used
-        for buffer in used("gradient"):
+        for buffer in used["gradient"]:
             gradients[buffer.index] = self._zeros(
                 buffer, torch.float64 if buffer.dtype == "float64" else torch.float32, families
             )
-        for buffer in used("own"):
+        for buffer in used["own"]:
             spec, reach = self.of.specs[buffer.index], host_function(buffer.sizes)(self.args)
             assert spec.descriptor is not None
             is_covered = reach and all(n >= size for n, size in zip(reach, spec.descriptor.shape, strict=True))
             gradients[buffer.index] = self._give(
                 "own", buffer.index, spec.new_mirror(spec.dtype, self.device, not is_covered)
             )
-        for buffer in used("high"):
+        for buffer in used["high"]:
             gradients[buffer.index] = self._zeros(buffer, torch.float64, families)
             self._zeros(buffer._replace(kind="low"), torch.float64, families)
-        if used("high"):
+        if used["high"]:
             cotangents = [x.elements() for (kind, _), x in self.mirrors.items() if kind == "cotangent"]
             peaks = [x.abs().nan_to_num(0, 0).max().double() for x in cotangents if x.numel()]
             peak = torch.stack([torch.zeros((), dtype=torch.float64, device=self.device), *peaks]).max()
@@ -228,9 +226,9 @@ class _Run:
     def launch_all(self) -> None:
         if 0 in self.of.grid:
             return
-        for buffer in (*self.derivative.used("staged"), *self.derivative.used("sums")):
+        for buffer in (*self.derivative.used["staged"], *self.derivative.used["sums"]):
             self._slots(buffer)
-        taped = [step for step in self.derivative.steps if step.uses("tape")]
+        taped = [step for step in self.derivative.steps if step.has_tape]
         for step in (step for step in self.derivative.steps if step not in taped):
             self.launch(step)
         for first, window in _windows(self.of.grid, self._allocate_tapes()) if taped else ():
@@ -240,7 +238,7 @@ class _Run:
 
     def _allocate_tapes(self) -> int:
         """Returns for how many programs. Tapes get twice the tensors' memory, or enough to fill the GPU."""
-        programs, tapes = math.prod(self.of.grid), self.derivative.used("tape")
+        programs, tapes = math.prod(self.of.grid), self.derivative.used["tape"]
         steps = [buffer for buffer in self.derivative.buffers if buffer.kind == "steps"]
         longest = {x.index: torch.zeros(1, dtype=torch.int32, device=self.device) for x in steps if not x.sizes}
         if self.derivative.measure:

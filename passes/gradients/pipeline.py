@@ -1,7 +1,7 @@
 """The passes that make the backward kernels, in order."""
 
-from dataclasses import dataclass, replace
-from typing import get_args
+from dataclasses import dataclass
+from typing import NamedTuple, get_args
 
 from attncc.abi import Source
 from attncc.passes.base import KernelPass
@@ -14,12 +14,14 @@ from attncc.passes.gradients.align_steps import AlignStepsPass
 from attncc.passes.gradients.count_writes import CountWritesPass
 from attncc.passes.gradients.differentiate import DifferentiatePass
 from attncc.passes.gradients.exchange_loops import ExchangeLoopsPass
+from attncc.passes.gradients.halve_steps import HalveStepsPass
 from attncc.passes.gradients.keep_records import KeepRecordsPass
 from attncc.passes.gradients.own_gradients import OwnGradientsPass
 from attncc.passes.gradients.recall_state import RecallStatePass
 from attncc.passes.gradients.separate_gradients import Grouping, SeparateGradientsPass
 from attncc.passes.gradients.split_programs import SplitProgramsPass
 from attncc.passes.gradients.transpose_steps import TransposeStepsPass
+from attncc.passes.gradients.widen_steps import WidenStepsPass
 from attncc.target import SM90, Target
 
 
@@ -35,12 +37,22 @@ class Wanted:
     axes: tuple[int, ...] = (0, 1, 2)
     """Those along which the grid may have several programs."""
     deterministic: bool = False
-    grouping: Grouping = "together"
 
-    def forms(self) -> list["Wanted"]:
-        """The same derivative in ever more kernels, each of which needs less of the chip."""
-        groupings = get_args(Grouping)[1:] if self.deterministic else get_args(Grouping)
-        return [replace(self, grouping=grouping) for grouping in groupings]
+
+class Form(NamedTuple):
+    """One way to compute a derivative."""
+
+    grouping: Grouping
+    wide: bool = False
+    may_shrink: bool = False
+    """Whether its kernels may have a smaller schedule than was asked for."""
+
+
+def forms_of(wanted: Wanted) -> list[Form]:
+    """The fastest first. Later ones need less of the chip."""
+    groupings: tuple[Grouping, ...] = get_args(Grouping)[1:] if wanted.deterministic else get_args(Grouping)
+    wide = [Form(grouping, wide=True) for grouping in groupings[:-1]]
+    return wide + [Form(grouping, may_shrink=may_shrink) for may_shrink in (False, True) for grouping in groupings]
 
 
 def canonical(unbounded: tuple[Source, ...] = ()) -> list[KernelPass]:
@@ -48,13 +60,15 @@ def canonical(unbounded: tuple[Source, ...] = ()) -> list[KernelPass]:
     return [CleanUpPass(), BoundIndicesPass(unbounded), CountLoopsPass(), JoinLoopsPass()]
 
 
-def derivation(wanted: Wanted, target: Target) -> list[KernelPass]:
+def derivation(wanted: Wanted, form: Form, target: Target) -> list[KernelPass]:
     only_written = tuple(number for number in wanted.separate if number not in wanted.inputs)
     return [
         CountWritesPass(wanted.outputs, only_written, wanted.axes),
         RecallStatePass(wanted.inputs, wanted.outputs, wanted.axes),
         AlignStepsPass(),
-        SeparateGradientsPass(wanted.inputs, wanted.grouping),
+        SeparateGradientsPass(wanted.inputs, form.grouping),
+        *([WidenStepsPass(wanted.inputs)] if form.wide else []),
+        HalveStepsPass(wanted.inputs),
         *([] if target.tensor_columns else [SplitProgramsPass(wanted.inputs, target.mma_rows)]),
         DifferentiatePass(wanted.inputs),
         KeepRecordsPass(),
@@ -65,4 +79,6 @@ def derivation(wanted: Wanted, target: Target) -> list[KernelPass]:
     ]
 
 
-PASSES = {step.name: type(step) for step in derivation(Wanted((), (), deterministic=True), SM90)}
+PASSES = {
+    step.name: type(step) for step in derivation(Wanted((), (), deterministic=True), Form("sides", wide=True), SM90)
+}
