@@ -8,7 +8,7 @@ from attncc.dialects import tile
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import defined_in, find, users, variables_of
 from attncc.passes.analysis.contiguity import is_multiple
-from attncc.passes.analysis.linear import linear
+from attncc.passes.analysis.linear import is_index, linear
 from attncc.passes.analysis.match import either_order, number, operands
 from attncc.passes.analysis.memory import in_loop
 from attncc.passes.analysis.recurrence import is_plain_sum, reindex
@@ -32,11 +32,21 @@ class AlignStepsPass(BackwardPass):
         by_program = dependents(op.result for op in find(kernel, tile.ProgramIdOp))
         for loop in find(kernel, scf.ForOp):
             if not in_loop(loop) and all(map(is_plain_sum, variables_of(loop))):
+                _cancel_programs(kernel, loop)
                 for index, stride, start in _indices(loop):
                     if start in by_program and is_multiple(start, stride):
                         _align(loop, index, stride, start)
                         self.remark(loop, "the steps are numbered from the start of the tensor")
                         break
+
+
+def _cancel_programs(kernel: tile.KernelOp, loop: scf.ForOp) -> None:
+    """Rewrite indices that only seem to depend on the program, as `(step - i) * 64 + i * 64` does."""
+    step = loop.body.block.args[0]
+    by_program = dependents((op.result for op in find(kernel, tile.ProgramIdOp)), only=lambda x: x is not step)
+    for value in [op.result for op in find(loop, tile.MapOp) if op.result in by_program and is_index(op.result)]:
+        if step in (form := linear(value)).terms and by_program.isdisjoint(form.terms):
+            value.replace_all_uses_with(named(form.build(Builder.after_definition(value), value), value.name_hint))
 
 
 def _indices(loop: scf.ForOp) -> list[tuple[SSAValue, int, SSAValue]]:

@@ -38,12 +38,14 @@ class ExchangeLoopsPass(BackwardPass):
              add %dq to memory at %i                        add %dk to memory at %j
 
     That gives up to three kernels. The first stages what each old program computed before its loop, the second is
-    the exchanged one, and the third does what came after the loop. A loop that adds nothing to memory stays as it
-    is, but is spared the outputs, which only a staging kernel reads.
+    the exchanged one, and the third does what came after the loop. If the sums must be added `in_order`, the third
+    keeps a loop of its own for them. A loop that adds nothing to memory stays as it is, but is spared the outputs,
+    which only a staging kernel reads.
     """
 
     name = "attn-exchange-loops"
     arch: str = "sm90"
+    in_order: bool = False
 
     def run(self, kernel: tile.KernelOp) -> None:
         kinds = {buffer.kind for buffer in Buffers(kernel).used_by(kernel)}
@@ -65,7 +67,7 @@ class ExchangeLoopsPass(BackwardPass):
         keep_only(exchanged, list(twin.walk()))
         for op in additions:
             erase(op)
-        for adder, reader in zip(variables_of(twin), variables_of(loop), strict=True):
+        for adder, reader in () if self.in_order else zip(variables_of(twin), variables_of(loop), strict=True):
             move_to_memory(adder, reader, in_thread_order=not target_named(self.arch).tensor_columns)
         remove_dead_code(exchanged)
         stage(exchanged, twin, varying(exchanged, twin, axis))

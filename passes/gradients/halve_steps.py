@@ -15,8 +15,10 @@ from attncc.passes.canonical.hoist_descriptors import hoist_if_possible
 from attncc.passes.gradients.activity import active_loads
 from attncc.passes.gradients.base import BackwardPass
 from attncc.passes.gradients.step_width import StepTiles
+from attncc.passes.gradients.sweeps import can_exchange
 
-_NARROWEST = 32
+_NARROWEST, _NARROWEST_ADDED = 32, 64
+"""A step's columns are the rows of the gradients that it adds to memory, and a matmul has at least 64."""
 
 _MOST_ELEMENTS = 200 * 256
 """Of all the tiles that two consumers keep in their registers."""
@@ -38,13 +40,14 @@ class HalveStepsPass(BackwardPass):
     def run(self, kernel: tile.KernelOp) -> None:
         held = sum(math.prod(shape_of(load.result)) for load in active_loads(kernel, kernel, self.inputs))
         for loop in find(kernel, scf.ForOp):
-            if not in_loop(loop) and not active_loads(kernel, loop, self.inputs) and _is_crowded(loop, held):
+            loads = active_loads(kernel, loop, self.inputs)
+            if not in_loop(loop) and _is_crowded(loop, held) and not can_exchange(kernel, loop, loads):
                 hoist_if_possible(kernel)  # only a parameter's box can be changed
                 with contextlib.suppress(DeclinedError):
-                    self._halve(loop, StepTiles(loop))
+                    self._halve(loop, StepTiles(loop), _NARROWEST_ADDED if loads else _NARROWEST)
 
-    def _halve(self, loop: scf.ForOp, tiles: StepTiles) -> None:
-        if (width := tiles.width // 2) < _NARROWEST:
+    def _halve(self, loop: scf.ForOp, tiles: StepTiles, narrowest: int) -> None:
+        if (width := tiles.width // 2) < narrowest:
             return
         b = Builder.before(loop)
         loop.operands[0], loop.operands[1] = b.mul(loop.lb, 2), b.mul(loop.ub, 2)

@@ -25,6 +25,7 @@ from attncc.dialects.types import is_tile, shape_of, shaped
 from attncc.passes.analysis.match import kind_of, number, operands
 from attncc.passes.analysis.slices import recompute
 from attncc.passes.base import DeclinedError
+from attncc.passes.gradients.residues import shift_weights
 from attncc.passes.gradients.weights import recompute_weights, stand_in
 from attncc.passes.softmax.online_softmax import OnlineSoftmax, as_floor_test, recognise
 from attncc.passes.softmax.rows import finite, times_rows
@@ -124,7 +125,9 @@ def _largest_score(softmax: OnlineSoftmax, position: SSAValue) -> SSAValue:
     return total.result
 
 
-def freeze(maximum: Maximum, recalled: Mapping[Variable, SSAValue], position: SSAValue | None) -> None:
+def freeze(
+    maximum: Maximum, recalled: Mapping[Variable, SSAValue], position: SSAValue | None, corrects: bool = False
+) -> None:
     """Rewrite the loop to add up weights that are relative to the final state, which is `recalled` before it.
 
     What follows the loop gets the recalled state. Each sum there stands in for
@@ -132,22 +135,26 @@ def freeze(maximum: Maximum, recalled: Mapping[Variable, SSAValue], position: SS
         (plain sum) * denominator + initial * exp2(unit * (initial maximum - maximum))
 
     The maximum is a constant. If it matters, it stands in for the score at `position`, and the sums fall as that rises.
+    If the pass `corrects` for the residue, it stands in for a shift, and the weights fall.
     """
     softmax, loop, peak = maximum.softmax, maximum.softmax.loop, recalled[maximum.softmax.maximum]
     uses = {variable: set(variable.result.uses) for variable in maximum.variables}
     total = maximum.denominator and recalled[maximum.denominator]
     guard = maximum.denominator and _guard_of(maximum.denominator.result)
     largest = position and _largest_score(softmax, position)
-    _rewrite_steps(softmax, peak, total)
+    weights = _rewrite_steps(softmax, peak, total)
+    shift = shift_weights(loop, weights) if corrects else None
 
     before, b = Builder.before(loop), Builder.after(loop)
     unit = softmax.unit.build(b)
     carried = b.map("exp2", b.mul(b.sub(softmax.maximum.initial, finite(b, peak)), unit))
+    if shift:
+        carried = b.sub(carried, b.mul(stand_in(b, carried), shift))
     if maximum.denominator and total and guard:  # so that it cancels the guarded one that the kernel divides by
         factor = recompute(b, guard, {maximum.denominator.result: total}, lambda op: op.parent is loop.parent)
     else:
         factor = total
-    originals = {softmax.maximum: largest}
+    originals = {softmax.maximum: b.map("div", shift, b.mul(unit, math.log(2))) if shift else largest}
     for variable in maximum.variables[1:]:
         value, initial = variable.result, variable.initial
         variable.set_sources([before.constant(0, initial.type), variable.yielded])
@@ -165,7 +172,8 @@ def freeze(maximum: Maximum, recalled: Mapping[Variable, SSAValue], position: SS
         wrap_uses(guard, lambda own: stand_in(Builder.after_definition(own), factor, own))
 
 
-def _rewrite_steps(softmax: OnlineSoftmax, peak: SSAValue, denominator: SSAValue | None) -> None:
+def _rewrite_steps(softmax: OnlineSoftmax, peak: SSAValue, denominator: SSAValue | None) -> SSAValue:
+    """Returns the weights."""
     weights, b = recompute_weights(softmax, peak, denominator), Builder.before(softmax.loop)
     for value in softmax.weights:
         value.replace_all_uses_with(weights)
@@ -173,6 +181,7 @@ def _rewrite_steps(softmax: OnlineSoftmax, peak: SSAValue, denominator: SSAValue
         value.replace_all_uses_with(b.constant(1, value.type))
     softmax.raised.replace_all_uses_with(peak)
     softmax.maximum.argument.replace_all_uses_with(peak)
+    return weights
 
 
 def _guard_of(denominator: SSAValue) -> SSAValue | None:

@@ -72,7 +72,7 @@ def derivation(wanted: Wanted, form: Form, target: Target) -> list[KernelPass]:
         *([] if target.tensor_columns else [SplitProgramsPass(wanted.inputs, target.mma_rows)]),
         DifferentiatePass(wanted.inputs),
         KeepRecordsPass(),
-        ExchangeLoopsPass(target.name),
+        ExchangeLoopsPass(target.name, wanted.deterministic),
         TransposeStepsPass(target.mma_rows),
         OwnGradientsPass(wanted.separate, wanted.axes),
         *([AddExactlyPass()] if wanted.deterministic else []),

@@ -19,9 +19,9 @@ from attncc.dialects.control import (
 )
 from attncc.dialects.types import DescriptorType, PointerType, shape_of
 from attncc.passes.analysis.recurrence import is_plain_sum
-from attncc.passes.analysis.slices import needed_by
+from attncc.passes.analysis.slices import first_effect, needed_by
 from attncc.passes.gradients import slots
-from attncc.passes.gradients.activity import active_values, is_active, keep_only, refuse, writes_to
+from attncc.passes.gradients.activity import active_values, is_active, keep_only, loads_of, refuse, writes_to
 from attncc.passes.gradients.base import BackwardPass, sibling
 from attncc.passes.gradients.bounds import latest_end
 from attncc.passes.gradients.buffers import (
@@ -36,6 +36,7 @@ from attncc.passes.gradients.buffers import (
 )
 from attncc.passes.gradients.maxima import final_state, find_maxima, freeze, track_position
 from attncc.passes.gradients.recover import recover_from_outputs
+from attncc.passes.gradients.residues import feel_residue
 from attncc.passes.gradients.shadows import base_of, distance, is_address
 from attncc.passes.gradients.weights import stand_in
 
@@ -75,6 +76,7 @@ class RecallStatePass(BackwardPass):
             noted = records.maxima(loop)
             for maximum in (maxima[variable] for variable in noted):
                 others = [variable for variable in others if variable not in maximum.variables]
+            has_only_sums = all(map(is_plain_sum, others)) and not first_effect(loop)
             for variable in others:
                 if not is_plain_sum(variable):
                     records.stand_in_at_steps(variable)
@@ -83,7 +85,9 @@ class RecallStatePass(BackwardPass):
             for variable in noted:
                 maximum = maxima[variable]
                 position = records.position_of(variable) if maximum.matters else None
-                freeze(maximum, records.softmax_state(maximum.variables), position)
+                corrects = has_only_sums and maximum.denominator is not None and not maximum.matters
+                corrects = corrects and feel_residue(loads_of(kernel, self.inputs), maximum.softmax.scores)
+                freeze(maximum, records.softmax_state(maximum.variables), position, corrects)
                 self.remark(loop, "the running maximum is replaced by its final value")
         records.finish()
         recover_from_outputs(kernel)

@@ -6,12 +6,12 @@ from xdsl.dialects import scf
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
-from attncc.dialects.control import defining_op, erase, find, variables_of, wrap_uses
+from attncc.dialects.control import erase, find, variables_of, wrap_uses
 from attncc.passes.analysis.memory import Load, arguments_behind, in_loop
 from attncc.passes.analysis.recurrence import as_sum
 from attncc.passes.gradients.activity import active_loads, active_values
 from attncc.passes.gradients.base import BackwardPass, sibling
-from attncc.passes.gradients.weights import stand_in
+from attncc.passes.gradients.weights import as_constant
 
 Grouping = Literal["together", "sides", "tensors"]
 """Which gradients share a kernel: all, those on the same side of the loops, or those of the same tensor."""
@@ -45,7 +45,7 @@ class SeparateGradientsPass(BackwardPass):
         for own in dict.fromkeys(groups.values()):
             _, copies = sibling(kernel, "backward")
             for value in (copies[load.result] for load, group in groups.items() if group != own):
-                wrap_uses(value, lambda loaded: stand_in(Builder.after(defining_op(loaded)), loaded))
+                as_constant(value)
         self.remark(kernel, f"the gradients are computed by {len(set(groups.values()))} kernels")
         erase(kernel)
 

@@ -4,7 +4,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32
 from xdsl.ir import SSAValue
 
-from attncc.dialects import tile
+from attncc.dialects import grad, tile
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import find
 from attncc.dialects.types import shape_of
@@ -14,10 +14,10 @@ from attncc.passes.base import DeclinedError
 from attncc.passes.canonical.hoist_descriptors import hoist_if_possible
 from attncc.passes.gradients.activity import active_loads
 from attncc.passes.gradients.base import BackwardPass
-from attncc.passes.gradients.buffers import grid_of, set_grid
+from attncc.passes.gradients.buffers import Buffers, grid_of, set_grid
 from attncc.passes.gradients.keep_records import read_records
 from attncc.passes.gradients.shadows import Box
-from attncc.passes.gradients.sweeps import choose_axis
+from attncc.passes.gradients.sweeps import can_exchange, choose_axis
 from attncc.passes.grid.align_programs import program_ids
 from attncc.passes.roles.choose_cuts import Cuts
 from attncc.passes.roles.cut_matmuls import cut_matmuls, stand_in_for_part
@@ -38,13 +38,15 @@ class SplitProgramsPass(BackwardPass):
 
     def run(self, kernel: tile.KernelOp) -> None:
         dots, loops = find(kernel, tile.DotOp), find(kernel, scf.ForOp)
+        if any(Buffers(kernel).kind_of(op.record.value.data) == "tape" for op in find(kernel, grad.RecallOp)):
+            return
         heights = {shape_of(dot.result)[:-1] for dot in dots}
         if len(heights) != 1 or not loops or len(height := heights.pop()) != 1 or height[0] <= self.rows:
             return
-        try:
-            axis = min(choose_axis(kernel, loop, active_loads(kernel, loop, self.inputs)) for loop in loops)
-        except DeclinedError:  # `attn-exchange-loops` says why
+        adding = {loop: loads for loop in loops if (loads := active_loads(kernel, loop, self.inputs))}
+        if not adding or not all(can_exchange(kernel, *item) for item in adding.items()):
             return
+        axis = min(choose_axis(kernel, *item) for item in adding.items())
         with self.unless_declined():
             read_records(kernel)
             hoist_if_possible(kernel)  # only a parameter's box can be cut

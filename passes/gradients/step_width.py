@@ -5,13 +5,12 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Operand
-from attncc.dialects.control import defined_in, variable_of, variables_of
+from attncc.dialects.control import defined_in, defining_op, variable_of, variables_of
 from attncc.dialects.types import shape_of
-from attncc.passes.analysis.axes import COLUMNS, ROWS, Axis
+from attncc.passes.analysis.axes import COLUMNS, ROWS, Axis, operand_axes
 from attncc.passes.analysis.recurrence import as_sum
-from attncc.passes.analysis.slices import first_effect
+from attncc.passes.analysis.slices import dependents, first_effect
 from attncc.passes.base import DeclinedError
-from attncc.passes.gradients.drift import Drifts
 from attncc.passes.rewriting.cutting import move_window, resized
 from attncc.passes.rewriting.on_demand import OnDemand
 
@@ -20,19 +19,46 @@ class StepTiles:
     """The tiles along whose columns a step adds up. Raises `DeclinedError` unless that is all that the loop does."""
 
     def __init__(self, loop: scf.ForOp):
-        self._operands = _contracted(loop)
-        widths = {shape_of(op.operands[index])[axis] for op, index, axis in self._operands}
+        self.loop, self.contracted = loop, _contracted(loop)
+        widths = {shape_of(op.operands[index])[axis] for op, index, axis in self.contracted}
         if len(widths) != 1 or first_effect(loop):
             raise DeclinedError(loop, "the steps do more than add up along one axis")
         self.width = widths.pop()
-        self._drifts = Drifts(loop, self.width)
-        for op, index, axis in self._operands:
-            self._drifts.require_none(op.operands[index], axis)
+        self.axes: dict[tuple[SSAValue, Axis], list[Axis]] = {}
+        """Each tile with an axis that runs along those columns, and the axes of its operands or sources."""
+        for op, index, axis in self.contracted:
+            self._trace(op.operands[index], axis)
+        self._check_branches()
+
+    def _trace(self, value: SSAValue, axis: Axis) -> None:
+        if axis is None or (value, axis) in self.axes:
+            return
+        op, variable = defining_op(value), variable_of(value)
+        if variable and isinstance(op, scf.IfOp) and defined_in(value, self.loop):
+            sources, axes = variable.sources, [axis] * len(variable.sources)
+        else:
+            sources, axes = op.operands, None if variable or len(op.results) != 1 else operand_axes(op, axis)
+        if axes is None or shape_of(value)[axis] != self.width:
+            raise DeclinedError(op, "this op needs the tile that it has")
+        self.axes[value, axis] = list(axes)
+        for source, own in zip(sources, axes, strict=True):
+            self._trace(source, own)
+
+    def _check_branches(self) -> None:
+        """What a branch gives is resized in place, so no op that stays as it is may need it."""
+        resized_ops = {defining_op(value) for value, _ in self.axes} | {op for op, _, _ in self.contracted}
+        for value in (value for value, _ in self.axes if variable_of(value)):
+            for use in (use for x in dependents([value], only=self._is_traced) for use in x.uses):
+                if use.operation not in resized_ops and not isinstance(use.operation, scf.YieldOp):
+                    raise DeclinedError(use.operation, "this op needs the tile that it has")
+
+    def _is_traced(self, value: SSAValue) -> bool:
+        return any((value, axis) in self.axes for axis in range(len(shape_of(value))))
 
     def resize(self, b: Builder, width: int, start: Operand = 0) -> None:
         """Have each step take so many columns, from `start` on. The builder comes before all of the step's tiles."""
-        resizer = _Resizer(b, self._drifts, width, start)
-        for op, index, axis in self._operands:
+        resizer = _Resizer(b, self, width, start)
+        for op, index, axis in self.contracted:
             resizer.demand_operand(op, index, axis)
         resizer.finish()
 
@@ -53,9 +79,9 @@ def _contracted(loop: scf.ForOp) -> list[tuple[Operation, int, int]]:
 
 
 class _Resizer(OnDemand[Axis]):
-    def __init__(self, b: Builder, drifts: Drifts, width: int, start: Operand):
+    def __init__(self, b: Builder, tiles: StepTiles, width: int, start: Operand):
         super().__init__()
-        self.b, self.loop, self.axes, self.width, self.start = b, drifts.loop, drifts.axes, width, start
+        self.b, self.loop, self.axes, self.width, self.start = b, tiles.loop, tiles.axes, width, start
 
     def make(self, value: SSAValue, form: Axis) -> SSAValue:
         if form is None:

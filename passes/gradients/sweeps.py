@@ -60,6 +60,14 @@ def choose_axis(kernel: tile.KernelOp, loop: scf.ForOp, accesses: Sequence[Load 
     return axis
 
 
+def can_exchange(kernel: tile.KernelOp, loop: scf.ForOp, accesses: Sequence[Load | Write]) -> bool:
+    try:
+        choose_axis(kernel, loop, accesses)
+    except DeclinedError:
+        return False
+    return True
+
+
 def trend(value: SSAValue, axis: int, differs: set[SSAValue]) -> int | None:
     """Whether a scalar never falls (1) or never rises (-1) along the axis, or is constant. None if unknown."""
     if value not in differs:

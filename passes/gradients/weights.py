@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 
 from attncc.dialects import grad, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import defined_in, find
+from attncc.dialects.control import defined_in, find, wrap_uses
 from attncc.dialects.types import element_of, is_tile
 from attncc.passes.analysis.match import number, operands
 from attncc.passes.softmax.online_softmax import OnlineSoftmax
@@ -44,6 +44,11 @@ def _take_apart(b: Builder, softmax: OnlineSoftmax) -> _Scores:
 
 def stand_in(b: Builder, value: SSAValue, original: SSAValue | None = None) -> SSAValue:
     return named(b.value(grad.StandInOp, value.type, value, *([original] if original else [])), value.name_hint)
+
+
+def as_constant(value: SSAValue) -> None:
+    """Let no gradient pass through a value."""
+    wrap_uses(value, lambda own: stand_in(Builder.after_definition(own), own))
 
 
 def recompute_weights(softmax: OnlineSoftmax, maximum: SSAValue, denominator: SSAValue | None) -> SSAValue:

@@ -21,8 +21,9 @@ from attncc.passes.canonical.simplify import SimplifyingBuilder
 from attncc.passes.gradients.activity import active_loads
 from attncc.passes.gradients.base import BackwardPass
 from attncc.passes.gradients.buffers import Buffers, module_of
+from attncc.passes.gradients.drift import check_steps_continue
 from attncc.passes.gradients.step_width import StepTiles
-from attncc.passes.gradients.sweeps import choose_axis, shared_along
+from attncc.passes.gradients.sweeps import can_exchange, choose_axis, shared_along
 
 _EVEN = "grad.even"
 
@@ -53,16 +54,15 @@ class WidenStepsPass(BackwardPass):
         hoist_if_possible(kernel)  # only a parameter's box can be changed
         for loop in find(kernel, scf.ForOp):
             loads = active_loads(kernel, loop, self.inputs)
-            try:
+            if can_exchange(kernel, loop, loads):
                 held = shared_along(kernel, loop, choose_axis(kernel, loop, loads), loads)
-            except DeclinedError:  # `attn-exchange-loops` says why
-                continue
-            with self.unless_declined():
-                self._widen(kernel, loop, sum(math.prod(shape_of(load.result)) for load in held))
+                with self.unless_declined():
+                    self._widen(kernel, loop, sum(math.prod(shape_of(load.result)) for load in held))
 
     def _widen(self, kernel: tile.KernelOp, loop: scf.ForOp, held: int) -> None:
         if 2 * held > _MOST_HELD or 2 * (tiles := StepTiles(loop)).width > _WIDEST:
             return
+        check_steps_continue(tiles)
         even = [source for bound in (loop.lb, loop.ub) for source in _evenness(kernel, loop, bound)]
         module_of(kernel).attributes[_EVEN] = to_attribute([*assumed_even(module_of(kernel)), *even])
         tiles.resize(Builder.at_start(loop.body.block), 2 * tiles.width)
