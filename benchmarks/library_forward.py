@@ -11,7 +11,9 @@ kernel = prefill
 
 def make_inputs(batch, heads, length, dtype, device):
     generator = torch.Generator(device).manual_seed(0)
-    return {name: torch.randn(batch, heads, length, 128, generator=generator, dtype=dtype, device=device) for name in "qkv"}
+    return {
+        name: torch.randn(batch, heads, length, 128, generator=generator, dtype=dtype, device=device) for name in "qkv"
+    }
 
 
 def launch(inputs):

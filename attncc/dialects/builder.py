@@ -177,9 +177,9 @@ class Builder:
         type_ = shaped(element_of(value), shape[:axis] + shape[axis + 1 :])
         return self.value(tile.ReduceOp, type_, value, kind=kind, axis=axis)
 
-    def dot(self, a: SSAValue, b: SSAValue, element: Attribute = f32) -> SSAValue:
+    def dot(self, a: SSAValue, b: SSAValue, element: Attribute = f32, precise: bool = False) -> SSAValue:
         zeros = self.constant(0, shaped(element, (*shape_of(a)[:-1], shape_of(b)[-1])))
-        return self.value(tile.DotOp, zeros.type, a, b, zeros)
+        return self.value(tile.DotOp, zeros.type, a, b, zeros, precise=precise)
 
     def transpose(self, value: SSAValue) -> SSAValue:
         """Swap the last two dimensions."""

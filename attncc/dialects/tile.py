@@ -475,10 +475,14 @@ class PlannedOp(Op):
 
 @irdl_op_definition
 class DotOp(MatmulOp, PlannedOp):
-    """`chain` is the number of the chain to which `attn-chain-matmuls` has given it."""
+    """`chain` is the number of the chain to which `attn-chain-matmuls` has given it.
+
+    Operands of float32 are rounded to tf32, unless it is `precise`.
+    """
 
     name = "tile.dot"
     chain = opt_prop_def(IntegerAttr)
+    precise = opt_prop_def(UnitAttr)
     traits = traits_def(Pure())
 
 

@@ -171,7 +171,8 @@ def _dot(f: Function, op: tile.DotOp) -> str:
         return f"{f[op.accumulator]} + tl.sum({products}, -2)"
     # The IR says that the user limited the tensor cores' sums, and not to what. So they get the tightest limit.
     limit = f", max_num_imprecise_acc={least}" if tile.SHORT_SUMS in op.attributes else ""
-    return f"tl.dot({a}, {b}, {f[op.accumulator]}, out_dtype={type_}{limit})"
+    precision = ", input_precision='ieee'" if op.precise else ""
+    return f"tl.dot({a}, {b}, {f[op.accumulator]}, out_dtype={type_}{limit}{precision})"
 
 
 def _describe(f: Function, op: tile.DescribeOp) -> str:

@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import DenseArrayBase, DenseIntOrFPElementsAttr, ModuleOp, UnitAttr, UnregisteredOp, i1, i32
+from xdsl.dialects.builtin import (
+    DenseArrayBase,
+    DenseIntOrFPElementsAttr,
+    ModuleOp,
+    UnitAttr,
+    UnregisteredOp,
+    f32,
+    i1,
+    i32,
+)
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from attncc.abi import Source
@@ -241,10 +250,15 @@ def _assembly(b: Builder, op: Operation, args: Values) -> SSAValue:
     return b.value(tile.AssemblyOp, op.result_types[0], *args, kind=text, constraints=constraints, pack=pack)
 
 
+_TF32 = 0
+"""Among Triton's precisions for a matmul."""
+
+
 def _dot(b: Builder, op: Operation, args: Values) -> Operation:
     dot = b.create(tile.DotOp, *args, types=op.result_types)
     if is_fp8(dot.a) and _property(op, "maxNumImpreciseAcc", 0) <= dot.depth:
         dot.attributes[tile.SHORT_SUMS] = UnitAttr()
+    dot.set_flags(precise=element_of(dot.a) == f32 and _property(op, "inputPrecision", None) != _TF32)
     return dot
 
 

@@ -132,7 +132,7 @@ def _matmul(b: Builder, op: tile.DotOp, cotangent: Cotangent, wanted: Wanted) ->
 
     def product(x: SSAValue, y: SSAValue, is_transposed: object) -> SSAValue:
         x, y = (b.transpose(y), b.transpose(x)) if is_transposed else (x, y)
-        return b.dot(x, y, f64 if element == f64 else f32)
+        return b.dot(x, y, f64 if element == f64 else f32, precise=bool(op.precise))
 
     if wanted(op.a):
         right = b.cast(op.b, element)
