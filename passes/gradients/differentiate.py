@@ -14,7 +14,7 @@ from attncc.passes.analysis.recurrence import is_plain_sum, reindex
 from attncc.passes.gradients import rules
 from attncc.passes.gradients.activity import active_values, is_active, keep_only, reaches
 from attncc.passes.gradients.base import BackwardPass
-from attncc.passes.gradients.cotangents import Cotangent, total, wide
+from attncc.passes.gradients.cotangents import Cotangent, Scale, total, wide
 from attncc.passes.gradients.shadows import Shadows
 
 
@@ -132,31 +132,35 @@ class _Sweep:
         for variable, cotangent in carried.items():
             cotangent.set_yielded(inner.take_whole(twins[variable].argument))
             self.give(variable.initial, Cotangent(cotangent.result))
-        self._bring_out(inner, copy)
+        self._bring_out([inner], copy)
         if carried:
             reindex(copy, lambda b, step: b.sub(b.sub(b.add(copy.lb, copy.ub), 1), step))
 
     def _branch(self, op: scf.IfOp) -> None:
         finals = [self.take(result) for result in op.results]
-        copy = self._copy(op)
+        copy, sweeps = self._copy(op), list[_Sweep]()
         for arm in [region.block for region in copy.regions if region.blocks]:
             *ops, last = arm.ops
-            inner = _Sweep(Builder.before(last), self.context)
+            sweeps.append(inner := _Sweep(Builder.before(last), self.context))
             for value, final in zip(last.operands, finals, strict=False):
                 inner.give(value, final)
             inner.run(ops)
-            self._bring_out(inner, copy)
+        self._bring_out(sweeps, copy)
 
-    def _bring_out(self, inner: "_Sweep", op: scf.ForOp | scf.IfOp) -> None:
-        """Add up what a region gives to the values from outside it. Scalars that do not vary in it wait."""
-        for value in [value for value in inner.terms if not defined_in(value, op)]:
-            cotangent = inner.take(value)
-            assert cotangent is not None
-            scale = cotangent.scale.split(lambda atom: is_tile(atom) or defined_in(atom, op))[1]
-            term = cotangent.keeping(inner.b, scale).tile
-            variable = add_variable(op, Builder.before(op).constant(0, term.type), f"d{value.name_hint or 'x'}")
-            if isinstance(op, scf.ForOp):
-                variable.set_yielded(inner.b.add(variable.argument, term))
-            else:
-                terminator(inner.b.block).operands[-1] = term
+    def _bring_out(self, sweeps: Sequence["_Sweep"], op: scf.ForOp | scf.IfOp) -> None:
+        """Add up what regions give to the values from outside them. Scalars that do not vary in them wait."""
+        for value in dict.fromkeys(x for sweep in sweeps for x in sweep.terms if not defined_in(x, op)):
+            given = [(sweep.b, x) for sweep in sweeps if (x := sweep.take(value))]
+            if len({shape_of(x.tile) for _, x in given}) > 1:
+                given = [(b, x.as_scalar(b)) for b, x in given]
+            scale, *others = {x.scale.split(lambda atom: is_tile(atom) or defined_in(atom, op))[1] for _, x in given}
+            scale = Scale() if others else scale
+            terms = [(b, x.keeping(b, scale).tile) for b, x in given]
+            zeros = Builder.before(op).constant(0, terms[0][1].type)
+            variable = add_variable(op, zeros, f"d{value.name_hint or 'x'}")
+            for b, term in terms:
+                if isinstance(op, scf.ForOp):
+                    variable.set_yielded(b.add(variable.argument, term))
+                else:
+                    terminator(b.block).operands[len(op.results) - 1] = term
             self.give(value, Cotangent(variable.result, scale))

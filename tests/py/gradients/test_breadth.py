@@ -14,6 +14,7 @@ REFUSED = {
     "skipping_while": "cannot be counted beforehand",
     "while_on_data": "cannot be counted beforehand",
     "stores_in_the_loop": "atomic",
+    "several_tiles_a_program": "stored more than once",
     "waits_on_an_atomic": "what this atomic returns",
 }
 
@@ -36,7 +37,7 @@ def inputs(device):
     return [randn(HEADS, LENGTH, 64, device=device, seed=seed) for seed in range(3)]
 
 
-@pytest.mark.parametrize("name", slow_unless(QUICK, sorted(KERNELS.keys() - REFUSED.keys())))
+@pytest.mark.parametrize("name", slow_unless(QUICK, sorted(KERNELS.keys() - {*REFUSED, "best_key"})))
 def test_gradients(name, any_device):
     assert_gradients(launch_of(name), *inputs(any_device))
 
@@ -45,3 +46,7 @@ def test_gradients(name, any_device):
 def test_refusals(name):
     with pytest.raises(attncc.GradientError, match=rf"(?s)breadth_kernels.py:\d+.*{REFUSED[name]}.*help: "):
         actual_gradients(launch_of(name), inputs("cpu"))
+
+
+def test_an_index_has_no_gradient():
+    assert not any(x.any() for x in actual_gradients(launch_of("best_key"), inputs("cpu")))

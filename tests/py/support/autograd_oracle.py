@@ -45,6 +45,18 @@ class Rounded(torch.autograd.Function):
         return cotangent.to(ctx.dtype).double(), None
 
 
+def _like(flat, tensor):
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _guarded(x):
+    """Where a mask has made a cotangent 0, an infinite slope must not turn it into NaN."""
+    if x.requires_grad:
+        x = x.view_as(x)
+        x.register_hook(lambda cotangent: cotangent.masked_fill(cotangent.isnan(), 0))
+    return x
+
+
 def torch_type(value):
     return getattr(torch, numpy_type(value).name)
 
@@ -57,30 +69,32 @@ class Oracle:
 
     def __init__(self, rounds=False):
         self.rounds, self.numbers, self.memory = rounds, {}, []
-        self.leaves = []
-        """Each storage as it was before the first launch."""
+        self.first_contents = {}
+        """For each tensor that is no view: the leaf that stands for its storage as it was before the first launch."""
 
     def _number(self, tensor):
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in self.numbers:
-            flat = tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0).cpu()
+            flat = tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0).cpu().clone()
             self.numbers[storage.data_ptr()] = len(self.memory)
-            self.leaves.append(flat.double().clone().requires_grad_() if flat.is_floating_point() else flat.clone())
-            self.memory.append(self.leaves[-1])
+            self.memory.append(flat.double().requires_grad_() if flat.is_floating_point() else flat)
+            self.first_contents[tensor if tensor._base is None else tensor._base] = self.memory[-1]
         return self.numbers[storage.data_ptr()]
 
-    def value_of(self, tensor, memory=None):
-        number = self._number(tensor)
-        return (memory or self.memory)[number].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    def loss(self, outputs, cotangents):
+        """Only the elements that are finite count."""
+        values = [_like(self.memory[self._number(x)], x).nan_to_num(0, 0, 0) for x in outputs]
+        return sum((value * cotangent.cpu()).sum() for value, cotangent in zip(values, cotangents, strict=True))
 
-    def gradients(self, outputs, cotangents, inputs):
-        """Of the first contents of the inputs, no two of whose elements may share memory."""
-        loss = sum(
-            (self.value_of(x).nan_to_num(0, 0, 0) * c.cpu()).sum() for x, c in zip(outputs, cotangents, strict=True)
-        )
-        leaves = [self.leaves[self._number(x)] for x in inputs]
-        found = torch.autograd.grad(loss + 0 * sum(x.nan_to_num(0).sum() for x in leaves), leaves)
-        return [flat.as_strided(x.shape, x.stride(), x.storage_offset()) for flat, x in zip(found, inputs, strict=True)]
+    def gradients(self, loss, inputs):
+        """Each input is one of the tensors, or has been copied into one."""
+        flats = {x: flat for x, flat in self.first_contents.items() if x.requires_grad}
+        found = torch.autograd.grad(loss + 0 * sum(x.nan_to_num(0).sum() for x in flats.values()), [*flats.values()])
+        gradients = [torch.zeros(x.shape, dtype=torch.float64) for x in inputs]
+        for tensor, flat in zip(flats, found, strict=True):
+            source = tensor if tensor.is_leaf else tensor.grad_fn.next_functions[0][0].variable
+            gradients[[x is source for x in inputs].index(True)] += _like(flat, tensor)
+        return gradients
 
     def launch(self, kernel, grid, *args, **constants):
         module, call = imported(kernel, args, constants)
@@ -179,7 +193,7 @@ class Oracle:
         if kind in ("cast", "castu") and (is_float(op.result) or is_float(op.args[0])):
             return self._typed(x[0], op.result)
         if kind == "select" or is_float(op.args[0]):
-            value = FUNCTIONS[kind](*x)
+            value = FUNCTIONS[kind](*map(_guarded, x))
             return self._typed(value, op.result) if is_float(op.result) else value
         with np.errstate(all="ignore"):
             return torch.tensor(functions.evaluate(kind, [value.numpy() for value in x], element_of(op.result)))

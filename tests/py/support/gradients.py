@@ -16,13 +16,14 @@ def cotangents_for(outputs):
 
 
 def expected_gradients(run, inputs, rounds):
-    oracle, leaves = Oracle(rounds), [x.detach().clone() for x in inputs]
-    with torch.no_grad():
-        kept = []  # so that no storage's address is used twice
-        outputs = run(lambda *args, **constants: kept.append((args, constants)), *leaves)
-    for args, constants in kept:
+    """`run` may copy an input, or take views of it, before it launches anything."""
+    oracle, launches = Oracle(rounds), []
+    leaves = [x.detach().clone().requires_grad_() for x in inputs]
+    outputs = run(lambda *args, **constants: launches.append((args, constants)), *leaves)
+    for args, constants in launches:
         oracle.launch(*args, **constants)
-    return oracle.gradients(outputs, cotangents_for(outputs), leaves)
+    loss = oracle.loss(outputs, cotangents_for(outputs))
+    return oracle.gradients(loss, leaves)
 
 
 def actual_gradients(run, inputs):

@@ -1,0 +1,241 @@
+"""Forms of attention that the examples lack, and the inputs on which backward passes go wrong."""
+
+import math
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support.breadth_kernels import NEG_INF, put, result, start, tile, update
+from support.common import box, randn, slow_unless
+from support.gradients import actual_gradients, assert_gradients
+
+import attncc
+
+LENGTH = 256
+
+
+@triton.jit
+def scores(query, K, j, rows):
+    return tl.dot(query, tile(K, j).T) * 0.125, rows[:, None] >= j + tl.arange(0, 64)[None, :]
+
+
+def softpick(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    _, l, acc = state
+    m = l
+    for j in range(0, n, 64):
+        s, keep = scores(query, K, j, rows)
+        s = tl.where(keep, s, 0.0)
+        m_new = tl.maximum(m, tl.max(s, 1))
+        p, alpha = tl.exp(s - m_new[:, None]) - tl.exp(-m_new)[:, None], tl.exp(m - m_new)
+        l, m = l * alpha + tl.sum(tl.abs(p), 1), m_new
+        acc = tl.dot(tl.maximum(p, 0.0).to(query.dtype), tile(V, j), acc * alpha[:, None])
+    put(O, acc / (l + 0.01)[:, None])
+
+
+def forgetting(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    x += tl.program_id(1) * n
+    own = tl.load(x + rows)
+    for j in range(0, tl.program_id(0) * 128 + 128, 64):
+        s, keep = scores(query, K, j, rows)
+        s += own[:, None] - tl.load(x + j + tl.arange(0, 64))[None, :]
+        state = update(state, tl.where(keep, s, NEG_INF), tile(V, j))
+    put(O, result(state))
+
+
+def temperature_and_gate(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    for j in range(0, n, 64):
+        s, keep = scores(query, K, j, rows)
+        state = update(state, tl.where(keep, s * tl.exp(tl.load(x + tl.program_id(1))), NEG_INF), tile(V, j))
+    put(O, result(state) * tl.sigmoid(tl.load(x + n + rows))[:, None])
+
+
+def relative_bias(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    for j in range(0, n, 64):
+        s, keep = scores(query, K, j, rows)
+        distance = tl.minimum(rows[:, None] - j - tl.arange(0, 64)[None, :], 20)
+        state = update(state, s + tl.load(x + distance, keep, NEG_INF), tile(V, j))
+    put(O, result(state))
+
+
+def retention(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    _, _, acc = state
+    decay = tl.sigmoid(tl.load(x + tl.program_id(1)))
+    for j in range(0, n, 64):
+        s, keep = scores(query, K, j, rows)
+        acc = tl.dot(tl.where(keep, s, 0.0).to(query.dtype), tile(V, j), acc * decay)
+    put(O, acc)
+
+
+def window_that_starts_late(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    first = tl.program_id(0) * 128
+    for j in range(tl.maximum(first - 70, 0) // 64 * 64, first + 128, 64):
+        s, keep = scores(query, K, j, rows)
+        keep &= rows[:, None] < j + tl.arange(0, 64)[None, :] + 70
+        state = update(state, tl.where(keep, s, NEG_INF), tile(V, j))
+    put(O, result(state))
+
+
+def unaligned_window(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    first = tl.program_id(0) * 128
+    for j in range(tl.maximum(first - 70, 0), first + 128, 64):
+        s, keep = scores(query, K, j, rows)
+        state = update(state, tl.where(keep, s, NEG_INF), tile(V, j))
+    put(O, result(state))
+
+
+def contextual_positions(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    count = tl.zeros([128], tl.float32)
+    for j in range(tl.program_id(0) * 128 + 64, -1, -64):
+        s, keep = scores(query, K, j, rows)
+        gates = tl.where(keep, tl.sigmoid(s), 0.0)
+        positions = tl.cumsum(gates, 1, reverse=True) + count[:, None]
+        count += tl.sum(gates, 1)
+        state = update(state, tl.where(keep, s - 0.05 * tl.load(x) * positions, NEG_INF), tile(V, j))
+    put(O, result(state))
+
+
+def product_of_gates(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    left, acc = tl.full([128], 1.0, tl.float32), state[2]
+    for j in range(0, n, 64):
+        s, keep = scores(query, K, j, rows)
+        gates = tl.where(keep, tl.sigmoid(s + 4), 1.0)
+        through = tl.cumprod(gates, 1) * left[:, None]
+        acc = tl.dot((through * (1 - gates)).to(query.dtype), tile(V, j), acc)
+        left = tl.min(through, 1)
+    put(O, acc)
+
+
+def unnormalised(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    for j in range(0, n, 64):
+        s, keep = scores(query, K, j, rows)
+        state = update(state, tl.where(keep, s, NEG_INF), tile(V, j))
+    put(O, state[2] / (state[1] + 1)[:, None])
+
+
+def rows_without_keys(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    for j in range(0, n, 64):
+        s, keep = scores(query, K, j, rows)
+        state = update(state, tl.where(keep & (rows % 3 != 0)[:, None] & (j > 0), s, NEG_INF), tile(V, j))
+    put(O, result(state))
+
+
+def softplus(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    _, _, acc = state
+    for j in range(0, n, 64):
+        s, _ = scores(query, K, j, rows)
+        p = tl.where(s > 0, s, 0.0) + tl.log(1 + tl.exp(-tl.where(s > 0, s, -s)))
+        acc = tl.dot(p.to(query.dtype), tile(V, j), acc)
+    put(O, acc)
+
+
+def plain(Q, K, V, O, x, n):
+    _, query, state = start(Q)
+    for j in range(0, n, 64):
+        state = update(state, tl.dot(query, tile(K, j).T) * 0.125, tile(V, j))
+    put(O, result(state))
+
+
+VARIANTS = [
+    *(softpick, forgetting, temperature_and_gate, relative_bias, retention, window_that_starts_late, unaligned_window),
+    *(contextual_positions, product_of_gates, unnormalised, rows_without_keys),
+]
+
+
+def launch_of(function, keys=LENGTH):
+    kernel = attncc.jit(function, strict=True)
+
+    def run(launch, q, k, v, x):
+        o = torch.full_like(q, math.nan)
+        launch(kernel, (LENGTH // 128, 2), box(q, 128), box(k, 64), box(v, 64), box(o, 128), x, keys)
+        return [o]
+
+    return run
+
+
+def inputs(device, dtype=torch.bfloat16):
+    qkv = [randn(2, LENGTH, 64, device=device, dtype=dtype, seed=seed) for seed in range(3)]
+    return [*qkv, randn(2, LENGTH, device=device, dtype=torch.float32, seed=3)]
+
+
+@pytest.mark.parametrize("variant", slow_unless([softpick, forgetting, retention, rows_without_keys], VARIANTS))
+def test_variants(variant, any_device):
+    assert_gradients(launch_of(variant), *inputs(any_device))
+
+
+def test_a_tie_goes_the_way_that_the_kernel_says(device):
+    """With queries of 0, as after a zero initialisation, every score is at the kink of the `where`."""
+    q, *others = inputs(device)
+    assert_gradients(launch_of(softplus), torch.zeros_like(q), *others)
+
+
+@pytest.mark.parametrize("dtype", slow_unless([torch.bfloat16], [torch.bfloat16, torch.float16]))
+@pytest.mark.parametrize("offset", slow_unless([-200.0], [-200.0, 200.0, 6.0]))
+def test_scores_far_from_zero(offset, dtype, device):
+    """Every score is near `offset` times 25. Only dV is well conditioned then, and it shows the weights."""
+    q, k, v, x = inputs(device, dtype)
+    q[..., 0], k[..., 0] = offset, 200.0
+    dq, dk, dv, _ = actual_gradients(launch_of(plain), [q, k, v, x])
+    upstream = randn(*q.shape, device=device, dtype=dtype, seed=100).double()
+    exact = (q.double() @ k.double().mT / 8).softmax(-1).mT @ upstream
+    assert (dv - exact).abs().max() < 2 * torch.finfo(torch.bfloat16).eps * exact.abs().max()
+    assert dq.isfinite().all()
+    assert dk.isfinite().all()
+
+
+@pytest.mark.parametrize("keys", slow_unless([192], [0, 128, 192]))
+def test_keys_that_the_forward_pass_never_reads_may_be_nan(keys, device):
+    """With an odd number of steps, two cannot be made one."""
+    q, k, v, x = inputs(device)
+    clean = actual_gradients(launch_of(plain, keys), [q, k, v, x])
+    k[:, keys:], v[:, keys:] = math.nan, math.nan
+    for own, wanted in zip(actual_gradients(launch_of(plain, keys), [q, k, v, x]), clean, strict=True):
+        torch.testing.assert_close(own, wanted, rtol=0.01, atol=1e-3)
+    assert not clean[1][:, keys:].any()
+
+
+def test_one_kernel_serves_even_and_odd_numbers_of_steps(device):
+    kernel = attncc.jit(plain, strict=True)
+    for keys in (256, 192, 128):
+        run = launch_of(plain, keys)
+        assert_gradients(lambda launch, *x, run=run: run(lambda _, *args: launch(kernel, *args), *x), *inputs(device))
+
+
+def float32_attention(q, k, v, o, n, PRECISION: tl.constexpr):
+    rows, dims = tl.program_id(0) * 32 + tl.arange(0, 32), tl.arange(0, 32)
+    query, acc = tl.load(q + rows[:, None] * 32 + dims), tl.zeros([32, 32], tl.float32)
+    m, l = tl.full([32], NEG_INF, tl.float32), tl.zeros([32], tl.float32)
+    for j in range(0, n, 32):
+        offsets = (j + dims)[:, None] * 32 + dims
+        s = tl.dot(query, tl.load(k + offsets).T, input_precision=PRECISION) * 0.2
+        m_new = tl.maximum(m, tl.max(s, 1))
+        p, alpha = tl.exp(s - m_new[:, None]), tl.exp(m - m_new)
+        l, m = l * alpha + tl.sum(p, 1), m_new
+        acc = tl.dot(p, tl.load(v + offsets), acc * alpha[:, None], input_precision=PRECISION)
+    tl.store(o + rows[:, None] * 32 + dims, acc / l[:, None])
+
+
+def test_a_kernel_that_steps_down_keeps_its_precision(device):
+    kernel = attncc.jit(float32_attention)
+
+    def run(launch, *qkv):
+        launch(kernel, (3,), *qkv, o := torch.zeros_like(qkv[0]), 96, PRECISION="ieee")
+        return [o]
+
+    with pytest.warns(attncc.StepDownWarning):
+        assert_gradients(run, *(randn(96, 32, device=device, dtype=torch.float32, seed=seed) for seed in range(3)))
+    (origin,) = kernel.differentiable.values()
+    (derivative,) = origin.fitted.values()
+    assert "tf32" not in derivative.forward.generated.compiled(True).ptx
