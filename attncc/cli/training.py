@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attncc.cli import mods
-from attncc.cli.compare import InEagerPrecision, max_error
+from attncc.cli.compare import InEagerPrecision, max_error, tolerance
 from attncc.cli.problem import Problem, UsageError, from_inputs
 from attncc.runtime import checks
 
@@ -22,10 +22,12 @@ class Verdict(NamedTuple):
     error: float
     eager_error: float
     """That of the reference with its matmuls in the kernel's types."""
+    rounding: float
+    """Of its largest element to those types. It covers a gradient too small for eager's error to be a fair sample."""
 
     @property
     def is_right(self) -> bool:
-        return self.error <= 2 * self.eager_error
+        return self.error <= max(2 * self.eager_error, self.rounding)
 
     def __str__(self) -> str:
         return f"max error {self.error:.3g}, and eager PyTorch's {self.eager_error:.3g}"
@@ -63,7 +65,11 @@ class Training:
         with InEagerPrecision(max(types, key=lambda dtype: torch.finfo(dtype).eps), types[0]):
             eager = self.expected(reference, cotangents)
         return {
-            name: Verdict(max_error(x, exact[name]), max_error(eager[name].to(x.dtype), exact[name]))
+            name: Verdict(
+                max_error(x, exact[name]),
+                max_error(eager[name].to(x.dtype), exact[name]),
+                tolerance(x, exact[name], types) / 4,
+            )
             for name, x in actual.items()
         }
 

@@ -10,6 +10,7 @@ from attncc.passes.analysis.match import kind_of, operands
 from attncc.passes.analysis.memory import Load, Write, arguments_behind, in_loop
 from attncc.passes.gradients.cotangents import Scale
 from attncc.passes.gradients.shadows import Shadows
+from attncc.passes.gradients.weights import stand_in
 
 
 def recover_from_outputs(kernel: tile.KernelOp) -> None:
@@ -47,7 +48,7 @@ def _recover(op: grad.StandInOp, store: Write, scale: Scale, outputs: Shadows) -
     """Nothing but the derivatives needs the matrix, and they come after the store, so it all moves there."""
     recalled, b = op.value, Builder.before(store)
     stored = b.cast(outputs.read(b, store), element_of(recalled))
-    recovered = scale.inverse().apply(b, stored)
+    recovered = stand_in(b, scale.inverse().apply(b, stored))  # the scale has a derivative, and a recall has none
     moved: list[Operation] = []
     for later in _between(recalled, store):
         if any(x is recalled or x.owner in moved for x in later.operands):

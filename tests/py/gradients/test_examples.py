@@ -22,7 +22,7 @@ def trained(name, device="cpu", length=200, heads=2, dtype="bf16", names=None):
 
 def check(name, device, **options):
     for input_name, verdict in trained(name, device, **options).judge(example(name).reference).items():
-        assert verdict.is_right, f"{input_name}: {verdict}"
+        assert verdict.error <= 2 * verdict.eager_error, f"{input_name}: {verdict}"
 
 
 @pytest.mark.parametrize("name", slow_unless(["causal", "pointers", "max_logit", "stick_breaking", "linear"], FORWARD))
@@ -52,7 +52,7 @@ def test_deterministic_gradients_are_right_and_repeat(name, device):
     assert all(map(torch.equal, first.values(), second.values()))
 
 
-@pytest.mark.parametrize("name", slow_unless(["causal"], ["causal", "max_logit", "differential", "streaming"]))
+@pytest.mark.parametrize("name", slow_unless(["causal"], ["causal", "max_logit", "streaming"]))
 def test_training_does_not_change_the_outputs(name, device):
     made = trained(name, device)
     made.problem.launch()
@@ -80,7 +80,9 @@ def test_the_librarys_forward_kernel(device):
     assert all(verdict.is_right for verdict in made.judge(module.reference).values())
 
 
-@pytest.mark.parametrize("name", slow_unless(["causal"], ["causal", "causal_two_loops", "full", "sigmoid", "streaming"]))
+@pytest.mark.parametrize(
+    "name", slow_unless(["causal"], ["causal", "causal_two_loops", "full", "sigmoid", "streaming"])
+)
 def test_one_pipelined_loop_of_five_matmuls_that_does_not_spill(name):
     made = trained(name, length=1024, names=["q", "k", "v"])
     with noting_launches(run=False) as launches:

@@ -135,7 +135,7 @@ def softplus(Q, K, V, O, x, n):
     rows, query, state = start(Q)
     _, _, acc = state
     for j in range(0, n, 64):
-        s, _ = scores(query, K, j, rows)
+        s = scores(query, K, j, rows)[0]
         p = tl.where(s > 0, s, 0.0) + tl.log(1 + tl.exp(-tl.where(s > 0, s, -s)))
         acc = tl.dot(p.to(query.dtype), tile(V, j), acc)
     put(O, acc)
@@ -155,7 +155,7 @@ VARIANTS = [
 
 
 def launch_of(function, keys=LENGTH):
-    kernel = attncc.jit(function, strict=True)
+    kernel = function if isinstance(function, attncc.Kernel) else attncc.jit(function, strict=True)
 
     def run(launch, q, k, v, x):
         o = torch.full_like(q, math.nan)
@@ -170,7 +170,7 @@ def inputs(device, dtype=torch.bfloat16):
     return [*qkv, randn(2, LENGTH, device=device, dtype=torch.float32, seed=3)]
 
 
-@pytest.mark.parametrize("variant", slow_unless([softpick, forgetting, retention, rows_without_keys], VARIANTS))
+@pytest.mark.parametrize("variant", slow_unless([softpick, forgetting, retention, unnormalised], VARIANTS))
 def test_variants(variant, any_device):
     assert_gradients(launch_of(variant), *inputs(any_device))
 
@@ -209,8 +209,7 @@ def test_keys_that_the_forward_pass_never_reads_may_be_nan(keys, device):
 def test_one_kernel_serves_even_and_odd_numbers_of_steps(device):
     kernel = attncc.jit(plain, strict=True)
     for keys in (256, 192, 128):
-        run = launch_of(plain, keys)
-        assert_gradients(lambda launch, *x, run=run: run(lambda _, *args: launch(kernel, *args), *x), *inputs(device))
+        assert_gradients(launch_of(kernel, keys), *inputs(device))
 
 
 def float32_attention(q, k, v, o, n, PRECISION: tl.constexpr):
@@ -228,14 +227,12 @@ def float32_attention(q, k, v, o, n, PRECISION: tl.constexpr):
 
 
 def test_a_kernel_that_steps_down_keeps_its_precision(device):
-    kernel = attncc.jit(float32_attention)
+    kernel, compiled = attncc.jit(float32_attention), []
 
     def run(launch, *qkv):
-        launch(kernel, (3,), *qkv, o := torch.zeros_like(qkv[0]), 96, PRECISION="ieee")
+        compiled.append(launch(kernel, (3,), *qkv, o := torch.zeros_like(qkv[0]), 96, PRECISION="ieee"))
         return [o]
 
     with pytest.warns(attncc.StepDownWarning):
         assert_gradients(run, *(randn(96, 32, device=device, dtype=torch.float32, seed=seed) for seed in range(3)))
-    (origin,) = kernel.differentiable.values()
-    (derivative,) = origin.fitted.values()
-    assert "tf32" not in derivative.forward.generated.compiled(True).ptx
+    assert "tf32" not in compiled[0].ptx

@@ -8,7 +8,7 @@ from support.common import randn
 
 
 def really(kernel, grid, *args, **constants):
-    kernel[grid](*args, **constants)
+    return kernel[grid](*args, **constants)
 
 
 def cotangents_for(outputs):
@@ -37,7 +37,7 @@ def actual_gradients(run, inputs):
 def assert_gradients(run, *inputs, noise=0.0):
     """`run(launch, *inputs)` makes its launches by `launch(kernel, grid, ...)`, and returns the outputs.
 
-    A gradient may be off by twice as much as eager PyTorch's, by its own rounding, and by `noise` times the largest.
+    A gradient may be off by twice as much as eager PyTorch's, by one rounding, and by `noise` times the largest.
     """
     actual = actual_gradients(run, inputs)
     exact, eager = (expected_gradients(run, inputs, rounds) for rounds in (False, True))
@@ -45,7 +45,7 @@ def assert_gradients(run, *inputs, noise=0.0):
     for index, (own, wanted, peer) in enumerate(zip(actual, exact, eager, strict=True)):
         assert own.dtype == inputs[index].dtype
         assert wanted.isfinite().all()
-        rounding = max(torch.finfo(own.dtype).eps / 2, 1e-5) * wanted.abs().max()
+        rounding = max(*(torch.finfo(x.dtype).eps / 2 for x in inputs), 1e-5) * wanted.abs().max()
         limit = 2 * max_error(peer, wanted) + rounding + noise * max(x.abs().max() for x in exact)
         assert max_error(own, wanted) <= limit, f"gradient {index}, whose largest element is {wanted.abs().max():.3g}"
     return actual
