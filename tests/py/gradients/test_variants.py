@@ -31,7 +31,7 @@ def softpick(Q, K, V, O, x, n):
         p, alpha = tl.exp(s - m_new[:, None]) - tl.exp(-m_new)[:, None], tl.exp(m - m_new)
         l, m = l * alpha + tl.sum(tl.abs(p), 1), m_new
         acc = tl.dot(tl.maximum(p, 0.0).to(query.dtype), tile(V, j), acc * alpha[:, None])
-    put(O, acc / (l + 0.01)[:, None])
+    put(O, acc / (l + 0.25)[:, None])
 
 
 def forgetting(Q, K, V, O, x, n):
