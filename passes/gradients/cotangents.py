@@ -170,26 +170,29 @@ def total(b: Builder, terms: Sequence[Cotangent]) -> Cotangent:
     shared = [item for item in first.scale.powers if all(item in term.scale.powers for term in terms)]
     scale = Scale(first.scale.constant, tuple(shared))
     masks = [mask for mask in first.masks if all(mask in term.masks for term in terms)]
-    if len(terms) > 1 and (product := _as_one_product(b, terms, scale)):
+    if len(terms) > 1 and (product := _as_chain(b, terms, scale)):
         return Cotangent(product, scale)
     tiles = [term.keeping(b, scale, masks).tile for term in terms]
     return Cotangent(functools.reduce(b.add, tiles), scale, tuple(masks))
 
 
-def _as_one_product(b: Builder, terms: Sequence[Cotangent], scale: Scale) -> SSAValue | None:
-    """`x^T z + y^T z` is `(x + y)^T z`, if `x` and `y` have yet to be rounded. Two softmaxes give their values that."""
-    lefts, rights = list[SSAValue](), set[SSAValue]()
+def _as_chain(b: Builder, terms: Sequence[Cotangent], scale: Scale) -> SSAValue | None:
+    """A sum of products `x^T z` as matmuls that add to one another, if each `x` has yet to be rounded.
+
+    The factors go into the `x`, and those that meet the same `z` are added first. That serves a tile that is both keys
+    and values, or the values of two softmaxes, with one accumulator.
+    """
+    lefts: dict[SSAValue, list[tuple[Scale, SSAValue]]] = {}
     for term in terms:
         dot = term.tile.owner
         if term.masks or not isinstance(dot, DotOp) or not isinstance(dot.a.owner, PermuteOp):
             return None
-        source = operands(dot.a.owner.source, "cast")
-        if not source or element_of(source[0]) != f32 or number(dot.accumulator) != 0:
+        source, is_by_row = operands(dot.a.owner.source, "cast"), term.scale.split(is_tile)[0].powers
+        if not source or element_of(source[0]) != f32 or number(dot.accumulator) != 0 or is_by_row:
             return None
-        lefts.append(source[0])
-        rights.add(dot.b)
-    if len(rights) > 1 or any(is_tile(atom) for term in terms for atom, _ in term.scale.powers):
-        return None
-    scaled = [(term.scale * scale.inverse()).apply(b, left) for term, left in zip(terms, lefts, strict=True)]
-    right = rights.pop()
-    return b.dot(b.transpose(b.cast(functools.reduce(b.add, scaled), element_of(right))), right, f32)
+        lefts.setdefault(dot.b, []).append((term.scale * scale.inverse(), source[0]))
+    chain = b.constant(0, terms[0].tile.type)
+    for right, parts in lefts.items():
+        left = functools.reduce(b.add, [factor.apply(b, part) for factor, part in parts])
+        chain = b.value(DotOp, chain.type, b.transpose(b.cast(left, element_of(right))), right, chain)
+    return chain

@@ -10,7 +10,7 @@ from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
 from attncc.dialects.control import defining_op, erase, find, inputs_of, variables_of
 from attncc.dialects.types import is_tile, shape_of
-from attncc.passes.analysis.match import operands
+from attncc.passes.analysis.match import number, operands
 from attncc.passes.analysis.memory import Write, in_loop
 from attncc.passes.analysis.slices import first_effect, recompute
 from attncc.passes.canonical.tidy import remove_dead_code
@@ -178,7 +178,7 @@ class _Exchange:
                 b.insert(op)
             for old in self.ids:
                 old.replace_all_uses_with(program)
-            return [b.add(total, term) for total, term in zip(sums, terms, strict=True)]
+            return [_added(b, total, term) for total, term in zip(sums, terms, strict=True)]
 
         zeros = [
             named(self.b.constant(0, term.type), op.value.name_hint) for term, op in zip(terms, self.held, strict=True)
@@ -197,3 +197,14 @@ class _Exchange:
             if pair and not is_tile(pair[1]) and pair[1] not in self.differs
             else (addition.value, None)
         )
+
+
+def _added(b: Builder, total: SSAValue, term: SSAValue) -> SSAValue:
+    """A chain of matmuls starts from the total."""
+    link = term
+    while isinstance(dot := link.owner, tile.DotOp) and dot.parent is b.block and link.has_one_use():
+        if number(dot.accumulator) == 0:
+            dot.operands[2] = total
+            return term
+        link = dot.accumulator
+    return b.add(total, term)

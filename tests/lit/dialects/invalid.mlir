@@ -422,3 +422,11 @@ tile.kernel bad_swap() {
 ^bb0(%x: tensor<128x64xf16>):
   %both = cluster.swap(%x) : tensor<256x64xf16>
 }
+
+// -----
+
+// CHECK: a stand-in has the type of its operands
+tile.kernel bad_stand_in() {
+^bb0(%x: tensor<4xf32>, %y: tensor<8xf32>):
+  %z = grad.stand_in(%x, %y) : tensor<4xf32>
+}

@@ -21,8 +21,8 @@ REFUSED = {
 QUICK = ["block_list", "two_passes", "ragged_descriptors", "linear_attention", "branch_on_data", "column_sums"]
 
 
-def launch_of(name):
-    kernel = attncc.jit(KERNELS[name], strict=True)
+def launch_of(kernel):
+    kernel = attncc.jit(KERNELS[kernel], strict=True) if isinstance(kernel, str) else kernel
 
     def run(launch, q, k, v):
         o, direct, aux = torch.zeros_like(q), torch.zeros_like(q), torch.ones_like(q, dtype=torch.float32)

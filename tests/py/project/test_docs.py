@@ -14,6 +14,7 @@ from xdsl.parser import Parser
 import attncc
 from attncc.cli.main import main
 from attncc.dialects import make_context
+from attncc.passes.gradients import pipeline as gradients
 from attncc.passes.pipeline import PASSES
 
 DOCS = ROOT / "docs"
@@ -34,7 +35,7 @@ def run(source, device="cpu"):
 def test_the_readme(device):
     scope = run("\n".join(blocks(ROOT / "README.md")), device)
     assert scope["out"].shape == scope["q"].shape
-    assert scope["out"].isfinite().all()
+    assert all(x.isfinite().all() and x.any() for x in (scope["out"], *(scope[name].grad for name in "qkv")))
 
 
 def test_the_tutorial(device, capsys):
@@ -109,7 +110,7 @@ def test_blocks_that_stand_alone(source, place):
 
 
 def test_every_pass_and_every_public_name_is_described():
-    assert set(re.findall(r"`(attn-[\w-]+)`", (DOCS / "architecture.md").read_text())) == PASSES.keys()
+    assert set(re.findall(r"`(attn-[\w-]+)`", (DOCS / "architecture.md").read_text())) == {*PASSES, *gradients.PASSES}
     assert set(attncc.__all__) <= set(re.findall(r"`(?:attncc\.)?(\w+)", (DOCS / "api.md").read_text()))
 
 

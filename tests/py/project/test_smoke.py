@@ -2,6 +2,7 @@
 
 import pytest
 from compiler import test_examples
+from gradients import test_examples as test_generated
 from library import test_attention, test_fp8, test_gradients, test_mods, test_sequences
 
 from runtime import test_stock
@@ -36,3 +37,8 @@ def test_the_library(name):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_tile_level_kernel(name):
     test_examples.test_is_right_with_more_tiles_than_sms(name, "cuda")
+
+
+@pytest.mark.parametrize("name", ["causal", "pointers", "stick_breaking"])
+def test_a_generated_backward_pass(name):
+    test_generated.test_gradients(name, "cuda")
