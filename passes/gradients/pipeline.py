@@ -51,7 +51,7 @@ class Form(NamedTuple):
 def forms_of(wanted: Wanted) -> list[Form]:
     """The fastest first. Later ones need less of the chip."""
     groupings: tuple[Grouping, ...] = get_args(Grouping)[1:] if wanted.deterministic else get_args(Grouping)
-    wide = [Form(grouping, wide=True) for grouping in groupings[:-1]]
+    wide = [Form(grouping, wide=True) for grouping in groupings]
     return wide + [Form(grouping, may_shrink=may_shrink) for may_shrink in (False, True) for grouping in groupings]
 
 

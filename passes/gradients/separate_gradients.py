@@ -1,3 +1,4 @@
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
@@ -7,6 +8,7 @@ from xdsl.dialects import scf
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import erase, find, variables_of, wrap_uses
+from attncc.dialects.types import shape_of
 from attncc.passes.analysis.memory import Load, arguments_behind, in_loop
 from attncc.passes.analysis.recurrence import as_sum
 from attncc.passes.gradients.activity import active_loads, active_values
@@ -15,6 +17,9 @@ from attncc.passes.gradients.weights import as_constant
 
 Grouping = Literal["together", "sides", "tensors"]
 """Which gradients share a kernel: all, those on the same side of the loops, or those of the same tensor."""
+
+_STEP_ROWS, _MOST_HELD = 64, 160 * 256
+"""Two consumers have 160 registers a thread for gradients, beside the scores."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,10 @@ class SeparateGradientsPass(BackwardPass):
         for load in active_loads(kernel, kernel, self.inputs):
             if isinstance(load, tile.LoadOp) and load.other in active:
                 _fill_afterwards(load)
+        loads = active_loads(kernel, kernel, self.inputs)
         by = self.by if _has_scores(kernel) else "tensors"
-        groups = {load: _group(load, by) for load in active_loads(kernel, kernel, self.inputs)}
+        by = "sides" if by == "together" and sum(map(_held_elements, loads)) > _MOST_HELD else by
+        groups = {load: _group(load, by) for load in loads}
         if len(set(groups.values())) < 2:
             return
         for own in dict.fromkeys(groups.values()):
@@ -55,6 +62,12 @@ def _has_scores(kernel: tile.KernelOp) -> bool:
     sums = [as_sum(variable) for loop in find(kernel, scf.ForOp) for variable in variables_of(loop)]
     dots = set(filter(in_loop, find(kernel, tile.DotOp)))
     return not dots or dots != {dot for total in sums if total for dot in total.products}
+
+
+def _held_elements(load: Load) -> int:
+    """Of its gradient, in an exchanged step. A program's own tiles are cut down to a step's rows."""
+    rows, *others = shape_of(load.result) or (1,)
+    return (rows if in_loop(load) else min(rows, _STEP_ROWS)) * math.prod(others) if others else 0
 
 
 def _group(load: Load, by: Grouping) -> Hashable:

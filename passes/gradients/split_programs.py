@@ -17,7 +17,7 @@ from attncc.passes.gradients.base import BackwardPass
 from attncc.passes.gradients.buffers import Buffers, grid_of, set_grid
 from attncc.passes.gradients.keep_records import read_records
 from attncc.passes.gradients.shadows import Box
-from attncc.passes.gradients.sweeps import can_exchange, choose_axis
+from attncc.passes.gradients.sweeps import can_exchange, choose_axis, shared_along
 from attncc.passes.grid.align_programs import program_ids
 from attncc.passes.roles.choose_cuts import Cuts
 from attncc.passes.roles.cut_matmuls import cut_matmuls, stand_in_for_part
@@ -43,16 +43,19 @@ class SplitProgramsPass(BackwardPass):
         heights = {shape_of(dot.result)[:-1] for dot in dots}
         if len(heights) != 1 or not loops or len(height := heights.pop()) != 1 or height[0] <= self.rows:
             return
+        read_records(kernel)
+        hoist_if_possible(kernel)  # only a parameter's box can be cut
         adding = {loop: loads for loop in loops if (loads := active_loads(kernel, loop, self.inputs))}
         if not adding or not all(can_exchange(kernel, *item) for item in adding.items()):
             return
         axis = min(choose_axis(kernel, *item) for item in adding.items())
         with self.unless_declined():
-            read_records(kernel)
-            hoist_if_possible(kernel)  # only a parameter's box can be cut
             cuts = Cuts(kernel, parts := height[0] // self.rows, self.rows, dict.fromkeys(dots, ROWS))
             if cuts.handed or cuts.repeated:
                 raise DeclinedError(kernel, "some of the rows need the others, so they stay in one program")
+            held = {x.result for loop, loads in adding.items() for x in shared_along(kernel, loop, axis, loads)}
+            if any(value in held and cut is not None for value, cut in cuts.needs):
+                raise DeclinedError(kernel, "the parts would no longer take the same tiles")
             cut_matmuls(kernel, cuts, (), shares_boxes=False)
             _renumber(kernel, axis, parts)
             self.remark(kernel, f"each program is cut into {parts}, of {self.rows} rows")
