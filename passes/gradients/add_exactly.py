@@ -1,19 +1,19 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from xdsl.dialects.builtin import f64, i1, i32, i64
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.dialects.builtin import f64, i1
+from xdsl.ir import SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import erase, find
-from attncc.dialects.types import PointerType, element_of, shape_of
+from attncc.dialects.types import PointerType
 from attncc.passes.analysis.memory import Write, arguments_behind
 from attncc.passes.canonical.hoist_descriptors import through_pointers
 from attncc.passes.gradients import slots
 from attncc.passes.gradients.base import BackwardPass, Job
 from attncc.passes.gradients.buffers import Buffers, parameter
-from attncc.passes.gradients.shadows import Shadows
+from attncc.passes.gradients.shadows import Shadows, description_of
 
 DIGIT = 2.0**36
 """A high digit is worth this many low ones. So 2^18 low ones add up exactly in a float64."""
@@ -39,7 +39,7 @@ class AddExactlyPass(BackwardPass):
             return any(buffers.kind_of(number) == "gradient" for number in arguments_behind(op.operands[0]))
 
         for op in filter(is_addition, find(kernel, tile.StoreBoxOp)):
-            through_pointers(_description(kernel, op), op)
+            through_pointers(description_of(kernel, op, "high"), op)
         highs, lows = Shadows(kernel, "high", f64), Shadows(kernel, "low", f64)
         b = Builder.at_start(kernel.body.block)
         unit = b.value(
@@ -58,18 +58,3 @@ class AddExactlyPass(BackwardPass):
 
 def _rounded(b: Builder, value: SSAValue) -> SSAValue:
     return b.map("floor", b.add(value, 0.5))
-
-
-def _description(kernel: tile.KernelOp, op: tile.StoreBoxOp) -> tile.DescribeOp:
-    """A descriptor that is an argument is made again, from its tensor, its sizes and its strides."""
-    descriptor = op.descriptor
-    if isinstance(descriptor.owner, tile.DescribeOp):
-        return descriptor.owner
-    assert isinstance(descriptor, BlockArgument)
-    (_, number, *hoisted), axes = kernel.source(descriptor), range(len(shape_of(descriptor)))
-    base = kernel.parameter(PointerType(element_of(descriptor)), ("arg", number), descriptor.name_hint, 16)
-    digits = Buffers(kernel).number(Buffers(kernel)[number]._replace(kind="high"))
-    sizes, strides = hoisted[:2] or ([(field, digits, axis) for axis in axes] for field in ("size", "stride"))
-    extents = [kernel.parameter(i32, size, "size") for size in sizes]
-    extents += [kernel.parameter(i64, stride, "stride") for stride in strides]
-    return Builder.before(op).create(tile.DescribeOp, base, *extents, types=[descriptor.type])

@@ -14,6 +14,7 @@ from attncc.passes.gradients.align_steps import AlignStepsPass
 from attncc.passes.gradients.count_writes import CountWritesPass
 from attncc.passes.gradients.differentiate import DifferentiatePass
 from attncc.passes.gradients.exchange_loops import ExchangeLoopsPass
+from attncc.passes.gradients.guard_boxes import GuardBoxesPass
 from attncc.passes.gradients.halve_steps import HalveStepsPass
 from attncc.passes.gradients.keep_records import KeepRecordsPass
 from attncc.passes.gradients.own_gradients import OwnGradientsPass
@@ -76,6 +77,7 @@ def derivation(wanted: Wanted, form: Form, target: Target) -> list[KernelPass]:
         TransposeStepsPass(target.mma_rows),
         OwnGradientsPass(wanted.separate, wanted.axes),
         *([AddExactlyPass()] if wanted.deterministic else []),
+        GuardBoxesPass(),
     ]
 
 

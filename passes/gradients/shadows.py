@@ -1,7 +1,7 @@
 """The accesses that mirror the forward kernel's, in a buffer that is laid out as one of its arguments is."""
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import i1, i64
+from xdsl.dialects.builtin import i1, i32, i64
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
 
 from attncc.dialects import grad, tile
@@ -49,6 +49,21 @@ def distance(b: Builder, base: SSAValue, pointers: SSAValue) -> SSAValue:
     """In elements."""
     ends = (b.map("bitcast", x, to=i64) for x in (pointers, base))
     return b.map("shr", b.map("sub_wrap", *ends), element_bytes(pointee_of(base)).bit_length() - 1)
+
+
+def description_of(kernel: tile.KernelOp, op: tile.StoreBoxOp, sized_as: Kind | None = None) -> tile.DescribeOp:
+    """A descriptor of a buffer, made again from its tensor and its extents, which may be another buffer's."""
+    descriptor = op.descriptor
+    if isinstance(descriptor.owner, tile.DescribeOp):
+        return descriptor.owner
+    assert isinstance(descriptor, BlockArgument)
+    (_, number, *hoisted), axes, buffers = kernel.source(descriptor), range(len(shape_of(descriptor))), Buffers(kernel)
+    base = kernel.parameter(PointerType(element_of(descriptor)), ("arg", number), descriptor.name_hint, 16)
+    model = buffers.number(buffers[number]._replace(kind=sized_as)) if sized_as else number
+    sizes, strides = hoisted[:2] or ([(field, model, axis) for axis in axes] for field in ("size", "stride"))
+    extents = [kernel.parameter(i32, size, "size") for size in sizes]
+    extents += [kernel.parameter(i64, stride, "stride") for stride in strides]
+    return Builder.before(op).create(tile.DescribeOp, base, *extents, types=[descriptor.type])
 
 
 class Shadows:

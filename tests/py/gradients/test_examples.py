@@ -62,15 +62,13 @@ def test_training_does_not_change_the_outputs(name, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["causal", "stick_breaking", "linear"])
 def test_memory_is_linear_in_the_length(name):
-    def peak(length):
-        made = trained(name, "cuda", length, heads=16)
-        cotangents = made.cotangents()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        made.gradients(cotangents)
-        return torch.cuda.max_memory_allocated() - before
-
-    assert peak(32768) < 4.2 * peak(8192)
+    """Tapes would outgrow all else at this length, if they were kept for every program."""
+    made = trained(name, "cuda", 65536, heads=4)
+    cotangents = made.cotangents()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    made.gradients(cotangents)
+    assert torch.cuda.max_memory_allocated() - before < 20 * made.variables["q"].nbytes
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from attncc.dialects import make_context
 from attncc.passes.gradients.pipeline import PASSES
 from gradients import test_breadth, test_examples, test_variants
 
-NEEDED = {"attn-count-writes", "attn-recall-state", "attn-differentiate", "attn-keep-records"}
+NEEDED = {"attn-count-writes", "attn-recall-state", "attn-differentiate", "attn-keep-records", "attn-guard-boxes"}
 
 ACTS_ON = {
     **dict.fromkeys(NEEDED, "forgetting"),
@@ -20,6 +20,7 @@ ACTS_ON = {
     **dict.fromkeys(("attn-transpose-steps", "attn-own-gradients"), "forgetting"),
     **dict.fromkeys(("attn-separate-gradients", "attn-add-exactly"), "forgetting, in order"),
     "attn-align-steps": "window_that_starts_late",
+    "attn-guard-boxes": "window_before_the_start",
     "attn-count-writes": "block_pointers",
     "attn-halve-steps": "causal, in order",
 }

@@ -91,6 +91,15 @@ def unaligned_window(Q, K, V, O, x, n):
     put(O, result(state))
 
 
+def window_before_the_start(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    first = tl.program_id(0) * 128
+    for j in range(first - 100, first + 128, 64):
+        s, keep = scores(query, K, j, rows)
+        state = update(state, tl.where(keep & (j + tl.arange(0, 64) >= 0)[None, :], s, NEG_INF), tile(V, j))
+    put(O, result(state))
+
+
 def contextual_positions(Q, K, V, O, x, n):
     rows, query, state = start(Q)
     count = tl.zeros([128], tl.float32)
@@ -150,7 +159,7 @@ def plain(Q, K, V, O, x, n):
 
 VARIANTS = [
     *(softpick, forgetting, temperature_and_gate, relative_bias, retention, window_that_starts_late, unaligned_window),
-    *(contextual_positions, product_of_gates, unnormalised, rows_without_keys),
+    *(window_before_the_start, contextual_positions, product_of_gates, unnormalised, rows_without_keys),
 ]
 
 
