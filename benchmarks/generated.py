@@ -15,8 +15,23 @@ from attncc.cli.problem import Size, load_module, make_inputs
 ROOT, DEVICE = Path(__file__).parents[1], "cuda"
 CHECKED, TIMED = Size(1, 2, 2048), Size(2, 32, 8192)
 
-EXAMPLES = """causal causal_two_loops full sigmoid window_softcap streaming bias pointers max_logit dropout power
-differential matmul stick_breaking linear""".split()
+EXAMPLES = [
+    "causal",
+    "causal_two_loops",
+    "full",
+    "sigmoid",
+    "window_softcap",
+    "streaming",
+    "bias",
+    "pointers",
+    "max_logit",
+    "dropout",
+    "power",
+    "differential",
+    "matmul",
+    "stick_breaking",
+    "linear",
+]
 
 IS_CAUSAL = {"causal": True, "causal_two_loops": True, "full": False, "library_forward": True}
 """The cases that `attncc.attention` computes too."""

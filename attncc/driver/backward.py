@@ -14,6 +14,7 @@ from attncc.driver.call import Call, Grid, needs_cubin, target_for
 from attncc.driver.compiled import CompiledKernel
 from attncc.driver.derivative import Derivative
 from attncc.driver.differentiable import Differentiable
+from attncc.driver.generated import Generated
 from attncc.driver.lowering import Options
 from attncc.driver.mirrors import Spec
 from attncc.driver.pullback import Pullback, slot_bytes
@@ -35,6 +36,14 @@ class Forward(Protocol):
     def prepare(
         self, call: Call, target: Target, tensors: dict[int, Tensor], assemble: bool, grid: Sequence[int]
     ) -> CompiledKernel: ...
+
+
+def _reason_to_step_down(generated: Generated, call: Call, assemble: bool) -> str | None:
+    try:
+        promises.check_options(call.hints)
+        return None if generated.has_matmuls and generated.compiled(assemble).is_scheduled else generated.reason
+    except UnsupportedError as error:
+        return error.message
 
 
 class Launch:
@@ -87,13 +96,10 @@ class Launch:
         if not self.derivative or not (parts := self.records_in(records)):
             return self.kernel.launch(self.call, self.grid)
         generated, assemble = self.derivative.forward.generated, needs_cubin(self.device)
-        try:
-            promises.check_options(self.call.hints)
-            generated.compiled(assemble)
-        except UnsupportedError as error:
-            # The kernel as it was written raises the error, or warns of it.
-            if not self.kernel.prepare(self.call, self.target, self.tensors, assemble, self.grid).is_scheduled:
-                generated.step_down(error.message, self.call.hints)
+        reason = _reason_to_step_down(generated, self.call, assemble)
+        # If there is one, the kernel as it was written raises the error, or warns of it.
+        if reason and not self.kernel.prepare(self.call, self.target, self.tensors, assemble, self.grid).is_scheduled:
+            generated.step_down(reason, self.call.hints)
         return self.pullback.forward(self.derivative, self.call.args, parts)
 
     def backward(self, records: Tensor | None, cotangents: Mapping[int, Tensor]) -> dict[int, Tensor]:

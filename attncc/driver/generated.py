@@ -23,9 +23,10 @@ from attncc.errors import StepDownWarning, UnsupportedError, diagnostic
 from attncc.frontend.trace import Trace
 from attncc.passes.base import Remark
 from attncc.passes.canonical.hoist_descriptors import hoist_if_possible
+from attncc.passes.gradients.base import job_of
 
-_LARGE_TILE = 128 * 128
-"""From this many elements on, a kernel that is not scheduled gets eight warps."""
+_ELEMENTS_A_WARP = 2048
+"""Of the largest tile of a kernel that is not scheduled, which gets 4 or 8 warps."""
 
 
 class GeneratedKernel(CompiledKernel):
@@ -48,7 +49,9 @@ class PlainKernel(GeneratedKernel):
     def __init__(self, like: GeneratedKernel, reason: str, hints: Mapping[str, Any]):
         super().__init__(like.imported, like.trace, like.options, like._parameters)
         largest = max(math.prod(shape_of(result)) for op in self.imported.walk() for result in op.results)
-        self._reason, self._hints = reason, {"num_warps": 8 if largest >= _LARGE_TILE else 4, "num_stages": 1, **hints}
+        warps = min(max(largest // _ELEMENTS_A_WARP, 4), 8)
+        usual = {"num_warps": warps, "num_stages": 1} if job_of(kernel_of(self.imported)) != "forward" else {}
+        self._reason, self._hints = reason, {**usual, **hints}
 
     @property
     def report(self) -> Report:
@@ -69,7 +72,9 @@ class PlainKernel(GeneratedKernel):
         return *super()._identity, self._hints
 
     def _job(self) -> Job:
-        return plain_job(self.lowered.kernel, self.options.target, self._hints)
+        """Triton's ptxas miscompiles some backward steps that have asynchronous matmuls, which then fault."""
+        kernel = self.lowered.kernel
+        return plain_job(kernel, self.options.target, self._hints, asynchronous=job_of(kernel) == "forward")
 
     def _build(self) -> Built:
         assembly = self._assemble()
@@ -88,11 +93,11 @@ class Generated:
         self.has_matmuls = bool(find(kernel, tile.DotOp))
         self._hints: Mapping[str, Any] | None = None if self.has_matmuls else {}
         """Triton's options, if the kernel is not to be scheduled."""
-        self._reason = "it has no matmul to schedule"
+        self.reason = "it has no matmul to schedule"
 
     def step_down(self, reason: str, hints: Mapping[str, Any]) -> None:
         if hints != self._hints:
-            self._reason, self._hints = reason, hints
+            self.reason, self._hints = reason, hints
             self._begun.clear()
             self._ready.clear()
 
@@ -100,7 +105,7 @@ class Generated:
         if (options, assemble) not in self._begun:
             compiled = GeneratedKernel(self._module, self._trace, options, self.names)
             compiled = self._begun[options, assemble] = (
-                compiled if self._hints is None else PlainKernel(compiled, self._reason, self._hints)
+                compiled if self._hints is None else PlainKernel(compiled, self.reason, self._hints)
             )
             if assemble:
                 compiled.start()

@@ -6,6 +6,7 @@ thread. The stages after it release the GIL. They are returned as a `Job`, which
 
 import contextlib
 import linecache
+import os
 import re
 import subprocess
 import tempfile
@@ -61,6 +62,8 @@ class Assembly:
 
 Job = Callable[[], Assembly]
 """What remains of a compilation after Triton's front end. It can be run once."""
+
+_NO_WGMMA, _CHOOSING_MATMULS = "DISABLE_MMA_V3", threading.Lock()
 
 _WRITING_PTX = threading.Lock()
 """That stage is steered by flags of LLVM's, which belong to the whole process."""
@@ -219,8 +222,22 @@ def _check_fit(metadata: dict[str, Any], target: Target) -> None:
             raise ResourceError(message, way_out="shrink the tiles, or lower num_stages")
 
 
+@contextlib.contextmanager
+def _choosing_matmuls(asynchronous: bool) -> Iterator[None]:
+    """Triton's only switch for sm90's asynchronous matmuls is in the environment, which all threads share."""
+    with _CHOOSING_MATMULS:
+        is_changed = not asynchronous and _NO_WGMMA not in os.environ
+        if is_changed:
+            os.environ[_NO_WGMMA] = "1"
+        try:
+            yield
+        finally:
+            if is_changed:
+                del os.environ[_NO_WGMMA]
+
+
 def _stock_stages(
-    source: ASTSource, target: Target, hints: Mapping[str, Any]
+    source: ASTSource, target: Target, hints: Mapping[str, Any], asynchronous: bool = True
 ) -> Callable[[], tuple[str, bytes, dict[str, Any]]]:
     """Run Triton's front end. The rest of its stages give the PTX, the cubin and the metadata."""
     backend, stages = backend_for(target), dict[str, Any]()
@@ -231,8 +248,9 @@ def _stock_stages(
 
     def finish() -> tuple[str, bytes, dict[str, Any]]:
         metadata, code = dict(vars(options)), ir
-        for name in ("ttir", "ttgir", "llir"):
-            code = stages[name](code, metadata)
+        with _choosing_matmuls(asynchronous):
+            code = stages["ttgir"](stages["ttir"](code, metadata), metadata)
+        code = stages["llir"](code, metadata)
         _check_fit(metadata, target)
         with _WRITING_PTX:
             ptx = stages["ptx"](code, metadata)
@@ -258,13 +276,13 @@ def plain_source(module: TritonModule) -> ASTSource:
     return ASTSource(_load(module), module.signature, {}, _divisibility(module.divisors))
 
 
-def plain_job(kernel: KernelOp, target: Target, hints: Mapping[str, Any]) -> Job:
+def plain_job(kernel: KernelOp, target: Target, hints: Mapping[str, Any], asynchronous: bool = True) -> Job:
     """Write a kernel that is not scheduled as plain Triton, and run Triton's front end on that.
 
     The kernel checks its own assertions, whatever the hints, and no others: its integers may be meant to wrap around.
     """
     module, checks = emit_triton(kernel), {"debug": bool(find(kernel, AssertOp)), "sanitize_overflow": False}
-    finish = _stock_stages(plain_source(module), target, {**hints, **checks})
+    finish = _stock_stages(plain_source(module), target, {**hints, **checks}, asynchronous)
 
     def assemble() -> Assembly:
         ptx, cubin, metadata = finish()

@@ -166,9 +166,9 @@ def _dot(f: Function, op: tile.DotOp) -> str:
     assert op.part is None and not op.halved and not op.thread_order, "the kernel is scheduled"
     a, b = f[op.a] + ".T" * bool(op.transpose_a), f[op.b] + ".T" * bool(op.transpose_b)
     least, type_ = _LEAST_DEPTH_OF_BYTES if element_bytes(op.a) == 1 else _LEAST_DEPTH, dtype(op.result)
-    if op.depth < least:
-        products = f"tl.expand_dims({a}.to({type_}), -1) * tl.expand_dims({b}.to({type_}), -3)"
-        return f"{f[op.accumulator]} + tl.sum({products}, -2)"
+    if op.depth < least:  # with the depth in the middle, Triton would make a matmul of this again, and a wrong one
+        products = f"tl.expand_dims({a}.to({type_}), -2) * tl.expand_dims(tl.trans({b}).to({type_}), -3)"
+        return f"{f[op.accumulator]} + tl.sum({products}, -1)"
     # The IR says that the user limited the tensor cores' sums, and not to what. So they get the tightest limit.
     limit = f", max_num_imprecise_acc={least}" if tile.SHORT_SUMS in op.attributes else ""
     precision = ", input_precision='ieee'" if op.precise else ""

@@ -47,6 +47,12 @@ class Maximum:
     def variables(self) -> list[Variable]:
         return [self.softmax.maximum, *(total.variable for total in self.softmax.sums)]
 
+    @property
+    def starts_and_scores(self) -> list[SSAValue]:
+        """All that the weights are made of."""
+        starts = (self.softmax.maximum, *filter(None, [self.denominator]))
+        return [*(variable.initial for variable in starts), self.softmax.scores]
+
 
 def find_maxima(kernel: tile.KernelOp, among: Collection[Operation] | None = None) -> dict[Variable, Maximum]:
     """The running maxima that can be frozen. Only `among` these ops, or all, can make one matter."""
@@ -143,12 +149,13 @@ def freeze(
     guard = maximum.denominator and _guard_of(maximum.denominator.result)
     largest = position and _largest_score(softmax, position)
     weights = _rewrite_steps(softmax, peak, total)
-    shift = shift_weights(loop, weights) if corrects else None
 
     before, b = Builder.before(loop), Builder.after(loop)
-    unit = softmax.unit.build(b)
-    carried = b.map("exp2", b.mul(b.sub(softmax.maximum.initial, finite(b, peak)), unit))
-    if shift:
+    unit, shift = softmax.unit.build(before), None
+    carried = before.map("exp2", before.mul(before.sub(softmax.maximum.initial, finite(before, peak)), unit))
+    if corrects and maximum.denominator and total:
+        first = before.map("div", before.mul(maximum.denominator.initial, carried), total)
+        shift = shift_weights(loop, weights, before.select(before.map("gt", total, 0.0), first, 0.0))
         carried = b.sub(carried, b.mul(stand_in(b, carried), shift))
     if maximum.denominator and total and guard:  # so that it cancels the guarded one that the kernel divides by
         factor = recompute(b, guard, {maximum.denominator.result: total}, lambda op: op.parent is loop.parent)

@@ -86,7 +86,7 @@ class RecallStatePass(BackwardPass):
                 maximum = maxima[variable]
                 position = records.position_of(variable) if maximum.matters else None
                 corrects = has_only_sums and maximum.denominator is not None and not maximum.matters
-                corrects = corrects and feel_residue(loads_of(kernel, self.inputs), maximum.softmax.scores)
+                corrects = corrects and feel_residue(loads_of(kernel, self.inputs), maximum.starts_and_scores)
                 freeze(maximum, records.softmax_state(maximum.variables), position, corrects)
                 self.remark(loop, "the running maximum is replaced by its final value")
         records.finish()

@@ -26,14 +26,17 @@ def _is_thin(load: Load) -> bool:
     return sum(size > 1 for size in shape_of(load.result)) < 2
 
 
-def feel_residue(loads: Collection[Load], scores: SSAValue) -> bool:
-    """Whether any of these scalars or vectors goes into the scores other than by a matmul."""
+def feel_residue(loads: Collection[Load], scores: Collection[SSAValue]) -> bool:
+    """Whether any of these scalars or vectors goes into some scores other than by a matmul."""
     thin = (load.result for load in loads if _is_thin(load))
-    return scores in dependents(thin, only=lambda value: not isinstance(value.owner, tile.DotOp))
+    return not dependents(thin, only=lambda value: not isinstance(value.owner, tile.DotOp)).isdisjoint(scores)
 
 
-def shift_weights(loop: scf.ForOp, weights: SSAValue) -> SSAValue:
-    """Make a loop's weights fall as `exp(-shift)`, and return that shift. The loop must carry only sums."""
+def shift_weights(loop: scf.ForOp, weights: SSAValue, first: SSAValue) -> SSAValue:
+    """Make a loop's weights fall as `exp(-shift)`, and return that shift.
+
+    The loop must carry only sums. `first` is the weight that each row has before it, as from a sink.
+    """
     copies: dict[SSAValue, SSAValue] = {}
     copy = (b := Builder.before(loop)).insert(loop.clone(copies))
     for op in list(copy.walk()):
@@ -43,7 +46,7 @@ def shift_weights(loop: scf.ForOp, weights: SSAValue) -> SSAValue:
     row_sums = inner.reduce("add", copies[weights], 1)
     for variable in variables_of(copy):
         variable.set_yielded(variable.argument)
-    total = add_variable(copy, Builder.before(copy).constant(0, row_sums.type), "weights")
+    total = add_variable(copy, first, "weights")
     total.set_yielded(inner.add(total.argument, row_sums))
     shift = named(stand_in(b, b.constant(0, row_sums.type), total.result), "shift")
 

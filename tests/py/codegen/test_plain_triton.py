@@ -457,3 +457,11 @@ def test_kernels_on_the_gpu(name, passes):
     for actual, expected in zip(case.launched(), case.simulated(), strict=True):
         if actual.is_floating_point():
             assert_close(actual.view(-1, 64), expected.view(-1, 64), torch.bfloat16, ulps=2)
+
+
+def test_a_shallow_matmul_stays_off_the_tensor_cores():
+    def body(b, source, out):
+        x, y = (b.cast(load(b, source, shape), f16) for shape in ((16, 4), (4, 32)))
+        store(b, out, [b.dot(x, y)])
+
+    assert "mma" not in built(body, integers(2048).float(), zeros()).assembled().ptx

@@ -11,6 +11,7 @@ from support.common import box, randn, slow_unless
 from support.gradients import actual_gradients, assert_gradients
 
 import attncc
+from attncc.driver.call import noting_launches
 
 LENGTH = 256
 
@@ -245,3 +246,20 @@ def test_a_kernel_that_steps_down_keeps_its_precision(device):
     with pytest.warns(attncc.StepDownWarning):
         assert_gradients(run, *(randn(96, 32, device=device, dtype=torch.float32, seed=seed) for seed in range(3)))
     assert "tf32" not in compiled[0].ptx
+
+
+def test_a_backward_kernel_that_steps_down_has_no_asynchronous_matmul():
+    """ptxas miscompiles some of those."""
+
+    @attncc.jit
+    def product(a, b, out):
+        places = tl.arange(0, 64)[:, None] * 32 + tl.arange(0, 32)[None, :]
+        tl.store(out + places, tl.dot(tl.load(a + places), tl.load(b + tl.arange(0, 1024).reshape(32, 32))))
+
+    a, b = (randn(64, 32, dtype=torch.float32, seed=seed).requires_grad_() for seed in range(2))
+    with pytest.warns(attncc.StepDownWarning), noting_launches(run=False) as launches:
+        product[(1,)](a, b, out := torch.empty_like(a))
+        out.sum().backward()
+    assert "wgmma" in launches[0].compiled.ptx
+    assert "mma.sync" in launches[-1].compiled.ptx
+    assert "wgmma" not in launches[-1].compiled.ptx

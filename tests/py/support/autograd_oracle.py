@@ -22,8 +22,14 @@ _SPAN = 2**40
 """A pointer is the number of a storage times this, plus the number of an element."""
 
 FUNCTIONS = {
-    **{name: getattr(torch, name) for name in "add sub mul div abs floor ceil sqrt rsqrt exp exp2 log log2".split()},
-    **{name: getattr(torch, name) for name in "sin cos erf tanh log1p expm1 pow eq ne lt le gt ge".split()},
+    **{
+        name: getattr(torch, name)
+        for name in ["add", "sub", "mul", "div", "abs", "floor", "ceil", "sqrt", "rsqrt", "exp", "exp2", "log", "log2"]
+    },
+    **{
+        name: getattr(torch, name)
+        for name in ["sin", "cos", "erf", "tanh", "log1p", "expm1", "pow", "eq", "ne", "lt", "le", "gt", "ge"]
+    },
     **dict(mul_rn=torch.mul, div_rn=torch.div, sqrt_rn=torch.sqrt, rem=torch.fmod, select=torch.where),
     **dict(max=torch.maximum, max_nan=torch.maximum, min=torch.minimum, min_nan=torch.minimum),
     "fma": lambda x, y, z: x * y + z,
