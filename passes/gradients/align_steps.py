@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from fractions import Fraction
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32
@@ -7,6 +8,7 @@ from xdsl.ir import SSAValue
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import defined_in, find, users, variables_of
+from attncc.dialects.types import is_tile
 from attncc.passes.analysis.contiguity import is_multiple
 from attncc.passes.analysis.linear import is_index, linear
 from attncc.passes.analysis.match import either_order, number, operands
@@ -23,21 +25,32 @@ class AlignStepsPass(BackwardPass):
     Before:  scf.for %j = 0 to (%end - %start + 63) >> 6 {      After:  scf.for %t = %start / 64 to (%end + 63) >> 6 {
                %key = %j * 64 + %start                                    %key = %t * 64
 
-    `%start` must be known to be a multiple of the stride. The numbers do not change.
+    `%start` must be known to be a multiple of the stride. A loop that goes down is turned round first.
     """
 
     name = "attn-align-steps"
 
     def run(self, kernel: tile.KernelOp) -> None:
-        by_program = dependents(op.result for op in find(kernel, tile.ProgramIdOp))
         for loop in find(kernel, scf.ForOp):
             if not in_loop(loop) and all(map(is_plain_sum, variables_of(loop))):
+                if _descends(loop):
+                    reindex(loop, lambda b, step, loop=loop: b.sub(b.sub(b.add(loop.lb, loop.ub), 1), step))
+                    self.remark(loop, "the steps only add, so they are taken in rising order")
                 _cancel_programs(kernel, loop)
+                by_program = dependents(op.result for op in find(kernel, tile.ProgramIdOp))
                 for index, stride, start in _indices(loop):
                     if start in by_program and is_multiple(start, stride):
                         _align(loop, index, stride, start)
                         self.remark(loop, "the steps are numbered from the start of the tensor")
                         break
+
+
+def _descends(loop: scf.ForOp) -> bool:
+    """Whether all the indices that go into tiles or boxes fall as the step rises."""
+    step = loop.body.block.args[0]
+    taken = [x for op in loop.walk() if any(map(is_tile, op.results)) for x in op.operands if is_index(x)]
+    factors = [factor for index in taken if (factor := linear(index).terms.get(step))]
+    return bool(factors) and max(factors) < 0
 
 
 def _cancel_programs(kernel: tile.KernelOp, loop: scf.ForOp) -> None:
@@ -71,14 +84,16 @@ def _is_subtracted(start: SSAValue, steps: SSAValue) -> bool:
 
 def _align(loop: scf.ForOp, index: SSAValue, stride: int, start: SSAValue) -> None:
     b, step = Builder.before(loop), loop.body.block.args[0]
-    first = named(b.map("div", start, stride), "first")
+    form = linear(start) * Fraction(1, stride)
+    is_whole = all(factor.denominator == 1 for factor in (form.constant, *form.terms.values()))
+    first = named(form.build(b, start) if is_whole else b.map("div", start, stride), "first")
     span, *divisor = operands(loop.ub, "shr", "div") or [loop.ub]
     size = 2 ** (number(divisor[0]) or 0) if operands(loop.ub, "shr") else number(divisor[0]) if divisor else 1
     # With the start cancelled, it is plain to see how the end moves from program to program.
     if size == stride:
         end = b.map("div", (linear(span) + linear(start)).build(b, start), stride)
     else:
-        end = b.add(loop.ub, first)
+        end = (linear(loop.ub) + linear(first)).build(b, first)
     loop.operands[0], loop.operands[1] = first, named(end, "end")
     reindex(loop, lambda b, step: b.sub(step, first))
     index.replace_all_uses_with(named(Builder.at_start(loop.body.block).mul(step, stride), index.name_hint))

@@ -95,6 +95,9 @@ class Buffers:
         known = [buffer for buffer in self.all if buffer[:2] == (kind, index)]
         return "arg", self.number(known[0] if known else Buffer(kind, index))
 
+    def has(self, kind: Kind) -> bool:
+        return any(buffer.kind == kind for buffer in self.all)
+
     def used_by(self, kernel: tile.KernelOp) -> list[Buffer]:
         sources = map(kernel.source, kernel.body.block.args)
         return [self[x[1]] for x in sources if x[0] in ("arg", "describe") and x[1] >= self.first]
@@ -123,7 +126,7 @@ def size_along(b: Builder, kernel: tile.KernelOp, axis: int) -> SSAValue:
     """Of the kernel's grid as it is now. The value stays that, whatever a later pass makes of the grid."""
 
     def build(source: Source) -> SSAValue:
-        if source[0] == "arg":
+        if source[0] in ("arg", "size", "stride"):
             return kernel.parameter(i32, source, f"grid{axis}_")
         return b.constant(source[1]) if source[0] == "constant" else b.map(source[0], *map(build, source[1:]))
 

@@ -8,7 +8,7 @@ from attncc.dialects.types import DescriptorType, element_named, shape_of, tenso
 from attncc.passes.analysis.memory import arguments_behind
 from attncc.passes.gradients.activity import writes_to
 from attncc.passes.gradients.base import BackwardPass, Job
-from attncc.passes.gradients.buffers import Buffer, Buffers, module_of
+from attncc.passes.gradients.buffers import ONE, Buffer, Buffers, grid_of, module_of
 from attncc.passes.gradients.exclusive import is_exclusive, reach_of
 
 
@@ -19,16 +19,15 @@ class OwnGradientsPass(BackwardPass):
     Before:  store_box add(%gradient, %dk, %head, %j * 128)     After:  store_box(%own, cast(%dk), %head, %j * 128)
 
     That spares a float32 buffer, its zeros and its rounding. The descriptors that are `separate` have an element of
-    their own at each coordinate, and the grid has several programs only along the `axes`.
+    their own at each coordinate.
     """
 
     name = "attn-own-gradients"
     jobs: ClassVar[tuple[Job, ...]] = ("exchanged", "backward")
     separate: tuple[int, ...] = ()
-    axes: tuple[int, ...] = (0, 1, 2)
 
     def run(self, kernel: tile.KernelOp) -> None:
-        buffers = Buffers(kernel)
+        buffers, axes = Buffers(kernel), [axis for axis, size in enumerate(grid_of(kernel)) if size != ONE]
         for op in find(kernel, tile.StoreBoxOp):
             number, *others = arguments_behind(op.descriptor)
             if (
@@ -37,7 +36,7 @@ class OwnGradientsPass(BackwardPass):
                 or (argument := buffers[number].index) not in self.separate
             ):
                 continue
-            if writes_to(module_of(kernel), [number]) == [op] and is_exclusive(kernel, op, self.axes):
+            if writes_to(module_of(kernel), [number]) == [op] and is_exclusive(kernel, op, axes):
                 element = element_named(buffers[number].dtype)
                 own = buffers.number(Buffer("own", argument, buffers[number].dtype, sizes=reach_of(kernel, op)))
                 type_ = DescriptorType(tensor(element, shape_of(op.descriptor)))

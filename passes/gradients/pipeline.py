@@ -14,6 +14,7 @@ from attncc.passes.gradients.align_steps import AlignStepsPass
 from attncc.passes.gradients.count_writes import CountWritesPass
 from attncc.passes.gradients.differentiate import DifferentiatePass
 from attncc.passes.gradients.exchange_loops import ExchangeLoopsPass
+from attncc.passes.gradients.fold_grid import FoldGridPass
 from attncc.passes.gradients.guard_boxes import GuardBoxesPass
 from attncc.passes.gradients.halve_steps import HalveStepsPass
 from attncc.passes.gradients.keep_records import KeepRecordsPass
@@ -22,6 +23,7 @@ from attncc.passes.gradients.recall_state import RecallStatePass
 from attncc.passes.gradients.separate_gradients import Grouping, SeparateGradientsPass
 from attncc.passes.gradients.split_programs import SplitProgramsPass
 from attncc.passes.gradients.transpose_steps import TransposeStepsPass
+from attncc.passes.gradients.unfold_grid import UnfoldGridPass
 from attncc.passes.gradients.widen_steps import WidenStepsPass
 from attncc.target import SM90, Target
 
@@ -66,6 +68,7 @@ def derivation(wanted: Wanted, form: Form, target: Target) -> list[KernelPass]:
     return [
         CountWritesPass(wanted.outputs, only_written, wanted.axes),
         RecallStatePass(wanted.inputs, wanted.outputs, wanted.axes),
+        UnfoldGridPass(),
         AlignStepsPass(),
         SeparateGradientsPass(wanted.inputs, form.grouping),
         *([WidenStepsPass(wanted.inputs)] if form.wide else []),
@@ -75,9 +78,10 @@ def derivation(wanted: Wanted, form: Form, target: Target) -> list[KernelPass]:
         KeepRecordsPass(),
         ExchangeLoopsPass(target.name, wanted.deterministic),
         TransposeStepsPass(target.mma_rows),
-        OwnGradientsPass(wanted.separate, wanted.axes),
+        OwnGradientsPass(wanted.separate),
         *([AddExactlyPass()] if wanted.deterministic else []),
         GuardBoxesPass(),
+        FoldGridPass(),
     ]
 
 

@@ -17,10 +17,11 @@ NEEDED = {"attn-count-writes", "attn-recall-state", "attn-differentiate", "attn-
 ACTS_ON = {
     **dict.fromkeys(NEEDED, "forgetting"),
     **dict.fromkeys(("attn-widen-steps", "attn-split-programs", "attn-exchange-loops"), "forgetting"),
-    **dict.fromkeys(("attn-transpose-steps", "attn-own-gradients"), "forgetting"),
+    **dict.fromkeys(("attn-transpose-steps", "attn-own-gradients", "attn-fold-grid"), "forgetting"),
     **dict.fromkeys(("attn-separate-gradients", "attn-add-exactly"), "forgetting, in order"),
     "attn-align-steps": "window_that_starts_late",
     "attn-guard-boxes": "window_before_the_start",
+    "attn-unfold-grid": "on_one_axis",
     "attn-count-writes": "block_pointers",
     "attn-halve-steps": "causal, in order",
 }
@@ -33,6 +34,9 @@ def derivative_of(case):
         if name == "causal":
             (kernel := test_examples.example(name).kernel).differentiable.clear()
             test_examples.check(name, "cpu")
+        elif name == "on_one_axis":
+            kernel = attncc.jit(test_variants.on_one_axis, strict=True)
+            assert_gradients(test_variants.launch_on_one_axis(kernel, 3), *test_variants.inputs("cpu")[:3])
         else:
             tests = test_breadth if name in KERNELS else test_variants
             kernel = attncc.jit(KERNELS.get(name) or getattr(tests, name), strict=True)

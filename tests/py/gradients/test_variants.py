@@ -101,6 +101,14 @@ def window_before_the_start(Q, K, V, O, x, n):
     put(O, result(state))
 
 
+def from_the_diagonal_down(Q, K, V, O, x, n):
+    rows, query, state = start(Q)
+    for j in range(tl.program_id(0) * 128 + 64, -1, -64):
+        s, keep = scores(query, K, j, rows)
+        state = update(state, tl.where(keep, s, NEG_INF), tile(V, j))
+    put(O, result(state))
+
+
 def contextual_positions(Q, K, V, O, x, n):
     rows, query, state = start(Q)
     count = tl.zeros([128], tl.float32)
@@ -160,7 +168,14 @@ def plain(Q, K, V, O, x, n):
 
 VARIANTS = [
     *(softpick, forgetting, temperature_and_gate, relative_bias, retention, window_that_starts_late, unaligned_window),
-    *(window_before_the_start, contextual_positions, product_of_gates, unnormalised, rows_without_keys),
+    *(
+        from_the_diagonal_down,
+        window_before_the_start,
+        contextual_positions,
+        product_of_gates,
+        unnormalised,
+        rows_without_keys,
+    ),
 ]
 
 
@@ -220,6 +235,53 @@ def test_one_kernel_serves_even_and_odd_numbers_of_steps(device):
     kernel = attncc.jit(plain, strict=True)
     for keys in (256, 192, 128):
         assert_gradients(launch_of(kernel, keys), *inputs(device))
+
+
+def on_one_axis(Q, K, V, O, tiles, n):
+    first, head = tl.program_id(0) % tiles * 128, tl.program_id(0) // tiles
+    query, acc = Q.load([head, first, 0]).reshape(128, 64), tl.zeros([128, 64], tl.float32)
+    for j in range(0, first + 128, 64):
+        p = tl.sigmoid(tl.dot(query, K.load([head, j, 0]).reshape(64, 64).T) * 0.125)
+        acc = tl.dot(p.to(query.dtype), V.load([head, j, 0]).reshape(64, 64), acc)
+    O.store([head, first, 0], acc.to(query.dtype).reshape(1, 128, 64))
+
+
+def launch_on_one_axis(kernel, programs):
+    def run(launch, q, k, v):
+        launch(kernel, (programs,), box(q, 128), box(k, 64), box(v, 64), box(o := torch.zeros_like(q), 128), 2, LENGTH)
+        return [o]
+
+    return run
+
+
+@pytest.mark.parametrize("programs", slow_unless([3], [3, 4]))
+def test_a_grid_of_one_axis_gets_the_form_that_holds_keys(programs, device):
+    """With three programs, the second head has only one."""
+    kernel = attncc.jit(on_one_axis, strict=True)
+    assert_gradients(launch_on_one_axis(kernel, programs), *inputs(device)[:3])
+    assert "exchanged" in jobs_of(kernel)
+
+
+@pytest.mark.parametrize(
+    "variant", slow_unless([window_that_starts_late], [from_the_diagonal_down, window_that_starts_late, softpick])
+)
+def test_loops_of_sums_get_the_form_that_holds_keys(variant):
+    actual_gradients(launch_of(kernel := attncc.jit(variant, strict=True)), inputs("cpu"))
+    assert "exchanged" in jobs_of(kernel)
+
+
+def jobs_of(kernel):
+    return [step.job for origin in kernel.differentiable.values() for x in origin.fitted.values() for step in x.steps]
+
+
+@pytest.mark.gpu
+def test_more_heads_than_a_grids_second_axis_has_room_for():
+    q, k, v = (randn(1, 128, 64, device="cuda", seed=seed).repeat(66000, 1, 1).requires_grad_() for seed in range(3))
+    o, kernel = torch.empty_like(q), attncc.jit(plain, strict=True)
+    kernel[1, 66000](box(q, 128), box(k, 64), box(v, 64), box(o, 128), None, 128)
+    for gradient in torch.autograd.grad(o, (q, k, v), v.detach()):
+        assert gradient[0].any()
+        assert torch.equal(gradient[0], gradient[-1])
 
 
 def float32_attention(q, k, v, o, n, PRECISION: tl.constexpr):

@@ -123,3 +123,48 @@ def test_run_sees_an_error_in_small_rows(tmp_path, capsys):
     (file := tmp_path / "spoilt.py").write_text(spoilt)
     assert main(["run", str(file), "--heads", "1", "--length", "512"]) == 1
     assert re.search(r"output 0: .*worst row \[0, 0, [45]\d\d\].*WRONG", capsys.readouterr().out)
+
+
+def test_compile_backward_writes_each_kernel(tmp_path, capsys):
+    stages = ["--emit", "ptx", "--emit", "differentiate", "--emit", "assign-roles"]
+    assert main(["compile", str(ROOT / "examples/sigmoid.py"), "--backward", *stages, "-o", str(tmp_path)]) == 0
+    kernels, scheduled = ["kernel", "kernel_exchanged", "kernel_backward"], ["kernel", "kernel_exchanged"]
+    names = [*(f"{x}.ptx" for x in kernels), *(f"{x}.attn-assign-roles.mlir" for x in scheduled)]
+    assert {x.name for x in tmp_path.glob("sigmoid.*")} == {f"sigmoid.{x}" for x in (*names, "attn-differentiate.mlir")}
+    assert "kernel_exchanged for sm90" in capsys.readouterr().out
+
+
+def test_run_backward_judges_each_gradient(tmp_path, device, capsys):
+    source, flags = (ROOT / "examples/matmul.py").read_text(), ["--backward", "--length", "128", "--device", device]
+    assert main(["run", str(ROOT / "examples/matmul.py"), *flags, "--wrt", "b"]) == 0
+    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()[1:]] == ["gradient of b"]
+    (tmp_path / "wrong.py").write_text(source.replace("acc.to(", "(acc * 1.05).to("))
+    assert main(["run", str(tmp_path / "wrong.py"), *flags]) == 1
+    assert capsys.readouterr().out.count("WRONG") == 2
+
+
+def test_explain_backward(tmp_path, capsys):
+    assert main(["explain", str(ROOT / "examples/sigmoid.py"), "--backward", "--length", "256"]) == 0
+    assert "attn-exchange-loops: a program holds one step's tiles" in capsys.readouterr().out
+    assert (tmp_path / "out" / "sigmoid.kernel_exchanged.timeline.png").exists()
+
+
+def test_a_bare_kernels_backward_pass_can_be_compiled_but_not_judged(tmp_path, capsys):
+    arguments = [f"{ROOT}/examples/matmul.py:kernel", *bare_arguments("", "", ""), "--arg=K=i32", *BLOCKS, "--backward"]
+    assert main(["compile", *arguments, "--emit", "import", "-o", "-"]) == 0
+    assert "gradient_of_a_desc" in capsys.readouterr().out
+    assert main(["run", *arguments]) == 1
+    assert "no reference" in capsys.readouterr().err
+
+
+def test_an_unknown_input_is_named(capsys):
+    assert main(["run", str(ROOT / "examples/causal.py"), "--backward", "--wrt", "q,x"]) == 1
+    assert "no floating-point input named x" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_bench_backward(tmp_path):
+    arguments = ["--backward", "--shape", "1,4,512", "--rounds", "1", "-o", str(tmp_path / "bench.json")]
+    assert main(["bench", str(ROOT / "examples/causal.py"), *arguments]) == 0
+    (case,) = json.loads((tmp_path / "bench.json").read_text())["cases"]
+    assert {"attncc", "library", "forward"} <= case["results"].keys()

@@ -1,4 +1,4 @@
-// RUN: attncc-opt %s -p 'attn-recall-state{inputs=0 outputs=1 axes=0},attn-differentiate{inputs=0},attn-own-gradients{separate=0 axes=0}' --split-input-file --remarks > %t
+// RUN: attncc-opt %s -p 'attn-recall-state{inputs=0 outputs=1 axes=0},attn-differentiate{inputs=0},attn-own-gradients{separate=0}' --split-input-file --remarks > %t
 // RUN: filecheck %s < %t && filecheck %s --check-prefix=REMARK < %t
 
 // Each program has a box of its own.
