@@ -1,6 +1,9 @@
 """A launch as an in-place operation of PyTorch's, on the tensors that it writes."""
 
+import inspect
+import itertools
 import math
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,11 +20,20 @@ from attncc.driver.pullback import Pullback
 from attncc.errors import GradientError
 from attncc.runtime import checks
 
+_TUNERS_DEPTH = 16
+"""How many calls may lie between a tuner and the launch."""
+
 
 def is_recording() -> bool:
     """Inside a custom op's own implementation, gradients are enabled and yet autograd is shut out."""
     shut_out = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)  # pyright: ignore[reportAttributeAccessIssue]
-    return torch.is_grad_enabled() and not shut_out
+    return torch.is_grad_enabled() and not shut_out and not _is_trial()
+
+
+def _is_trial() -> bool:
+    """Whether `triton.autotune` is timing this launch. Its hundreds of trials must not join the outputs' history."""
+    callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), _TUNERS_DEPTH)
+    return any(frame.f_code.co_qualname.startswith("Autotuner._bench") for frame, _ in callers)
 
 
 def _root(tensor: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+import triton
 import triton.language as tl
 from support.common import box, example, randn
 from torch.utils.checkpoint import checkpoint
@@ -182,6 +183,17 @@ def test_checkpointing(pair, reentrant):
     expected = torch.autograd.grad(launched(*pair).float().square().sum(), pair)
     checkpoint(launched, *pair, use_reentrant=reentrant).float().square().sum().backward()
     assert all(torch.equal(x.grad, wanted) for x, wanted in zip(pair, expected, strict=True))
+
+
+def test_a_tuners_trials_are_not_recorded(pair):
+    def timer(launch, quantiles):
+        launch()
+        assert not out.requires_grad
+        return [1.0] * 3
+
+    configs, out = [triton.Config({}, num_stages=stages) for stages in (1, 2)], torch.empty_like(pair[0])
+    tuned = triton.autotune(configs, key=[], do_bench=timer)(product)
+    assert_alike(lambda a, b: (tuned[(1,)](a, b, out, ROWS, 64), out)[1], eager, pair)
 
 
 def test_the_graph_holds_no_tensor_after_the_backward_pass(pair):

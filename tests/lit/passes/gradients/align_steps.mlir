@@ -3,7 +3,7 @@
 
 // A window starts at a multiple of the stride.
 // CHECK-LABEL: tile.kernel window(
-// CHECK:      scf.for %j = %first to %{{\w+}} step
+// CHECK:      scf.for %j = %i to %end
 // CHECK-NEXT:   %key = tile.map mul(%j,
 // REMARK: the steps are numbered from the start of the tensor
 !q = tensor<64x64xbf16>
