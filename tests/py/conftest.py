@@ -48,9 +48,13 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_logfinish():
-    """A stray access kills the CUDA context. Its worker then makes way for a new one, rather than fail every test."""
+    """A stray access kills the CUDA context. Its worker then makes way for a new one, rather than fail every test.
+
+    The workers share one GPU, so none keeps the memory that a test has freed.
+    """
     if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()
+            torch.cuda.empty_cache()
         except RuntimeError:
             os._exit(1)

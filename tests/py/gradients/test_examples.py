@@ -35,7 +35,7 @@ def test_gradients_on_sm100():
         check("causal", "cpu")
 
 
-@pytest.mark.parametrize("name", slow_unless(["bias"], FORWARD))
+@pytest.mark.parametrize("name", slow_unless(["streaming"], FORWARD))
 def test_whole_tiles_in_float16(name, device):
     check(name, device, length=1024 if device == "cuda" else 256, dtype="fp16")
 

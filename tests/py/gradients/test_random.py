@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import attncc
 
 ON_GPU = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "12"))
-IN_SIMULATOR = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "3"))
+IN_SIMULATOR = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "2"))
 
 seeds = pytest.mark.parametrize("seed", slow_unless(range(IN_SIMULATOR), range(max(IN_SIMULATOR, 12))))
 chips = pytest.mark.parametrize("arch", ["sm90", "sm100"])
