@@ -32,8 +32,10 @@ def _divide(a: Array, b: Array) -> Array:
 
 
 def _multiply_high(a: Array, b: Array) -> Array:
+    """The widest products are taken in Python's integers."""
     wide = np.uint64 if a.itemsize < 8 else object
-    return np.asarray(np.asarray(a, wide) * np.asarray(b, wide) >> 8 * a.itemsize).astype(a.dtype)
+    product = np.asarray(a).astype(wide) * np.asarray(b).astype(wide)
+    return np.asarray(product >> 8 * a.itemsize, wide).astype(a.dtype)
 
 
 COMPARISONS = {
@@ -110,6 +112,9 @@ WRAPPING = {kind: f"{kind}_wrap" for kind in ("add", "sub", "mul", "cast")}
 
 FUNCTIONS |= {wrapping: FUNCTIONS[kind] for kind, wrapping in WRAPPING.items()}
 
+_ARITHMETIC = {"add", "sub", "div", "divu", "rem", "remu", "shl", "shr", "shru"}
+"""An i1 is a number of one bit to these, and wraps. NumPy would take it for a truth value."""
+
 REDUCTIONS = ("add", "mul", "min", "max", "min_nan", "max_nan", "minu", "maxu", "and", "or", "xor")
 """The functions that are associative and commutative."""
 
@@ -144,11 +149,13 @@ def evaluate(name: str, operands: Sequence[Array], result: Attribute) -> Array:
         operands = [x.view(f"u{x.itemsize}") if x.dtype.kind == "i" else x for x in operands]
     if name == "offset":
         operands[1] = operands[1].astype(np.int64) * element_bytes(pointee_of(result))
+    if operands[0].dtype == np.bool_ and name in _ARITHMETIC:
+        operands = [x.astype(np.uint8) for x in operands]
     value = np.asarray(function.compute(*operands))
-    if name in CONVERSIONS:
-        if dtype == np.bool_:
-            value = value.astype(np.int64) & 1
-        elif name == "cast" and value.dtype == np.bool_:
+    if dtype == np.bool_ and value.dtype != np.bool_:
+        value = value.astype(np.int64) & 1
+    elif name in CONVERSIONS and dtype != np.bool_:
+        if name == "cast" and value.dtype == np.bool_:
             value = -value.astype(np.int8)
         elif name == "castu" and value.dtype.kind == "f":
             value = value.astype(f"u{dtype.itemsize}")
