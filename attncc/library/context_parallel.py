@@ -18,7 +18,7 @@ from attncc.errors import LaunchError
 from attncc.library.api import band_of, check_ranks, check_softmax, make_request
 from attncc.library.mods.tape import MaskMod, ScoreMod
 from attncc.library.planning.request import Inputs, Outputs, Request, require
-from attncc.library.running.backward import Results
+from attncc.library.running.backward import Results, is_corrected, sums_of_rows
 from attncc.library.running.forward import forward
 from attncc.library.torch_ops.autograd import gradients
 
@@ -34,6 +34,12 @@ class _Ring:
     def owner(self, step: int) -> int:
         """The rank whose keys this one holds at a step."""
         return (dist.get_rank(self.group) - step) % len(self.kv_lengths)
+
+    def anyone(self, says: bool, device: torch.device) -> bool:
+        """Whether any rank says so."""
+        count = torch.tensor([int(says)], device=device)
+        dist.all_reduce(count, group=self.group)
+        return bool(count)
 
     def pass_on(self, tensors: _Shards, step: int) -> tuple[_Shards, list[dist.Work]]:
         """Start to send what this rank holds at a step. Returns what it will hold next, and the work to wait for."""
@@ -78,19 +84,27 @@ def _merged(first: Outputs, second: Outputs, softmax: bool) -> Outputs:
     return Outputs(out, lse, ((top - lse) + total.log()).masked_fill(empty, 0))
 
 
+def _requests(ring: _Ring, steps: Sequence[Request | None], tensors: Sequence[Any]) -> Iterator[Request | None]:
+    """Each step's request with its tensors, as the keys arrive. The sinks count once, at the first."""
+    q, k, v, sinks, *captured = tensors
+    for step, (keys, request) in enumerate(zip(ring.circulate(k, v), steps, strict=True)):
+        inputs = Inputs(q, *keys)._replace(sinks=None if step else sinks)
+        yield request and request._replace(inputs=inputs, captured=captured)
+
+
 class _RingAttention(torch.autograd.Function):
     """`steps` has a request for each shard of keys, less its tensors, or None if these queries see none of them."""
 
     @staticmethod
     def forward(ctx: Any, ring: _Ring, steps: Sequence[Request | None], deterministic: bool, *tensors: Any) -> Any:
-        (q, k, v, sinks, *captured), total = tensors, None
-        for step, (keys, request) in enumerate(zip(ring.circulate(k, v), steps, strict=True)):
-            if request is not None:
-                inputs = Inputs(q, *keys)._replace(sinks=None if step else sinks)
-                part = forward(request._replace(inputs=inputs, captured=captured))
-                total = part if total is None else _merged(total, part, request.options.softmax)
+        assert steps[0] is not None  # a rank always takes its own keys
+        ctx.learned, total = [index for index, needs in enumerate(ctx.needs_input_grad[7:]) if needs], None
+        ctx.corrects = ring.anyone(is_corrected(steps[0].options, ctx.learned), tensors[0].device)
+        for request in filter(None, _requests(ring, steps, tensors)):
+            part = forward(request)
+            total = part if total is None else _merged(total, part, request.options.softmax)
         assert total is not None
-        out, lse = total.out.to(q.dtype), total.lse
+        out, lse = total.out.to(tensors[0].dtype), total.lse
         ctx.save_for_backward(out, lse, total.residue, *tensors)
         ctx.ring, ctx.steps, ctx.deterministic = ring, steps, deterministic
         return out, lse
@@ -100,20 +114,22 @@ class _RingAttention(torch.autograd.Function):
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         """With the whole row's output and LSE, each shard's share of the gradients needs only that shard."""
         out, lse, residue, *tensors = ctx.saved_tensors
-        (q, k, v, sinks, *captured), ring, needed = tensors, ctx.ring, ctx.needs_input_grad[3:]
-        learned, results = [i for i, needs in enumerate(needed[4:]) if needs], Results(out, lse, residue, *upstream)
+        ring, needed, results = ctx.ring, ctx.needs_input_grad[3:], Results(out, lse, residue, *upstream)
+        if ctx.corrects:  # that takes a round of its own, in which every rank must pass the keys on
+            row_sums = torch.zeros_like(lse)
+            for request in filter(None, _requests(ring, ctx.steps, tensors)):
+                row_sums += sums_of_rows(request, results)
+            results = results._replace(row_sums=row_sums)
         places = [0, 1, 2, *(place for place in range(3, len(tensors)) if needed[place])]
         sums = {place: torch.zeros_like(tensors[place], dtype=torch.float32) for place in places}
         transfer: tuple[_Shards, list[dist.Work]] = (sums[1], sums[2]), []
-        for step, (keys, request) in enumerate(zip(ring.circulate(k, v), ctx.steps, strict=True)):
+        for step, request in enumerate(_requests(ring, ctx.steps, tensors)):
             shares: _Shards = ()
             if request is not None:
-                request = request._replace(inputs=Inputs(q, *keys)._replace(sinks=sinks), captured=captured)
-                shares = gradients(request, results, ctx.deterministic, needed[3], learned)
+                shares = gradients(request, results, ctx.deterministic, needed[3] and not step, ctx.learned)
             sums[1], sums[2] = _arrived(*transfer)  # dK and dV follow their keys round the ring, and home
-            for place, share in zip(places, shares, strict=False):
-                if place != 3 or not step:
-                    sums[place] += share
+            for place, share in zip((x for x in places if x != 3 or not step), shares, strict=False):
+                sums[place] += share
             transfer = ring.pass_on((sums[1], sums[2]), step)
         sums[1], sums[2] = _arrived(*transfer)
         return None, None, None, *(sums[i].to(x.dtype) if i in sums else None for i, x in enumerate(tensors))

@@ -47,6 +47,8 @@ class Needs(NamedTuple):
     sinks: bool = False
     captured: tuple[int, ...] = ()
     """The numbers of the captured tensors that need a gradient."""
+    row_sums: bool = False
+    """Whether `by_queries` gives the rows' sums of dS, and no gradient is computed."""
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,8 @@ def plan_for(
         given = search.lists if search else ListShape.of(listed)
         n = n._replace(lists=given.layout)
 
-    chosen = choose_tiles(inputs, options, n, target, helpers, may_add=not (needs.deterministic or derivatives.terms))
+    may_add = not (needs.deterministic or needs.row_sums or derivatives.terms)
+    chosen = choose_tiles(inputs, options, n, target, helpers, may_add)
     key_order = order_for(inputs, n.kv_len, n.q_len, chosen.first.keys)
     key_grid = (key_order.slots if key_order else cdiv(n.kv_len, chosen.first.keys), kv_heads, batch)
     if given:  # in a packed batch, each program has a list of its own

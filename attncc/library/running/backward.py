@@ -11,7 +11,7 @@ from attncc.library.kernels.backward.arguments import BackwardTensors
 from attncc.library.planning.backward import BackwardPlan, Needs, Transposition, plan_for, schedule_of_keys
 from attncc.library.planning.ranges import bits_of
 from attncc.library.planning.rehearsal import side_by_side
-from attncc.library.planning.request import BLOCK, Inputs, Request, beside
+from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs, Request, beside
 from attncc.library.planning.specs import addressable_copy, as_specs, is_addressable, output_strides, spec_of
 from attncc.library.running import searches
 
@@ -24,6 +24,8 @@ class Results(NamedTuple):
     residue: torch.Tensor
     do: torch.Tensor
     dlse: torch.Tensor | None = None
+    row_sums: torch.Tensor | None = None
+    """Where a request has only some of the keys, `sums_of_rows` added up over all of them, if it `is_corrected`."""
 
 
 def new_gradient(x: torch.Tensor) -> torch.Tensor:
@@ -82,7 +84,7 @@ def stage(
     named = zip(Inputs._fields, inputs, strict=True)
     inputs = Inputs(*[None if x is None else _addressable(x, name) for name, x in named])
     device = inputs.q.device
-    out, lse, residue, do, dlse = results
+    out, lse, residue, do, dlse, _ = results
     out, do = _addressable(out), _addressable(do)
     results = Results(out, lse.contiguous(), residue.contiguous(), do, None if dlse is None else dlse.contiguous())
     captured, numbers = beside(captured, device), Numbers.of(integers, floats)
@@ -94,6 +96,7 @@ def stage(
     t = BackwardTensors(
         *((q, k, v) if k.numel() else (q, q, q)),  # without keys nothing is read, but a descriptor needs an address
         do,
+        row_sums=torch.zeros_like(results.lse) if needs.row_sums else None,
         dq=_added_to(plan, q),
         kv_lengths=inputs.kv_lengths,
         work=plan.query_order and plan.query_order(inputs.q_offsets, inputs.kv_offsets),
@@ -108,6 +111,33 @@ def stage(
     return plan, t._replace(dk=new_gradient(k), dv=new_gradient(v), work=key_work, lists=key_lists), t, numbers, dsinks
 
 
+def is_corrected(options: AttentionOptions, learned: Sequence[int]) -> bool:
+    """Whether the gradients need the rounding of the output taken out of delta.
+
+    A row's dS should add up to the gradient of its LSE. The rounding leaves an excess, spread as the weights are. That
+    is noise to dQ and dK, but it swamps the gradient of a slope, which adds up rows with large factors that cancel.
+    """
+    return options.softmax and bool(learned)
+
+
+def sums_of_rows(request: Request, results: Results) -> torch.Tensor:
+    """For each row, the sum of dS over the request's keys and its sink. That takes two matmuls a tile."""
+    if not request.inputs.q.numel():
+        return torch.zeros_like(results.lse)
+    plan, _, t, numbers, _ = stage(request, results, Needs(sinks=request.inputs.sinks is not None, row_sums=True))
+    assert plan.by_queries is not None
+    plan.by_queries(t.q.device, t, numbers, integers=numbers.integers)
+    return t.row_sums
+
+
+def _corrected(request: Request, results: Results) -> Results:
+    """Delta is `out . do` less the LSE's gradient, so the excess is taken out of that gradient."""
+    row_sums = sums_of_rows(request, results) if results.row_sums is None else results.row_sums
+    dlse = 0.0 if results.dlse is None else results.dlse
+    excess = row_sums - dlse
+    return results._replace(dlse=dlse - excess)
+
+
 def backward(request: Request, results: Results, needs: Needs) -> list[torch.Tensor]:
     """The gradients of q, k and v, then of the sinks and the captured tensors that need one."""
     return side_by_side(lambda: _backward(request, results, needs))
@@ -119,6 +149,8 @@ def _backward(request: Request, results: Results, needs: Needs) -> list[torch.Te
         others: Sequence[torch.Tensor] = [sinks] * needs.sinks + learned
         return [new_gradient(x).zero_() for x in (q, k, v)] + [x.new_zeros(x.shape) for x in others]
 
+    if is_corrected(request.options, needs.captured):
+        results = _corrected(request, results)
     plan, of_keys, of_queries, numbers, dsinks = stage(request, results, needs)
     dq = new_gradient(of_keys.q) if plan.sums or plan.by_queries else of_keys.dq
     sums = tuple(q.new_zeros(x.shape, dtype=torch.float32) for x in learned)

@@ -18,7 +18,11 @@ def options(name, sinks, slopes):
     def score_mod(score, b, h, i, j):
         return score + slopes[h] * (j - i) / 100 + (j == 200)
 
-    if name == "mods":
+    if name == "slope":  # its gradient is right only if delta is corrected over all the shards
+        return dict(causal=True, score_mod=lambda score, b, h, i, j: score + slopes[h] * (j + 10_000) / 100)
+    if name == "frozen on rank 0":
+        slopes = slopes.detach() if dist.is_initialized() and dist.get_rank() == 0 else slopes
+    if name in ("mods", "frozen on rank 0"):
         return dict(causal=True, sinks=sinks, score_mod=score_mod)
     return dict(window=30) if name == "window" else dict(mask_mod=lambda b, h, i, j: (j > i + 100) | (i == 200))
 
@@ -30,6 +34,8 @@ def results(attention, name, rows, keys):
     leaves = [x.requires_grad_() for x in (q[:, :, rows], k[:, :, keys], v[:, :, keys], *small)]
     out, lse = attention(*leaves[:3], return_lse=True, **options(name, *small))
     upstream = [randn(1, 2, LENGTH, *x.shape[3:], seed=9, dtype=x.dtype)[:, :, rows] for x in (out, lse)]
+    if name == "slope":  # the LSE's share would hide the rest
+        upstream[1].zero_()
     gradients = torch.autograd.grad((out, lse), leaves, upstream, allow_unused=True, materialize_grads=True)
     return out.detach(), lse.detach(), *gradients
 
@@ -51,8 +57,10 @@ def one_rank(rank, folder, cases):
     [
         [("mods", 150, 150), ("mods", 100, 170)],
         pytest.param([("window", 130, 130), ("mask", 100, 170), ("window", 0, LENGTH)], marks=pytest.mark.slow),
+        # Rank 0 has no queries in the last case, so it has no share of the gradients either.
+        pytest.param([("slope", 100, 170), ("frozen on rank 0", 0, LENGTH)], marks=pytest.mark.slow),
     ],
-    ids=["mods", "masks and empty shards"],
+    ids=["mods", "masks and empty shards", "learned tensors"],
 )
 def test_two_ranks_match_one_process(cases, tmp_path):
     """A case is a variant, and where its queries and its keys are cut."""

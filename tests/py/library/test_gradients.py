@@ -98,6 +98,22 @@ def test_learned_tensors(quick):
     check([*qkv(140, 150, quick), *learned], t5_and_slopes)
 
 
+def test_a_learned_slope_does_not_magnify_the_rounding_of_the_output(any_device):
+    """The factor of 1000 cancels in each row, if the row's dS adds up to 0."""
+
+    def options(slopes):
+        return dict(causal=True, score_mod=lambda score, b, h, i, j: score + slopes[h] * (j + 1000))
+
+    check([*qkv(140, device=any_device), torch.tensor([0.25, 0.03], device=any_device)], options)
+
+
+def test_learned_tensors_with_sinks_and_the_lse(thorough):
+    """Both change what a row's dS adds up to. The first rows have no key, and their sink has all the weight."""
+    small = [randn(*shape, device=thorough, dtype=torch.float32, seed=5) for shape in ((2,), (17, 2), (2,))]
+    leaves = [*qkv(200, 150, thorough, batch=2, kv_heads=1), *small]
+    check(leaves, lambda sinks, *rest: dict(causal=True, sinks=sinks, **t5_and_slopes(*rest)), with_lse=True)
+
+
 def alibi(score, b, h, q_idx, kv_idx):
     return score + (kv_idx - q_idx) * torch.exp2(-1.0 - h)
 
@@ -353,6 +369,19 @@ def test_a_packed_batch_with_mods(deterministic, thorough):
     options = dict(score_mod=alibi, mask_mod=lambda b, h, i, j: kept[j] & (i + b >= j))
     attend, plain, leaves = packed((300, 0, 129), (300, 0, 129), thorough, **options)
     assert_as_good_as_eager(functools.partial(attend, deterministic=deterministic), plain, leaves)
+
+
+def test_a_packed_batch_with_a_learned_bias(thorough):
+    """The slope is applied outside the mod, so it is autograd that adds up each row with large factors."""
+    kept, lengths = randn(400, device=thorough) > -0.5, ((300, 0, 20, 129), (300, 5, 0, 129))
+
+    def functions(slopes):
+        bias = slopes[:, None] * torch.arange(1000, 1400, device=thorough)
+        mods = dict(score_mod=lambda s, b, h, i, j: s + bias[h, j], mask_mod=lambda b, h, i, j: kept[j] & (i >= j))
+        return packed(*lengths, thorough, 7, **mods)
+
+    leaves = [*functions(slopes := torch.tensor([0.25, 0.03], device=thorough))[2], slopes]
+    assert_as_good_as_eager(lambda *x: functions(x[3])[0](*x[:3]), lambda *x: functions(x[4])[1](*x[:4]), leaves)
 
 
 def test_nan_stays_in_its_own_sequence(quick):

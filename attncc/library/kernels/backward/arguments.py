@@ -23,6 +23,8 @@ class BackwardTensors(NamedTuple):
     """If given, it has those residues, and `lse` has seeds for the products `q . k`: `-LSE / scale`, or there 0."""
     minus_delta: Value = None
     """For each row, the gradient of its LSE less `out . do`. It is padded likewise."""
+    row_sums: Value = None
+    """If given, each row's sum of dS is added to it. It lies as the forward pass's LSE does."""
     dq: Value = None
     dk: Value = None
     dv: Value = None

@@ -59,7 +59,10 @@ def prepare(
     out_strides: Strides,
     T: Constant,
 ) -> None:
-    """Fill the rows' statistics, zero dQ if it will be added to, and write each program's share of `dsinks`."""
+    """Fill the rows' statistics, zero dQ if it will be added to, and write each program's share of `dsinks`.
+
+    A sink also has its share in the `row_sums`.
+    """
     work, h = tiles.locate(t, n, tiles.program(n.grid, 0) * BLOCK), tiles.program(n.grid, 1)
     rows, head = work.first_row + tl.arange(0, BLOCK), tiles.program(n.grid, 2).to(tl.int64) * n.heads + h
     o = _load_rows(out, out_strides, work, h, rows, T.value_dim)
@@ -83,6 +86,9 @@ def prepare(
     if dsinks is not None:
         weights = tl.where(has_keys, tl.exp((tl.load(sinks + h).to(tl.float32) - natural) - rest), 0.0)
         tl.store(dsinks + tl.program_id(0), -tl.sum(weights * delta))
+        if t.row_sums is not None:
+            pointers, present = places.of_row_sums(t, n, work, h, rows)
+            tl.store(pointers, -weights * delta, present)
 
 
 @unscheduled(warps=8, do_not_specialize=["n", "strides"])

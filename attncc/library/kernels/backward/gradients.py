@@ -2,7 +2,7 @@
 Without a softmax, P is the scores themselves and dS = dP, so a row needs neither an LSE nor a delta.
 
 `by_keys` alone can give all three gradients in five matmuls a step, but its programs add to dQ in any order.
-`by_queries` gives dQ without that, and the gradients of captured tensors.
+`by_queries` gives dQ without that, and the gradients of captured tensors. Or it gives the rows' sums of dS.
 
 They take the same arguments as the forward kernels, with `Derivatives` in place of the `score_mod`.
 """
@@ -168,7 +168,7 @@ def by_queries(
     terms: Constant,
     T: Constant,
 ) -> None:
-    """A program holds a tile of queries. The grid is that of `prefill`."""
+    """A program holds a tile of queries. The grid is that of `prefill`. What is None in `t` is not computed."""
     work, h = tiles.locate(t, n, tl.program_id(0) * T.rows), tl.program_id(1)
     captured = t.captured, layouts, numbers
     rows, kv_head = work.first_row + tl.arange(0, T.rows), h if n.group is None else h // n.group
@@ -191,7 +191,8 @@ def by_queries(
     if t.lists is not None:
         first = 0
         row, whole_count, end = tiles.listed_range(t, n, work, h, T.list_rows, T.list_keys)
-    dq, layout, by_row = pieces.zeros(T.rows, T.head_dim, T.cut), (), ()
+    dq, row_sums = pieces.zeros(T.rows, T.head_dim, T.cut), tl.full([T.rows], 0.0, tl.float32)
+    layout, by_row = (), ()
     if terms is not None:
         anywhere = tl.full([T.rows, T.keys], 0.0, tl.float32), work.b, h, rows[:, None], tl.arange(0, T.keys)[None, :]
         layout = terms(t.dcaptured, *anywhere, captured)
@@ -213,10 +214,17 @@ def by_queries(
         else:
             _, slope, score = weights.without_softmax(s, n, place, score_mod)
             ds = dp
-        dq = pieces.add_weighted(dq, tl.where(keep, ds * slope, 0.0).to(k[0].dtype), k)
+        if t.dq is not None:
+            dq = pieces.add_weighted(dq, tl.where(keep, ds * slope, 0.0).to(k[0].dtype), k)
+        if t.row_sums is not None:
+            row_sums += tl.sum(tl.where(keep, ds, 0.0), 1)
         if terms is not None:
             by_row = scatter.add(terms(t.dcaptured, score, *place), tl.where(keep, ds, 0.0), by_row)
 
-    sequence = tiles.address(t.dq, n.dq, work.b, h, work.q_start)
-    pieces.store(sequence, n.dq, work.q_len, work.first_row, pieces.times(dq, n.scale), T.head_dim)
+    if t.dq is not None:
+        sequence = tiles.address(t.dq, n.dq, work.b, h, work.q_start)
+        pieces.store(sequence, n.dq, work.q_len, work.first_row, pieces.times(dq, n.scale), T.head_dim)
+    if t.row_sums is not None:
+        pointers, present = places.of_row_sums(t, n, work, h, rows)
+        tl.atomic_add(pointers, row_sums, present, sem="relaxed")
     scatter.finish(layout, by_row)

@@ -70,12 +70,23 @@ def of_rows(x: Value, strides: Strides, work: Work, h: Value, rows: Value, DIM: 
 
 
 @helper
+def _head_number(t: BackwardTensors, n: BackwardScalars, work: Work, h: Value) -> Value:
+    """In the whole batch. The sequences of a packed one share their heads."""
+    return work.b.to(tl.int64) * n.heads + h if t.work is None else h.to(tl.int64)
+
+
+@helper
+def of_row_sums(t: BackwardTensors, n: BackwardScalars, work: Work, h: Value, rows: Value) -> Value:
+    """Pointers to the `row_sums` of a tile of queries, and which of them exist."""
+    return t.row_sums + (_head_number(t, n, work, h) * n.q_len + work.q_start) + rows, rows < work.q_len
+
+
+@helper
 def statistics_of(t: BackwardTensors, n: BackwardScalars, work: Work, h: Value) -> Value:
     """Where a head's `lse` and `minus_delta` start, and the column of the sequence's first query."""
-    if t.work is None:
-        head, column = work.b.to(tl.int64) * n.heads + h, 0
-    else:  # each sequence before this one may have added a block of padding
-        head, column = h.to(tl.int64), (work.q_start // BLOCK + work.b) * BLOCK
+    head, column = _head_number(t, n, work, h), 0
+    if t.work is not None:  # each sequence before this one may have added a block of padding
+        column = (work.q_start // BLOCK + work.b) * BLOCK
     return (head * (n.padded_len >> _BLOCK_BITS)) * BLOCK, column  # so that the back end sees the alignment
 
 
