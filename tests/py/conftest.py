@@ -43,8 +43,9 @@ def any_device(request):
 
 
 def pytest_collection_finish():
-    """Spares each collection of garbage a walk over all that PyTorch has loaded."""
+    """Spares each collection of garbage a walk over all that PyTorch has loaded, and collects less often."""
     gc.freeze()
+    gc.set_threshold(500_000, 5, 5)
 
 
 def pytest_runtest_logfinish():

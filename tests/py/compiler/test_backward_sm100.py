@@ -6,13 +6,12 @@ import pytest
 import torch
 from library.test_gradients import alibi, assert_as_good_as_eager, check, packed
 from support.attention import qkv
-from support.common import assert_close, imported, remarks
-from xdsl.parser import Parser
+from support.common import assert_close, imported, remarks, where_changed
 
 import attncc
 from attncc import Schedule
-from attncc.dialects import cluster, hw, make_context, pipe
-from attncc.driver.lowering import Options, kernel_of, run_pipeline
+from attncc.dialects import cluster, hw, pipe
+from attncc.driver.lowering import Options, run_pipeline
 from attncc.library.kernels.backward import gradients as kernels
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings
@@ -47,11 +46,12 @@ def test_values_are_right_after_every_pass(ctas):
     grid, args, constants, outputs, expected = softmax_problem(128, 128, "cpu")
     module, call = imported(transposed, args, constants)
 
-    def check_stage(_, module):
+    @where_changed
+    def check_stage(kernel):
         outputs[0].zero_()
         for output in outputs[1:]:
             output.fill_(torch.nan)
-        simulate(kernel_of(Parser(make_context(), str(module)).parse_module()), call.args, call.grid(grid), Settings())
+        simulate(kernel, call.args, call.grid(grid), Settings())
         assert_gradients(outputs, expected)
 
     run_pipeline(module, Options(SM100, Schedule(ctas=ctas)), check_stage)

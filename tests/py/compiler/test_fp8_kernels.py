@@ -6,12 +6,12 @@ import pytest
 import torch
 import triton.language as tl
 from codegen.test_codegen import main_loops
-from support.common import E4M3, assert_close, imported, nans, randn, remarks
+from support.common import E4M3, assert_close, imported, nans, randn, remarks, where_changed
 from support.fp8 import assert_within_rounding, hard_scores, spread_scores, with_scores
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import attncc
-from attncc.driver.lowering import Options, kernel_of, run_pipeline
+from attncc.driver.lowering import Options, run_pipeline
 from attncc.passes.fp8 import promote_sums
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings
@@ -76,9 +76,10 @@ def test_values_are_right_after_every_pass():
     args, out = arguments(q, k, v, 0.1, "rows")
     module, call = imported(kernel, args, {})
 
-    def check_stage(_, module):
+    @where_changed
+    def check_stage(lowered):
         out.fill_(torch.nan)
-        simulate(kernel_of(module), call.args, (1, 1, 1), Settings())
+        simulate(lowered, call.args, (1, 1, 1), Settings())
         assert_within_rounding(out, (q.double() @ k.double().T * 0.1).softmax(1), v)
 
     run_pipeline(module, Options(SM90, attncc.Schedule()), check_stage)

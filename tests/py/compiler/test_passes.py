@@ -3,13 +3,12 @@
 import re
 
 import pytest
-from support.common import arch_of, assert_matches_reference, imported, problem, remarks, slow_unless
-from xdsl.parser import Parser
+from support.common import arch_of, assert_matches_reference, imported, problem, remarks, slow_unless, where_changed
 
 from attncc import Schedule
-from attncc.dialects import hw, make_context, pipe, tile
+from attncc.dialects import hw, pipe, tile
 from attncc.dialects.control import find
-from attncc.driver.lowering import IMPORTED, Options, kernel_of, run_pipeline
+from attncc.driver.lowering import IMPORTED, Options, run_pipeline
 from attncc.passes.pipeline import pipeline
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings
@@ -26,15 +25,18 @@ def test_values_are_right_after_every_pass(name, arch):
     module, call = imported(made.kernel, made.args, made.constants)
     stages, blank = [], [output.clone() for output in made.outputs]
 
-    def check(stage, module):
-        stages.append(stage)
-        reread = Parser(make_context(), str(module)).parse_module()  # so the textual form is tested too
+    @where_changed
+    def check(kernel):
         for output, content in zip(made.outputs, blank, strict=True):
             output.copy_(content)
-        simulate(kernel_of(reread), call.args, call.grid(made.grid), Settings(sms=2, seed=len(stages)))
+        simulate(kernel, call.args, call.grid(made.grid), Settings(sms=2, seed=len(stages)))
         assert_matches_reference(name, made)
 
-    run_pipeline(module, Options(TARGETS[arch], Schedule()), check)
+    def observe(stage, module):
+        stages.append(stage)
+        check(stage, module)
+
+    run_pipeline(module, Options(TARGETS[arch], Schedule()), observe)
     assert stages == [IMPORTED, *(step.name for step in pipeline(Schedule(), TARGETS[arch]))]
 
 

@@ -10,9 +10,11 @@ import pytest
 import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
+from xdsl.parser import Parser
 
 from attncc.cli.compare import epsilon_of, worst_row
 from attncc.cli.problem import Size, from_inputs, load_module, make_inputs
+from attncc.dialects import make_context
 from attncc.driver.call import target_for
 from attncc.driver.lowering import kernel_of
 from attncc.frontend.importer import import_kernel
@@ -99,6 +101,18 @@ def run_unscheduled(kernel, grid, args, constants, device):
     else:
         module, call = imported(kernel, args, constants)
         simulate(kernel_of(module), call.args, call.grid(grid), Settings())
+
+
+def where_changed(check):
+    """An observer of a pipeline. It gives `check` the IR as read back from its text, unless the pass left it alone."""
+    seen = set()
+
+    def observe(_, module):
+        if (text := str(module)) not in seen:
+            seen.add(text)
+            check(kernel_of(Parser(make_context(), text).parse_module()))
+
+    return observe
 
 
 def slow_unless(quick, cases):
