@@ -35,7 +35,7 @@ def main_loops(sass):
     return [text for (a, b), text in loops.items() if not any(a <= c and d <= b and (c, d) != (a, b) for c, d in loops)]
 
 
-@pytest.mark.parametrize("name", slow_unless([*QUICK, "causal_two_loops", "pointers", "window_softcap"], EXAMPLES))
+@pytest.mark.parametrize("name", slow_unless([*QUICK, "pointers"], EXAMPLES))
 def test_matmuls_overlap_and_the_main_loop_does_not_spill(name):
     kernel = compiled(name)
     loops = main_loops(kernel.sass)
@@ -45,7 +45,7 @@ def test_matmuls_overlap_and_the_main_loop_does_not_spill(name):
     assert early_reload(kernel.sass) is None
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("dtype", slow_unless(["bf16"], ["bf16", "fp16"]))
 def test_the_causal_kernel_has_every_stage(dtype):
     kernel = compiled("causal", dtype=dtype)
     roles = [(role.name, role.warps, role.registers) for role in kernel.report.roles]
@@ -62,7 +62,7 @@ def test_the_causal_kernel_has_every_stage(dtype):
         assert instruction in kernel.ptx
 
 
-@pytest.mark.parametrize("name", slow_unless(QUICK, EXAMPLES))
+@pytest.mark.parametrize("name", slow_unless(["causal", "matmul"], EXAMPLES))
 def test_sm100_multiplies_into_tensor_memory(name):
     kernel = compiled(name, "sm100")
     assert ".target sm_100a" in kernel.ptx

@@ -37,7 +37,7 @@ CALLS = {
     "fp8": lambda: attncc.attention(Q, K, V, causal=True, precision="fp8"),
     "paged": lambda: attncc.attention(Q[:, :, :1], K, V, page_table=integers([0, 0], device="cpu")),
 }
-QUICK = [("documents", "sm90"), ("decoding", "sm90"), ("causal", "sm100")]
+QUICK = [("documents", "sm90"), ("causal", "sm100")]
 
 
 def launches(call, arch, monkeypatch):

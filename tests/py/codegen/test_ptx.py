@@ -154,7 +154,10 @@ def simulated(name, arch):
     return compiled.ptx, compiled.lowered.kernel, call, call.grid(made.grid), trace
 
 
-QUICK = [(name, arch) for name in ("causal", "pointers", "sigmoid", "matmul") for arch in ("sm90", "sm100")]
+QUICK = [(name, "sm90") for name in ("causal", "pointers", "sigmoid", "matmul")] + [
+    ("causal", "sm100"),
+    ("matmul", "sm100"),
+]
 SLOW = [pytest.param(name, "sm100", marks=pytest.mark.slow) for name in EXAMPLES if (name, "sm100") not in QUICK]
 
 

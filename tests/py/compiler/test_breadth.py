@@ -36,9 +36,8 @@ KERNELS_BY_REMARK = {
 }
 EXPECTED = {name: remark for remark, names in KERNELS_BY_REMARK.items() for name in names.split()}
 
-QUICK = """column_sums stick_breaking counting_while block_pointers paged_keys misaligned_pointers ragged_descriptors
-strided_descriptors branch_on_data two_accumulators nested_loops waits_on_an_atomic two_passes stores_in_the_loop
-thin_atomics loaded_masks"""
+QUICK = """column_sums counting_while paged_keys misaligned_pointers branch_on_data nested_loops waits_on_an_atomic
+stores_in_the_loop thin_atomics loaded_masks"""
 
 
 def arguments(device):

@@ -69,7 +69,7 @@ def attend(mask, scalars, device, fill="float('-inf')", offset=0.0):
             yield visited, keep.reshape(LENGTH // 128, 128, LENGTH // 64, 64).any(3).any(1).sum().item()
 
 
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("name", slow_unless(["shifted causal", "prefix and window", "chunks", "negated"], MASKS))
 def test_only_live_tiles_are_visited(name, device):
     for visited, alive in attend(*MASKS[name], device):
         assert visited == alive

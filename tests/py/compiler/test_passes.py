@@ -89,7 +89,7 @@ def test_every_schedule_takes_effect_and_is_right(change, measure, any_device):
     [
         ("differential", "sm90", "so the schedule shrinks"),
         ("differential", "sm100", "768 columns of tensor memory, and 512 are available, so the schedule shrinks"),
-        ("window_softcap", "sm100", "so the schedule shrinks to: consumers=1"),
+        pytest.param("window_softcap", "sm100", "so the schedule shrinks to: consumers=1", marks=pytest.mark.slow),
         ("streaming", "sm100", "a CTA runs one program"),
     ],
 )

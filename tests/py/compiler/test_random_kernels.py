@@ -10,7 +10,7 @@ from support.generator import generate
 import attncc
 
 ON_GPU = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "100"))
-IN_SIMULATOR = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "6"))
+IN_SIMULATOR = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "4"))
 
 
 def check(seed, device, arch=None):

@@ -18,7 +18,7 @@ REFUSED = {
     "waits_on_an_atomic": "what this atomic returns",
 }
 
-QUICK = ["block_list", "two_passes", "ragged_descriptors", "branch_on_data"]
+QUICK = ["block_list", "two_passes", "ragged_descriptors"]
 
 
 def launch_of(kernel):

@@ -25,7 +25,7 @@ def check(name, device, **options):
         assert verdict.error <= 2 * verdict.eager_error, f"{input_name}: {verdict}"
 
 
-@pytest.mark.parametrize("name", slow_unless(["causal", "pointers", "max_logit", "stick_breaking", "linear"], FORWARD))
+@pytest.mark.parametrize("name", slow_unless(["causal", "max_logit", "stick_breaking", "linear"], FORWARD))
 def test_gradients(name, any_device):
     check(name, any_device, length=1000 if any_device == "cuda" else 200)
 

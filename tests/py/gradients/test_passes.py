@@ -50,7 +50,7 @@ def test_every_pass_has_a_case():
     assert ACTS_ON.keys() == PASSES.keys()
 
 
-@pytest.mark.parametrize("case", slow_unless(["forgetting, in order", "block_pointers"], sorted({*ACTS_ON.values()})))
+@pytest.mark.parametrize("case", slow_unless(["forgetting, in order"], sorted({*ACTS_ON.values()})))
 def test_the_passes_act_and_their_ir_can_be_read_back(case):
     stages = derivative_of(case).ir
     texts = ["", *stages.values()]

@@ -19,7 +19,7 @@ ON_GPU = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "12"))
 IN_SIMULATOR = int(os.environ.get("ATTNCC_RANDOM_KERNELS", "2"))
 
 seeds = pytest.mark.parametrize("seed", slow_unless(range(IN_SIMULATOR), range(max(IN_SIMULATOR, 12))))
-chips = pytest.mark.parametrize("arch", ["sm90", "sm100"])
+chips = pytest.mark.parametrize("arch", slow_unless(["sm90"], ["sm90", "sm100"]))
 
 
 def check_attention(seed, device, arch=None):

@@ -195,7 +195,7 @@ def inputs(device, dtype=torch.bfloat16):
     return [*qkv, randn(2, LENGTH, device=device, dtype=torch.float32, seed=3)]
 
 
-@pytest.mark.parametrize("variant", slow_unless([softpick, retention, unnormalised], VARIANTS))
+@pytest.mark.parametrize("variant", slow_unless([softpick, retention], VARIANTS))
 def test_variants(variant, any_device):
     assert_gradients(launch_of(variant), *inputs(any_device))
 

@@ -55,8 +55,11 @@ def one_rank(rank, folder, cases):
 @pytest.mark.parametrize(
     "cases",
     [
-        [("mods", 150, 150), ("mods", 100, 170)],
-        pytest.param([("window", 130, 130), ("mask", 100, 170), ("window", 0, LENGTH)], marks=pytest.mark.slow),
+        [("mods", 100, 170)],
+        pytest.param(
+            [("mods", 150, 150), ("window", 130, 130), ("mask", 100, 170), ("window", 0, LENGTH)],
+            marks=pytest.mark.slow,
+        ),
         # Rank 0 has no queries in the last case, so it has no share of the gradients either.
         pytest.param([("slope", 100, 170), ("frozen on rank 0", 0, LENGTH)], marks=pytest.mark.slow),
     ],

@@ -54,7 +54,7 @@ CASES = [(seed, "causal") for seed in range(6)] + list(enumerate(["live tiles", 
 CASES += [(14, "deterministic"), (15, "packed"), (16, "packed")]
 
 
-@pytest.mark.parametrize(("seed", "name"), slow_unless(CASES[:3] + CASES[6:8], CASES))
+@pytest.mark.parametrize(("seed", "name"), slow_unless([CASES[0], CASES[7]], CASES))
 def test_ops_and_gradients_over_layouts(seed, name, device):
     rng = random.Random(seed)
     q_len, batch = 90 if name == "packed" else rng.choice([70, 70, 1]), 1 if name == "packed" else 2

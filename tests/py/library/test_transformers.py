@@ -69,8 +69,8 @@ def assert_same_tokens(models, inputs, count=4, **options):
 
 @pytest.mark.parametrize(
     ("name", "length"),
-    [("llama", 150), ("gemma2", 20), ("gpt_oss", 20)]
-    + [pytest.param(name, 150, marks=pytest.mark.slow) for name in ("gemma2", "gpt_oss")],
+    [("llama", 150), ("gpt_oss", 20)]
+    + [pytest.param(*case, marks=pytest.mark.slow) for case in (("gemma2", 20), ("gemma2", 150), ("gpt_oss", 150))],
 )
 def test_a_left_padded_batch(name, length, device):
     models, inputs = tiny(CONFIGS[name](), device), prompt(length, 7, device)

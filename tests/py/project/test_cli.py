@@ -143,6 +143,7 @@ def test_run_backward_judges_each_gradient(tmp_path, device, capsys):
     assert capsys.readouterr().out.count("WRONG") == 2
 
 
+@pytest.mark.slow
 def test_explain_backward(tmp_path, capsys):
     assert main(["explain", str(ROOT / "examples/sigmoid.py"), "--backward", "--length", "256"]) == 0
     assert "attn-exchange-loops: a program holds one step's tiles" in capsys.readouterr().out

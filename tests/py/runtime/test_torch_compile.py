@@ -264,7 +264,7 @@ DECORATED = {
 }
 
 
-@pytest.mark.parametrize("decorator", DECORATED)
+@pytest.mark.parametrize("decorator", slow_unless(["attncc.autotune", "triton.autotune"], DECORATED))
 def test_decorated_kernels(each_dynamo, decorator, launches):
     kernel = DECORATED[decorator]()
     compiled = compile_(lambda x, w: multiply(x, w, kernel=kernel), each_dynamo, dynamic=True)
