@@ -50,7 +50,10 @@ def choose_tiles(
     is_linear = helpers.score_mod is None and options.softcap is None
     seeded = options.softmax and in_registers and is_linear and 1 / _WIDEST_SCALE < abs(n.scale) < _WIDEST_SCALE
     step = 32 if min(dims) > 128 else 64
-    has_room_for_block = max(dims) <= 64 and seeded and _wastes_little(inputs, n) if in_registers else max(dims) <= 128
+    if in_registers:
+        has_room_for_block = max(dims) <= 64 and seeded and _wastes_little(inputs, n)
+    else:  # with narrow heads and no dQ, a mod's slopes of a whole block would cost the step its overlap
+        has_room_for_block = max(dims) <= 128 and (max(dims) > 64 or may_add or is_linear)
     rows = BLOCK if has_room_for_block else step
 
     listed = options.list_rows, options.list_keys
