@@ -161,7 +161,7 @@ def plan_for(
         n = n._replace(lists=given.layout)
 
     may_add = not (needs.deterministic or needs.row_sums or derivatives.terms)
-    chosen = choose_tiles(inputs, options, n, target, helpers, may_add)
+    chosen = choose_tiles(inputs, options, n, target, helpers, may_add, schedule.ctas)
     key_order = order_for(inputs, n.kv_len, n.q_len, chosen.first.keys)
     key_grid = (key_order.slots if key_order else cdiv(n.kv_len, chosen.first.keys), kv_heads, batch)
     if given:  # in a packed batch, each program has a list of its own

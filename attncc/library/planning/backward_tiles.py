@@ -43,9 +43,15 @@ class BackwardTiles:
 
 
 def choose_tiles(
-    inputs: Inputs, options: AttentionOptions, n: BackwardScalars, target: Target, helpers: Helpers, may_add: bool
+    inputs: Inputs,
+    options: AttentionOptions,
+    n: BackwardScalars,
+    target: Target,
+    helpers: Helpers,
+    may_add: bool,
+    ctas: int,
 ) -> BackwardTiles:
-    """`may_add` tells whether dQ may be added up in any order."""
+    """`may_add` tells whether dQ may be added up in any order, and `ctas` how many CTAs should share the additions."""
     dims, in_registers = (inputs.q.shape[3], inputs.v.shape[3]), not target.tensor_columns
     is_linear = helpers.score_mod is None and options.softcap is None
     seeded = options.softmax and in_registers and is_linear and 1 / _WIDEST_SCALE < abs(n.scale) < _WIDEST_SCALE
@@ -64,6 +70,8 @@ def choose_tiles(
     form = _form_of_sums(inputs, n, in_registers)
     of_keys: dict[tuple[str, ...], BackwardTiling]
     if may_add and sum(map(pieces.padded, dims)) <= _MOST_COLUMNS:
+        if ctas > 1 and not in_registers and form == "rows" and inputs.q_offsets is None and n.lists is None:
+            usual = replace(usual, stacked=1, descending=False, paired=True)
         of_keys = {("dq", "dk", "dv"): replace(usual, sums=form)}
     elif columns <= _MOST_COLUMNS:
         of_keys = {("dk", "dv"): usual}

@@ -30,6 +30,8 @@ def choose_splits(inputs: Inputs, n: BackwardScalars, chosen: BackwardTiles, sms
     tiles, stacks = len(lengths) * heads * sequences, (n.group or 1) // tiling.stacked
     if not tiles or not max(lengths):
         return 1
+    if tiling.paired and stacks == 1:  # splits of one head take turns at its tiles, which puts neighbours out of step
+        return 1
     steps = [cdiv(length, tiling.rows) * tiling.stacked for length in lengths]
 
     def time(splits: int) -> float:

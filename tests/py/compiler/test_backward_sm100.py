@@ -92,10 +92,24 @@ def pairs(monkeypatch):
         yield lambda: CLUSTERED in remarks([*kernels.by_keys._variants.values()][-1][0])
 
 
-@slow
-@pytest.mark.parametrize("options", [dict(causal=True), dict(window=150, score_mod=alibi)], ids=["causal", "window"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(dict(causal=True), id="causal"),
+        pytest.param(dict(window=150, score_mod=alibi), id="window", marks=slow),
+    ],
+)
 def test_the_library_on_pairs(options, pairs):
     check(qkv(400, 600, dim=128, kv_heads=1), lambda: options)
+    assert pairs()
+
+
+@slow
+@pytest.mark.parametrize("kv_heads", [1, 2])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_pairs_stay_where_single_ctas_would_split_their_keys(kv_heads, dim, pairs):
+    with attncc.simulation(arch="sm100", sms=132):
+        check(qkv(1100, dim=dim, kv_heads=kv_heads), lambda: dict(causal=True))
     assert pairs()
 
 

@@ -81,6 +81,8 @@ class BackwardTiling:
     """How many query heads a tile of keys takes for each tile of queries: its whole group, or else one at a time."""
     descending: bool = False
     """Whether it takes the last queries first."""
+    paired: bool = False
+    """Whether two CTAs are to share their steps. Each step's queries must then plainly follow those before."""
     softmax: bool = True
     """If not, the scores themselves are the weights, and the tensors from `lse` to `minus_delta` are None."""
     chained: bool = False

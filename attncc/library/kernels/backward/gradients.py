@@ -64,7 +64,9 @@ def _over_queries(
         h, tile = first_head + step % T.stacked, step // T.stacked
         if T.descending:
             tile = tl.maximum(count - 1 - tile, 0)
-        start, whole = first + tl.minimum(tile, LONGEST // T.rows) * T.rows, False
+        if not T.paired:
+            tile = tl.minimum(tile, LONGEST // T.rows)
+        start, whole = first + tile * T.rows, False
         if t.lists is not None:
             start, whole = tiles.listed_start(t, n, row, whole_count, start, T.list_rows, T.rows)
         q_idx = start + tl.arange(0, T.rows)[None, :]
