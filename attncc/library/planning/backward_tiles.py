@@ -70,7 +70,7 @@ def choose_tiles(
     form = _form_of_sums(inputs, n, in_registers)
     of_keys: dict[tuple[str, ...], BackwardTiling]
     if may_add and sum(map(pieces.padded, dims)) <= _MOST_COLUMNS:
-        if ctas > 1 and not in_registers and form == "rows" and inputs.q_offsets is None and n.lists is None:
+        if ctas > 1 and not in_registers and _can_pair(inputs, n, form):
             usual = replace(usual, stacked=1, descending=False, paired=True)
         of_keys = {("dq", "dk", "dv"): replace(usual, sums=form)}
     elif columns <= _MOST_COLUMNS:
@@ -96,6 +96,11 @@ def _form_of_sums(inputs: Inputs, n: BackwardScalars, in_registers: bool) -> Sum
         return "direct"
     pads_little = not inputs.q_offsets or n.padded_len <= _MOST_PADDING * n.q_len + 4 * BLOCK
     return "registers" if in_registers and inputs.q.shape[3] > 16 and pads_little else "rows"
+
+
+def _can_pair(inputs: Inputs, n: BackwardScalars, form: SumsForm) -> bool:
+    """Whether programs that hold neighbouring keys can stream the same queries, and add to the same rows of dQ."""
+    return form == "rows" and inputs.q_offsets is None and n.lists is None
 
 
 def _can_transpose(head_dim: int) -> bool:

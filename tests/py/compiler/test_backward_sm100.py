@@ -6,7 +6,7 @@ import pytest
 import torch
 from library.test_gradients import alibi, assert_as_good_as_eager, check, packed
 from support.attention import qkv
-from support.common import assert_close, imported, remarks, where_changed
+from support.common import assert_close, imported, remarks, slow_unless, where_changed
 
 import attncc
 from attncc import Schedule
@@ -92,15 +92,12 @@ def pairs(monkeypatch):
         yield lambda: CLUSTERED in remarks([*kernels.by_keys._variants.values()][-1][0])
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        pytest.param(dict(causal=True), id="causal"),
-        pytest.param(dict(window=150, score_mod=alibi), id="window", marks=slow),
-    ],
-)
-def test_the_library_on_pairs(options, pairs):
-    check(qkv(400, 600, dim=128, kv_heads=1), lambda: options)
+BANDS = {"causal": dict(causal=True), "window": dict(window=150, score_mod=alibi)}
+
+
+@pytest.mark.parametrize("band", slow_unless(["causal"], BANDS))
+def test_the_library_on_pairs(band, pairs):
+    check(qkv(400, 600, dim=128, kv_heads=1), lambda: BANDS[band])
     assert pairs()
 
 
