@@ -47,6 +47,16 @@ class Plan:
 
         return cls(step, _in_batches(step, batch, late), late)
 
+    @classmethod
+    def one_by_one(cls, step: Step) -> "Plan":
+        """Nothing is late, and a product does not wait for one that needs more, whose vector work it then hides."""
+
+        def needs(product: Product) -> int:
+            return len(product.needs)
+
+        levels = (itertools.groupby(sorted(level, key=needs), needs) for level in cls.with_late(step, late=()).batches)
+        return cls(step, [list(batch) for level in levels for _, batch in level])
+
     @property
     def order(self) -> list[Product]:
         return [product for batch in self.batches for product in batch]

@@ -31,7 +31,8 @@ class PlanPipelinePass(KernelPass):
        that the tensor cores work on one while a consumer works on another.
     4. Only the products that need a tile from another consumer are late, so that no consumer waits for another.
        The last consumer to take its turn has every part by then, so it issues those on time.
-    5. No product is late. Each is issued as soon as it can start.
+    5. No product is late. Each is issued as soon as it can start. Where consumers have to wait for each other's tiles,
+       a product that needs fewer of the others gets a batch of its own, so that it runs while they wait for the rest.
 
     Nothing is rewritten: `attn-expand-pipeline` and `attn-interleave-matmuls` carry the plan out.
     """
@@ -74,11 +75,10 @@ class PlanPipelinePass(KernelPass):
         if all(_only_accumulates(step, product) for product in step.products):
             self.remark(step.products[0].ops[0], "each step's matmuls run while the next step's are issued")
             return Plan(step, [step.products], overhangs=not isinstance(step, TensorMemoryStep))
+        exchanges = any(map(is_exchange, step.graph.ops))
         with self.unless_declined():
-            if any(map(is_exchange, step.graph.ops)):
-                return self._delay_exchange(step, kernel, role)
-            return self._overlap_steps(step, kernel, role)
-        return Plan.with_late(step, late=())
+            return (self._delay_exchange if exchanges else self._overlap_steps)(step, kernel, role)
+        return Plan.one_by_one(step) if exchanges else Plan.with_late(step, late=())
 
     def _overlap_steps(self, step: Step, kernel: tile.KernelOp, role: pipe.RoleOp) -> Plan:
         late = step.last_products()

@@ -173,3 +173,43 @@ tile.kernel wide() {
   }
   tile.store_box(%out, %total, %zero, %zero)
 } loc("wide":1:0)
+
+// -----
+
+// There is no room for two steps here either. The product that needs only the first scores has a batch of its own, and
+// runs while the consumers work out the other's operand.
+// STEP-LABEL: tile.kernel two_sums
+// STEP:       scf.for
+// STEP:         %[[P:.*]] = pipe.get(%p_channel)
+// STEP:         hw.mma(%[[P]],
+// STEP-NEXT:    hw.give_turn()
+// STEP-NEXT:    hw.mma_wait({{.*}}) <pending = 1>
+// STEP:         %[[DS:.*]] = pipe.get(%ds_channel)
+// STEP:         hw.mma(%[[DS]],
+!x = tensor<64x256xf16>
+!s = tensor<64x64xf32>
+!y = tensor<64x256xf32>
+tile.kernel two_sums() {
+^bb0(%ks: !tile.descriptor<!x>, %qs: !tile.descriptor<!x>, %os: !tile.descriptor<!x>, %out: !tile.descriptor<!y>, %n: i32):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %nothing = tile.constant 0.0 : f32
+  %no_s = tile.broadcast(%nothing) : !s
+  %no_y = tile.broadcast(%nothing) : !y
+  %k = tile.load_box(%ks, %zero, %zero) : !x
+  %v = tile.load_box(%ks, %one, %zero) : !x
+  %dv, %dk = scf.for %j = %zero to %n step %one iter_args(%v_sum = %no_y, %k_sum = %no_y) -> (!y, !y) : i32 {
+    %q = tile.load_box(%qs, %j, %zero) : !x
+    %o = tile.load_box(%os, %j, %zero) : !x
+    %s = tile.dot(%k, %q, %no_s) <transpose_b> : !s
+    %dp = tile.dot(%v, %o, %no_s) <transpose_b> : !s
+    %p = tile.map cast(%s) : tensor<64x64xf16>
+    %product = tile.map mul(%s, %dp) : !s
+    %ds = tile.map cast(%product) : tensor<64x64xf16>
+    %v_next = tile.dot(%p, %o, %v_sum) : !y
+    %k_next = tile.dot(%ds, %q, %k_sum) : !y
+    scf.yield %v_next, %k_next : !y, !y
+  }
+  tile.store_box(%out, %dv, %zero, %zero)
+  tile.store_box(%out, %dk, %one, %zero)
+} loc("two_sums":1:0)
