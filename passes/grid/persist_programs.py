@@ -31,6 +31,9 @@ class _Tail(NamedTuple):
 _NO_TAIL, _READING, _ADDING = _Tail(0), _Tail(3), _Tail(2, run=4)
 """A step that adds to memory moves three times the bytes when it misses L2, and DRAM cannot keep up with that."""
 
+_SIGNS = {"ge": 1, "gt": 1, "le": -1, "lt": -1}
+"""Whether a comparison holds more often (1) or less often as its left side rises."""
+
 _MONOTONIC = ("add", "sub", "mul", "div", "divu", "shl", "shr", "min", "max", "cast", *WRAPPING.values())
 
 
@@ -46,7 +49,7 @@ class PersistProgramsPass(KernelPass):
 
     One axis of the grid is the sweep: the programs along it stream the same tiles, so they are queued together,
     longest first, and meet in L2. Where programs differ in length, the last few sweeps are dealt out across each
-    other, so that only short ones remain at the end.
+    other, so that only short ones remain at the end. Where just the first of each sweep is long, those all go first.
     """
 
     name = "attn-persist-programs"
@@ -66,6 +69,8 @@ class PersistProgramsPass(KernelPass):
         additions = [op for op in find(kernel, tile.StoreBoxOp) if adds(op) and in_loop(op)]
         ascending, tail = (growth or -_direction(kernel, additions)) < 0, _ADDING if additions else _READING
         tail = tail if growth or _has_loaded_lengths(kernel) else _NO_TAIL
+        has_leaders = not growth and _first_sees_more(kernel, program_ids(kernel, sweep))
+        ascending |= has_leaders
         grid = [kernel.parameter(i32, ("grid", axis), f"grid{axis}") for axis in range(3)]
         for op in find(kernel, tile.NumProgramsOp):
             op.result.replace_all_uses_with(grid[op.axis.value.data])
@@ -78,7 +83,9 @@ class PersistProgramsPass(KernelPass):
         cta, ctas = named(b.value(tile.ProgramIdOp, i32, axis=0), "cta"), b.value(tile.NumProgramsOp, i32, axis=0)
         programs = named(b.mul(b.mul(grid[0], grid[1]), grid[2]), "programs")
         inner, outer = (size for axis, size in enumerate(grid) if axis != sweep)
-        order = _Order(b, grid[sweep], b.mul(inner, outer), named(ctas, "ctas"), tail)
+        order = (_LeadersFirst if has_leaders else _Order)(
+            b, grid[sweep], b.mul(inner, outer), named(ctas, "ctas"), tail
+        )
 
         def run_program(b: Builder, carried: Values) -> Values:
             rank, group = order.decode(b, named(carried[0], "ticket"))
@@ -94,6 +101,8 @@ class PersistProgramsPass(KernelPass):
 
         b.while_([cta], lambda b, carried: b.map("lt", carried[0], programs), run_program)
         self.remark(kernel, f"one CTA per SM; sweeps go {'up' if ascending else 'down'} grid axis {sweep}")
+        if has_leaders:
+            self.remark(kernel, "the first program of each sweep may be the longest by far, so those are queued first")
 
 
 class _Order:
@@ -117,6 +126,19 @@ class _Order:
             group, within = _divide(b, remainder, width)
             rank = b.add(rank, within)
         return b.select(in_tail, rank, remainder), b.select(in_tail, b.add(self.head_groups, group), quotient)
+
+
+class _LeadersFirst(_Order):
+    """The first program of every sweep, and then the rest of the sweeps."""
+
+    def __init__(self, b: Builder, length: SSAValue, groups: SSAValue, ctas: SSAValue, tail: _Tail):
+        super().__init__(b, b.map("max", b.sub(length, 1), 1), groups, ctas, tail)
+        self.leaders = groups
+
+    def decode(self, b: Builder, ticket: SSAValue) -> tuple[SSAValue, SSAValue]:
+        leads = b.map("lt", ticket, self.leaders)
+        rank, group = super().decode(b, b.map("max", b.sub(ticket, self.leaders), 0))
+        return b.select(leads, 0, b.add(rank, 1)), b.select(leads, ticket, group)
 
 
 def _divide(b: Builder, dividend: SSAValue, divisor: SSAValue) -> tuple[SSAValue, SSAValue]:
@@ -158,6 +180,20 @@ def _growth(kernel: tile.KernelOp, seeds: Sequence[SSAValue]) -> int:
     return by_bounds or sum(_widening(op, loop, seeds) for loop in _loops(kernel) for op in find(loop, tile.MapOp))
 
 
+def _first_sees_more(kernel: tile.KernelOp, seeds: Sequence[SSAValue]) -> bool:
+    """A guess at whether a mask lets the lowest seeds take part in every step, as it does the keys of a prefix."""
+
+    def holds_only_at_first(condition: SSAValue, loop: scf.ForOp) -> bool:
+        while isinstance(condition.owner, tile.RearrangeOp):
+            condition = condition.owner.source
+        if not (sides := operands(condition, *_SIGNS)) or condition in dependents(loop.body.block.args, within=loop):
+            return False
+        return _SIGNS[kind_of(condition) or ""] * (_trend(sides[0], seeds) - _trend(sides[1], seeds)) < 0
+
+    masks = ((op.result, loop) for loop in _loops(kernel) for op in find(loop, tile.MapOp) if is_tile(op.result))
+    return any(holds_only_at_first(choice, loop) for mask, loop in masks for choice in operands(mask, "or"))
+
+
 def _direction(kernel: tile.KernelOp, additions: Sequence[tile.StoreBoxOp]) -> int:
     """Whether steps add to rising or falling places. Under a window, a program that is ahead should start later."""
     steps = [loop.body.block.args[0] for loop in _loops(kernel)]
@@ -166,7 +202,7 @@ def _direction(kernel: tile.KernelOp, additions: Sequence[tile.StoreBoxOp]) -> i
 
 def _widening(op: tile.MapOp, loop: scf.ForOp, seeds: Sequence[SSAValue]) -> int:
     """A guess at whether a comparison holds in more (1) or in fewer (-1) of a loop's steps as the seeds rise."""
-    if not is_tile(op.result) or (sign := {"ge": 1, "gt": 1, "le": -1, "lt": -1}.get(op.kind.data)) is None:
+    if not is_tile(op.result) or (sign := _SIGNS.get(op.kind.data)) is None:
         return 0
     by_seeds, by_step = (_trend(op.args[0], x) - _trend(op.args[1], x) for x in (seeds, loop.body.block.args[:1]))
     return sign * by_seeds if by_step else 0

@@ -97,3 +97,29 @@ tile.kernel masked() {
     tile.store(%out, %x, %keep)
   }
 } loc("masked.py":1:1)
+
+// -----
+
+// The keys of a prefix are seen in every step, and the others only within a window.
+// CHECK-LABEL: tile.kernel prefix
+// CHECK:       %[[LEADS:.*]] = tile.map lt(%ticket,
+// CHECK:       tile.map select(%[[LEADS]], %ticket,
+// REMARK-NEXT: sweeps go up grid axis 0
+// REMARK-NEXT: the first program of each sweep may be the longest by far
+tile.kernel prefix() {
+^bb0(%n: i32, %prefix: i32, %x: tensor<8xf32>, %out: !tile.ptr<f32>):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %key = tile.program_id() <axis = 0> : i32
+  %head = tile.program_id() <axis = 1> : i32
+  %range = tile.range() : tensor<8xi32>
+  %keys = tile.map add(%range, %key) : tensor<8xi32>
+  %own = tile.map offset(%out, %head) : !tile.ptr<f32>
+  %places = tile.map offset(%own, %keys) : tensor<8x!tile.ptr<f32>>
+  scf.for %j = %zero to %n step %one : i32 {
+    %early = tile.map lt(%keys, %prefix) : tensor<8xi1>
+    %near = tile.map eq(%keys, %j) : tensor<8xi1>
+    %keep = tile.map or(%early, %near) : tensor<8xi1>
+    tile.store(%places, %x, %keep)
+  }
+} loc("prefix.py":1:1)
