@@ -18,6 +18,7 @@ from attncc.passes.gradients.fold_grid import FoldGridPass
 from attncc.passes.gradients.guard_boxes import GuardBoxesPass
 from attncc.passes.gradients.halve_steps import HalveStepsPass
 from attncc.passes.gradients.keep_records import KeepRecordsPass
+from attncc.passes.gradients.merge_stages import MergeStagesPass
 from attncc.passes.gradients.own_gradients import OwnGradientsPass
 from attncc.passes.gradients.recall_state import RecallStatePass
 from attncc.passes.gradients.separate_gradients import Grouping, SeparateGradientsPass
@@ -77,6 +78,7 @@ def derivation(wanted: Wanted, form: Form, target: Target) -> list[KernelPass]:
         DifferentiatePass(wanted.inputs),
         KeepRecordsPass(),
         ExchangeLoopsPass(target.name, wanted.deterministic),
+        MergeStagesPass(),
         TransposeStepsPass(target.mma_rows),
         OwnGradientsPass(wanted.separate),
         *([AddExactlyPass()] if wanted.deterministic else []),

@@ -56,9 +56,14 @@ class SplitProgramsPass(BackwardPass):
             held = {x.result for loop, loads in adding.items() for x in shared_along(kernel, loop, axis, loads)}
             if any(value in held and cut is not None for value, cut in cuts.needs):
                 raise DeclinedError(kernel, "the parts would no longer take the same tiles")
-            cut_matmuls(kernel, cuts, (), shares_boxes=False)
-            _renumber(kernel, axis, parts)
+            split(kernel, cuts, axis)
             self.remark(kernel, f"each program is cut into {parts}, of {self.rows} rows")
+
+
+def split(kernel: tile.KernelOp, cuts: Cuts, axis: int) -> None:
+    """Make a program of each part, beside the others along an axis of the grid."""
+    cut_matmuls(kernel, cuts, (), shares_boxes=False)
+    _renumber(kernel, axis, cuts.parts)
 
 
 def _renumber(kernel: tile.KernelOp, axis: int, parts: int) -> None:

@@ -23,7 +23,7 @@ ACTS_ON = {
     "attn-guard-boxes": "window_before_the_start",
     "attn-unfold-grid": "on_one_axis",
     "attn-count-writes": "block_pointers",
-    "attn-halve-steps": "causal, in order",
+    **dict.fromkeys(("attn-halve-steps", "attn-merge-stages"), "causal, in order"),
 }
 
 
