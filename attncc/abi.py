@@ -130,6 +130,8 @@ class Binary:
     """Global memory that each CTA needs. Stock Triton keeps there the descriptors that a kernel makes."""
     limits: tuple[Source, ...] = ()
     """See `Limits`."""
+    residents: int = 1
+    """The CTAs of a persistent kernel that each SM gets."""
 
     @property
     def persistent(self) -> bool:

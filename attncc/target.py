@@ -1,8 +1,11 @@
 """What differs between chips."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attncc.errors import CompileError
+
+_RESERVED_BYTES = 1024
+"""The shared memory that the driver keeps for each CTA."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Target:
     """The fewest rows of one matmul instruction."""
     mma_columns: int = 256
     """The most columns of one matmul instruction."""
+
+    def shared_by(self, residents: int) -> "Target":
+        """What each of so many CTAs has of an SM."""
+        shared_bytes = (self.shared_bytes + _RESERVED_BYTES) // residents // 1024 * 1024 - _RESERVED_BYTES
+        return replace(self, shared_bytes=shared_bytes, registers=self.registers // residents)
 
 
 SM90 = Target("sm90", capability=90, flop_per_cycle=4096)

@@ -1,6 +1,7 @@
 """The passes of each chip, in order."""
 
 from attncc.abi import Source
+from attncc.passes.addresses.box_pointers import BoxPointersPass
 from attncc.passes.base import KernelPass
 from attncc.passes.canonical.bound_indices import BoundIndicesPass
 from attncc.passes.canonical.clean_up import CleanUpPass
@@ -14,6 +15,7 @@ from attncc.passes.fp8.repack_operands import RepackOperandsPass
 from attncc.passes.grid.cluster_programs import ClusterProgramsPass
 from attncc.passes.grid.pair_programs import PairProgramsPass
 from attncc.passes.grid.persist_programs import PersistProgramsPass
+from attncc.passes.grid.share_sm import ShareSmPass
 from attncc.passes.hardware.allocate_registers import AllocateRegistersPass
 from attncc.passes.hardware.allocate_tensor_memory import AllocateTensorMemoryPass
 from attncc.passes.hardware.assign_layouts import AssignLayoutsPass
@@ -46,6 +48,7 @@ def pipeline(
     allow_spills: bool = False,
     clusters: bool = True,
     unbounded: tuple[Source, ...] = (),
+    frugal: bool = False,
 ) -> list[KernelPass]:
     """The chip's passes, less those that the schedule switches off."""
     arch = target.name
@@ -61,6 +64,7 @@ def pipeline(
         JoinLoopsPass(),
         SkipEmptyTilesPass(),
         ReverseKeysPass(),
+        BoxPointersPass(overlapping, unbounded, all_tiles=not frugal),
         PrefetchScalesPass(),
         FoldRowSumsPass(),
         LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
@@ -75,6 +79,7 @@ def pipeline(
         SeparateUsualStepsPass(overlapping),
         EmulateExp2Pass(polynomial),
         AssignLayoutsPass(arch),
+        ShareSmPass(reserve=reserve, arch=arch),
         InsertBarriersPass(schedule.stages, reserve, arch),
         AllocateRegistersPass(allow_spills, arch),
     ]
@@ -88,6 +93,7 @@ def pipeline(
         JoinLoopsPass(),
         SkipEmptyTilesPass(),
         ReverseKeysPass(),
+        BoxPointersPass(overlapping, unbounded, all_tiles=not frugal),
         PrefetchScalesPass(),
         FoldRowSumsPass(),
         LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),

@@ -158,7 +158,8 @@ class Launcher:
     ) -> None:
         stream, binary = torch._C._cuda_getCurrentRawStream(index), self.binary
         if self.persistent:
-            queue, ctas = _queue(index, stream), (min(device.sms // binary.cluster, grid[0] * grid[1] * grid[2]), 1, 1)
+            most = device.sms * binary.residents // binary.cluster
+            queue, ctas = _queue(index, stream), (min(most, grid[0] * grid[1] * grid[2]), 1, 1)
         elif max(grid[1:]) < 2**16:
             queue, ctas = None, binary.clusters(grid)
         else:

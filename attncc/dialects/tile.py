@@ -82,6 +82,7 @@ class KernelOp(Op):
     """A kernel, named by `kind`. Each parameter has a source, and a divisor of its value or address.
 
     With `cluster`, two CTAs run each program, and the grid has half as many along that axis, rounded up.
+    With `residents`, so many CTAs share an SM.
     The kernel is right only for launches at which none of its `limits` is negative.
     """
 
@@ -90,6 +91,7 @@ class KernelOp(Op):
     sources = opt_prop_def(ArrayAttr)
     divisors = opt_prop_def(ArrayAttr)
     cluster = opt_prop_def(IntegerAttr)
+    residents = opt_prop_def(IntegerAttr)
     limits = opt_prop_def(ArrayAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator(), IsolatedFromAbove())
@@ -105,6 +107,10 @@ class KernelOp(Op):
     @property
     def limit_sources(self) -> tuple[Source, ...]:
         return () if self.limits is None else from_attribute(self.limits)
+
+    @property
+    def ctas_per_sm(self) -> int:
+        return 1 if self.residents is None else self.residents.value.data
 
     def divisor(self, parameter: BlockArgument) -> int:
         return 1 if self.divisors is None else from_attribute(self.divisors.data[parameter.index])

@@ -188,7 +188,7 @@ class CompiledKernel:
         """The passes can only estimate the scratch memory that Triton adds, so a kernel may need a second try."""
         assembly, target = self._assemble(), self.options.target
         report = Report.of(self.lowered, assembly)
-        if assembly.binary.shared_bytes <= target.shared_bytes:
+        if assembly.binary.shared_bytes <= target.shared_by(assembly.binary.residents).shared_bytes:
             return Built(assembly.gluon, assembly.ptx, assembly.cubin, assembly.binary, report, self.options.reserve)
         scratch = assembly.binary.shared_bytes - sum(channel.bytes for channel in report.channels)
         if scratch <= self.options.reserve:

@@ -9,10 +9,11 @@ from xdsl.dialects.builtin import ModuleOp
 
 from attncc.abi import Source
 from attncc.dialects import make_context
-from attncc.dialects.tile import KernelOp
+from attncc.dialects.tile import KernelOp, LoadOp, StoreOp
 from attncc.errors import ResourceError, UnsupportedError
 from attncc.passes.base import Remark, collect_remarks
 from attncc.passes.canonical.tidy import tidying_only_changes
+from attncc.passes.hardware.plan_memory import SharedMemoryError
 from attncc.passes.pipeline import pipeline
 from attncc.schedule import Schedule
 from attncc.target import Target
@@ -35,6 +36,8 @@ class Options:
     allow_spills: bool = False
     clusters: bool = True
     """Whether what is to run the kernel can run a cluster. The simulator can, with any version of Triton."""
+    frugal: bool = False
+    """Whether to prefetch only the tiles that need shared memory anyway, of those that are addressed by pointers."""
     may_shrink: bool = True
     """Whether a kernel that does not fit gets a smaller schedule, or is an error."""
 
@@ -99,10 +102,16 @@ def _smaller(options: Options) -> Options | None:
     return None if options.allow_spills else replace(options, allow_spills=True)
 
 
+def _has_pointers(module: ModuleOp) -> bool:
+    return any(isinstance(op, LoadOp | StoreOp) for op in module.walk())
+
+
 def lower(imported: ModuleOp, options: Options) -> Lowered:
     try:
         return run_pipeline(imported, options)
     except ResourceError as error:
+        if isinstance(error, SharedMemoryError) and not options.frugal and _has_pointers(imported):
+            return lower(imported, replace(options, frugal=True))
         if not options.may_shrink or (smaller := _smaller(options)) is None:
             raise
         try:

@@ -204,7 +204,7 @@ def gluon_job(module: GluonModule, kernel: KernelOp, target: Target) -> Job:
             cubin, log = run_ptxas(ptx, target)
         _check_reloads(kernel, cubin)
         binary = _binary(metadata, target, parameters_of(kernel, metadata["tensordesc_meta"]))
-        binary = replace(binary, limits=kernel.limit_sources)
+        binary = replace(binary, limits=kernel.limit_sources, residents=kernel.ctas_per_sm)
         if (axis := kernel.properties.get("cluster")) is not None:
             binary = replace(binary, cluster_axis=from_attribute(axis))
         return Assembly(module.text, ptx, cubin, log, binary)

@@ -90,7 +90,8 @@ def _launcher(kernel: tile.KernelOp, entry: str, options: dict[str, int]) -> str
     if find(kernel, tile.ClaimOp):
         lines.append('    queue = torch.zeros(1, dtype=torch.int32, device="cuda")')
         lines.append("    sms = torch.cuda.get_device_properties(queue.device).multi_processor_count")
-        ctas = "(min(sms, grid[0] * grid[1] * grid[2]),)"
+        most = "sms" if kernel.residents is None else f"{kernel.ctas_per_sm} * sms"
+        ctas = f"(min({most}, grid[0] * grid[1] * grid[2]),)"
     elif kernel.cluster is not None:
         ctas = f"[(size + 1) // 2 if axis == {kernel.cluster.value.data} else size for axis, size in enumerate(grid)]"
     lines.append(f"    {entry}[{ctas}](")

@@ -114,7 +114,8 @@ class Peak:
             live |= set(inputs_of(op))
             if isinstance(op, hw.GatherInOp) and isinstance(layout := layout_of(op.pointers), Layout):
                 copies = layout.elements_per_thread(shape_of(op.pointers)) // op.run.value.data
-                self._sample(op, live - {op.pointers, op.mask}, extra=16 + 2 * copies)
+                is_vector = shape_of(op.pointers)[0] == 1  # whose few addresses are worked out one at a time
+                self._sample(op, live - {op.pointers, op.mask}, extra=0 if is_vector else 16 + 2 * copies)
             elif isinstance(op, tmem.MmaOp):
                 self._sample(op, live, extra=_TO_ISSUE)
             elif isinstance(op, Control | tmem.StoreOp):

@@ -18,7 +18,7 @@ from attncc.passes.analysis.match import operands
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.canonical.tidy import tidy
 
-_GRANULE = 16
+GRANULE = 16
 """A descriptor's base and strides are multiples of this many bytes."""
 
 _MAX_RANK = 5
@@ -53,7 +53,7 @@ class HoistDescriptorsPass(KernelPass):
                 way_out = "make the descriptor outside the loop or branch, or where it is used"
                 raise UnsupportedError("a loop or a branch chooses between descriptors", source_line(op), way_out)
             with self.unless_declined():
-                _hoist(kernel, op, accesses)
+                hoist(kernel, op, accesses)
                 self.remark(op, "the descriptor is made on the host")
             for access in users(op.result):
                 through_pointers(op, access)
@@ -70,7 +70,8 @@ def hoist_if_possible(kernel: tile.KernelOp) -> None:
         tidy(kernel)
 
 
-def _hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operation]) -> None:
+def hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operation]) -> None:
+    """Give the accesses a descriptor that is a parameter, or else change nothing and raise `DeclinedError`."""
     base, offsets = op.base, []
     while step := operands(base, "offset"):
         base = step[0]
@@ -99,7 +100,7 @@ def _hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operat
             access.operands[position] = Builder.before(access).add(access.operands[position], skipped)
         sizes[axis] = "constant", _FAR
     if offsets:
-        per_granule, total = _GRANULE // element_bytes(op.result), b.constant(0, i64)
+        per_granule, total = GRANULE // element_bytes(op.result), b.constant(0, i64)
         for offset in offsets:
             total = b.map(WRAPPING["add"], total, b.cast(offset, i64))
         for stride in (per_granule << _DIGIT_BITS, per_granule):
@@ -118,11 +119,11 @@ def _hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operat
 def through_pointers(op: tile.DescribeOp, access: Operation) -> None:
     assert isinstance(access, tile.LoadBoxOp | tile.StoreBoxOp)
     b, box, element = Builder.before(access), shape_of(op.result), element_of(op.result)
-    per_granule = _GRANULE // element_bytes(element)
+    per_granule = GRANULE // element_bytes(element)
     spread = [axis for axis, size in enumerate(box[:-1]) if size > 1]
     kept = [*(spread or range(len(box) - 1)[-1:]), len(box) - 1]
 
-    pointers, mask = b.value(tile.AssumeOp, op.base.type, op.base, divisor=_GRANULE), b.constant(True, i1)
+    pointers, mask = b.value(tile.AssumeOp, op.base.type, op.base, divisor=GRANULE), b.constant(True, i1)
     for axis, (index, size, stride) in enumerate(zip(access.coordinates, op.sizes, op.strides, strict=True)):
         if axis < len(box) - 1:
             stride = b.value(tile.AssumeOp, stride.type, stride, divisor=per_granule)

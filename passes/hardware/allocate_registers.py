@@ -39,8 +39,8 @@ class AllocateRegistersPass(KernelPass):
         # Roles of one warp share a warpgroup, and so a number of registers.
         helpers = [[role] for role in roles if role not in consumers and role.warps.value.data > 1]
         helpers += filter(None, [[role for role in roles if role.warps.value.data == 1]])
-        needs = [max(map(_helper_need, group)) for group in helpers]
-        pool = register_pool(target_named(self.arch), groups + len(helpers))
+        needs = [max(map(helper_need, group)) for group in helpers]
+        pool = register_pool(target_named(self.arch).shared_by(kernel.ctas_per_sm), groups + len(helpers))
         if producer.warps.value.data > 1:  # the back end hoists address arithmetic into what the consumers can spare
             spare = pool - sum(needs) - groups * _round_up(max(peak.registers for peak in peaks) + SCALARS)
             loader = helpers.index([producer])
@@ -61,7 +61,7 @@ class AllocateRegistersPass(KernelPass):
             pin_sizes(kernel, role)
 
 
-def _helper_need(role: pipe.RoleOp) -> int:
+def helper_need(role: pipe.RoleOp) -> int:
     """The registers for a role that is no consumer. Only the correction role may hold a whole tile."""
     uniform = 0 if role.kind.data == pipe.PRODUCER else _UNIFORM
     most = MOST if role.kind.data == pipe.CORRECTION else _MOST_FOR_HELPERS

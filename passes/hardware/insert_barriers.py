@@ -56,7 +56,8 @@ class InsertBarriersPass(KernelPass):
 
     def run(self, kernel: tile.KernelOp) -> None:
         roles = self.roles(kernel)
-        plan = plan_memory(kernel, self.stages, target_named(self.arch).shared_bytes - self.reserve)
+        share = target_named(self.arch).shared_by(kernel.ctas_per_sm)
+        plan = plan_memory(kernel, self.stages, share.shared_bytes - self.reserve)
         convoys = find_convoys(kernel)
         for convoy in convoys:
             plan.slots |= dict.fromkeys(convoy, min(plan.slots[channel] for channel in convoy))

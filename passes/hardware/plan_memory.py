@@ -23,6 +23,10 @@ SWIZZLE_BYTES = 128
 """The width at which a tile in shared memory has no bank conflicts. None is cut into narrower pieces."""
 
 
+class SharedMemoryError(ResourceError):
+    """Even the fewest slots do not fit."""
+
+
 @dataclass
 class MemoryPlan:
     capacity: int
@@ -45,6 +49,10 @@ class MemoryPlan:
         for (role, type_), pieces in self.pieces.items():
             if pieces > 1 and self.total() + size_in_bytes(type_) // pieces <= self.capacity:
                 self.pieces[role, type_] //= 2
+
+
+def scratch_bytes(kernel: tile.KernelOp) -> int:
+    return sum(max(map(_scratch_bytes, role.walk())) for role in pipe.roles_of(kernel))
 
 
 def _scratch_bytes(op: Operation) -> int:
@@ -84,16 +92,14 @@ def least_memory(kernel: tile.KernelOp, capacity: int) -> MemoryPlan:
 
 def plan_memory(kernel: tile.KernelOp, stages: int, capacity: int) -> MemoryPlan:
     """Start from the least that works, and add what helps most for as long as it fits."""
-    scratch = sum(max(map(_scratch_bytes, role.walk())) for role in pipe.roles_of(kernel))
-    plan = least_memory(kernel, capacity - scratch)
+    plan = least_memory(kernel, capacity - scratch_bytes(kernel))
     slots = plan.slots
     if (excess := plan.total() - plan.capacity) > 0:
         largest = max(slots, key=lambda channel: size_in_bytes(channel.result))
         message = f"the kernel needs {capacity + excess} bytes of shared memory, and {capacity} are available"
-        raise ResourceError(message, source_line(largest), f"shrink this tile of shape {shape_of(largest.result)}")
+        raise SharedMemoryError(message, source_line(largest), f"shrink this tile of shape {shape_of(largest.result)}")
 
-    loaded = [channel for channel in slots if channel.writer.kind.data == pipe.PRODUCER]
-    streamed = [channel for channel in loaded if len(_puts(channel)) > 1 or any(map(in_loop, _puts(channel)))]
+    loaded, streamed = _loaded_channels(plan), streamed_channels(plan)
     per_program = [x for x in loaded if x not in streamed and any(map(is_program_loop, ancestors(_puts(x)[0])))]
     plan.deepen(streamed, stages)
     plan.deepen([channel for channel in slots if channel.parts > 1], min(stages, 2))
@@ -108,6 +114,15 @@ def plan_memory(kernel: tile.KernelOp, stages: int, capacity: int) -> MemoryPlan
         plan.deepen(large, stages)
         plan.deepen(small, min(stages, max((slots[channel] for channel in large), default=stages)))
     return plan
+
+
+def _loaded_channels(plan: MemoryPlan) -> list[pipe.ChannelOp]:
+    return [channel for channel in plan.slots if channel.writer.kind.data == pipe.PRODUCER]
+
+
+def streamed_channels(plan: MemoryPlan) -> list[pipe.ChannelOp]:
+    """Those that the producer fills several times in a program."""
+    return [x for x in _loaded_channels(plan) if len(_puts(x)) > 1 or any(map(in_loop, _puts(x)))]
 
 
 def _puts(channel: pipe.ChannelOp) -> list[Operation]:

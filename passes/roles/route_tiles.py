@@ -12,9 +12,10 @@ from attncc.dialects.control import ancestors, defined_in, defining_op, erase, f
 from attncc.dialects.pipe import CONSUMER, EPILOGUE, PRODUCER
 from attncc.dialects.syntax import source_line
 from attncc.dialects.tmem import LANES
-from attncc.dialects.types import is_tile, shape_of, size_in_bytes, tile_of
+from attncc.dialects.types import element_bytes, is_tile, shape_of, size_in_bytes, tile_of
 from attncc.errors import UnsupportedError
-from attncc.passes.analysis.contiguity import contiguous_run
+from attncc.passes.addresses.vectors import as_row, is_awaited_vector, steering_loads, take_from_row
+from attncc.passes.analysis.contiguity import Run, contiguous_run
 from attncc.passes.analysis.match import is_matmul_operand, number
 from attncc.passes.analysis.memory import (
     Load,
@@ -32,6 +33,9 @@ from attncc.passes.roles.owners import EVERYONE, by, holding, new_channel
 
 _WORTH_PREFETCHING = 2048
 """Bytes below which a pointer load is cheaper than the barriers around it."""
+
+_LEAST_COPY = 4
+"""The bytes that a thread can copy asynchronously. A vector of such elements can be prefetched from anywhere."""
 
 
 @dataclass
@@ -58,6 +62,7 @@ class Router:
         loads = [op for op in self.kernel.walk() if isinstance(op, Load)]
         self.unmovable = {op for op in loads if may_see_write(op, self.kernel, self.overlapping)}
         obstacles = {load: self._obstacle(load) for load in loads}
+        steering = steering_loads(self.kernel)
         for store in find(self.kernel, tile.StoreBoxOp):
             if store.kind and in_loop(store) and not self.has_tensor_memory:  # with it, sums pass the consumer by
                 self._route_addition(store)
@@ -66,6 +71,8 @@ class Router:
                 self._route_box(load, obstacle)
             elif len(shape_of(load.result)) == 2:
                 self._route_pointers(load, obstacle)
+            elif is_awaited_vector(load, self.kernel) and load not in steering:
+                self._route_vector(load, obstacle)
         for op in find(self.kernel, pipe.AssembleOp):
             self._exchange(op)
         for dot in find(self.kernel, tile.DotOp):
@@ -99,10 +106,24 @@ class Router:
         feeds_matmul = any(map(is_matmul_operand, load.result.uses))
         if not feeds_matmul and not (in_loop(load) and size_in_bytes(load.result) >= _WORTH_PREFETCHING):
             return
-        if obstacle or not (run := contiguous_run(load)):
+        if run := self._run_to_gather(load, obstacle):
+            self._gather(load, run)
+
+    def _route_vector(self, load: tile.LoadOp, obstacle: str | None) -> None:
+        if run := self._run_to_gather(load, obstacle):
+            take_from_row(load, row := as_row(load))
+            self.by_part = dependents([self.part])
+            self._gather(row, Run(1, run.length))
+
+    def _run_to_gather(self, load: tile.LoadOp, obstacle: str | None) -> Run | None:
+        one_by_one = len(shape_of(load.result)) == 1 and element_bytes(load.result) >= _LEAST_COPY
+        if obstacle or not (run := contiguous_run(load) or (Run(0, 1) if one_by_one else None)):
             reason = obstacle or "its addresses are not known to be contiguous and aligned in runs of 4 bytes"
             self.remark(load, f"this load is not prefetched: {reason}", False)
-            return
+            return None
+        return run
+
+    def _gather(self, load: tile.LoadOp, run: Run) -> None:
         if number(load.other) != 0 and number(load.mask) != 1:
             wrap_uses(load.result, lambda loaded: Builder.after(load).select(load.mask, loaded, load.other))
         self._send(load, pipe.PutGatherOp, load.operands[:2], by_producer=True, axis=run[0], run=run[1])

@@ -10,6 +10,7 @@ from attncc.dialects.builder import Builder
 from attncc.dialects.control import erase, find, ops_before, users
 from attncc.dialects.pipe import CONSUMER, CORRECTION, MMA, PRODUCER
 from attncc.dialects.syntax import to_attribute
+from attncc.dialects.types import shape_of
 from attncc.passes.analysis.dependences import Reordering
 from attncc.passes.analysis.pressure import WARPGROUP
 from attncc.passes.analysis.slices import has_effect, is_pure
@@ -26,7 +27,7 @@ def separate_roles(kernel: tile.KernelOp, channels: Sequence[Channels], consumer
         channels = _channels_of_pair(kernel, pair)
     program = [op for op in kernel.body.ops if not isinstance(op, pipe.ChannelOp)]
     busy = {name for op in kernel.walk() if owners_of(op) != EVERYONE for name in owners_of(op)}
-    gathers = bool(find(kernel, pipe.PutGatherOp))
+    gathers = any(shape_of(put.pointers)[0] > 1 for put in find(kernel, pipe.PutGatherOp))  # a warp copies a vector
     warps = {CONSUMER: consumer_warps, CORRECTION: WARPGROUP, PRODUCER: WARPGROUP if gathers else 1}
 
     def add(name: str, part: int = 0) -> pipe.RoleOp:

@@ -38,8 +38,8 @@ def test_a_tested_version_is_silent(version, monkeypatch):
 
 @attncc.jit(strict=True)
 def renamed(x_desc, w, y_desc, z_desc):
-    """It needs each op that Triton or Gluon has renamed."""
-    at = tl.arange(0, 128)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    """It needs each op that Triton or Gluon has renamed. The rows of `w` come in an order that no box can give."""
+    at = (tl.arange(0, 128)[:, None] ^ 1) * 64 + tl.arange(0, 64)[None, :]
     product = -tl.dot(x_desc.load([0, 0, 0]).reshape(128, 64), tl.load(w + at, eviction_policy="evict_last").T)
     y_desc.store([0, 0, 0], product[None])
     tl.debug_barrier()
@@ -52,7 +52,7 @@ def test_ops_that_were_renamed(arch):
     args = box(x, 128), w, box(y, 128), box(z, 128)
     with attncc.simulation(arch=arch):
         renamed[(1,)](*args)
-    assert_close(y, -x.double() @ w.double().T, ulps=8)
+    assert_close(y, -x.double() @ w.double()[torch.arange(128) ^ 1].T, ulps=8)
     assert_close(z, y + 1)
     ptx = renamed.compile(*args, arch=arch).ptx
     for instruction in ("bulk.tensor.3d.shared", "bulk.tensor.3d.global", "cp.reduce.async.bulk", "cp.async.cg"):

@@ -1,0 +1,1 @@
+"""Give the copy engine the tiles that a kernel addresses by pointers."""

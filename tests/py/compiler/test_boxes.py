@@ -1,0 +1,161 @@
+"""Pointer tiles that become boxes read and write exactly what their masks allow, and the others stay as they are."""
+
+import math
+
+import pytest
+import torch
+import triton.language as tl
+from support.common import assert_close, nans, randn, remarks
+
+import attncc
+
+
+def count(compiled, op):
+    return compiled.ir["attn-box-pointers"].count(f"tile.{op}(")
+
+
+def padded(values, *shape):
+    """The values in the corner of a larger tensor of NaN, so that a stray read shows."""
+    whole = nans(*shape, device=values.device, dtype=values.dtype)
+    whole[tuple(slice(size) for size in values.shape)] = values
+    return whole
+
+
+@attncc.jit(strict=True)
+def packed_products(X, W, OUT, starts, depth, columns, x_stride, w_stride, out_stride, FILL: tl.constexpr):
+    """Each sequence's rows times W's transpose. Every mask cuts a tile, and W's tiles are addressed transposed."""
+    start, end = tl.load(starts + tl.program_id(1)), tl.load(starts + tl.program_id(1) + 1)
+    rows, n, k = tl.program_id(0) * 128 + tl.arange(0, 128), tl.arange(0, 64), tl.arange(0, 64)
+    is_row = rows[:, None] < end - start
+    x_at, w_at = X + (start + rows[:, None]) * x_stride + k, W + n * w_stride + k[:, None]
+    total = tl.zeros([128, 64], tl.float32)
+    for first in range(0, depth, 64):
+        x = tl.load(x_at, is_row & (first + k < depth), FILL)
+        total = tl.dot(x, tl.load(w_at, (n <= columns - 1) & (k[:, None] < depth - first), 0.0), total)
+        x_at, w_at = x_at + 64, w_at + 64
+    tl.store(OUT + (start + rows[:, None]) * out_stride + n, total, is_row & (columns > n))
+
+
+@pytest.mark.parametrize(
+    ("stride", "fill", "columns", "boxes"), [(160, 0.0, 48, (2, 1)), (160, 3.0, 50, (2, 0)), (154, 0.0, 48, (0, 1))]
+)
+def test_masks_cut_rows_and_columns(any_device, stride, fill, columns, boxes):
+    x, w = randn(330, 150, device=any_device), randn(columns, 150, device=any_device, seed=1)
+    starts, out = torch.tensor([3, 200, 200, 201, 330], device=any_device).int(), nans(340, 64, device=any_device)
+    tensors = padded(x, 340, stride), padded(w, 64, stride), out, starts
+    compiled = packed_products[(2, 4)](*tensors, 150, columns, stride, stride, 64, fill)
+    assert (count(compiled, "load_box"), count(compiled, "store_box")) == boxes, remarks(compiled)
+    assert_close(out[3:330, :columns], x[3:].double() @ w.double().T)
+    assert out[:3].isnan().all() and out[330:].isnan().all() and out[:, columns:].isnan().all()
+
+
+def test_an_empty_row_gives_zeros(device):
+    x, starts = nans(128, 64, device=device), torch.tensor([0, 128], device=device).int()
+    out = nans(128, 64, device=device)
+    packed_products[(1, 1)](x, x, out, starts, 0, 64, 64, 64, 64, 0.0)
+    assert (out == 0).all()
+
+
+@attncc.jit(strict=True)
+def shifted_product(X, W, OUT, origin, shift, stride, MASK: tl.constexpr):
+    rows, columns = shift + tl.arange(0, 64)[:, None], tl.arange(0, 64)
+    if MASK == "from 0":
+        keep = rows >= 0
+    elif MASK == "triangle":
+        keep = rows > columns
+    elif MASK == "wraps":
+        keep = rows + tl.load(W.to(tl.pointer_type(tl.int32)) + 2048) < 0
+    else:
+        keep = rows < 1000
+    x = tl.load(X + origin + rows * stride + columns, keep, 0.0)
+    square = tl.arange(0, 64)[:, None] * 64 + columns
+    tl.store(OUT + square, tl.dot(x, tl.load(W + square)))
+
+
+@pytest.mark.parametrize(
+    ("mask", "shift", "stride", "boxes"),
+    [
+        ("none", 5, 0, 2),
+        ("none", 5, -64, 1),
+        ("from 0", -5, 64, 1),
+        ("from 0", -64, 64, 1),
+        ("triangle", 3, 64, 1),
+        ("wraps", 0, 64, 1),
+    ],
+)
+def test_what_a_box_cannot_do_stays_with_pointers(device, mask, shift, stride, boxes):
+    x, w, out = randn(300, 64, device=device), randn(65, 64, device=device, seed=1), nans(64, 64, device=device)
+    w.view(torch.int32)[64] = 2**31 - 10
+    compiled = shifted_product[(1,)](x, w, out, 128 * 64, shift, stride, mask)
+    rows, columns = shift + torch.arange(64, device=device)[:, None], torch.arange(64, device=device)
+    keep = {"none": rows < 1000, "from 0": rows >= 0, "triangle": rows > columns, "wraps": rows >= 10}[mask]
+    assert count(compiled, "load_box") == boxes, remarks(compiled)
+    assert_close(out, (x.flatten()[128 * 64 + rows * stride + columns] * keep).double() @ w[:64].double())
+
+
+@attncc.jit(strict=True)
+def gated(Q, K, G, OUT, length, gate_stride, ROWS: tl.constexpr):
+    rows, n, d = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, 64), tl.arange(0, 64)
+    q, total = tl.load(Q + rows[:, None] * 64 + d), tl.zeros([ROWS, 64], tl.float32)
+    for first in range(0, length, 64):
+        k = tl.load(K + (first + n[:, None]) * 64 + d, first + n[:, None] < length, 0.0)
+        gate = tl.load(G + (first + n) * gate_stride, first + n < length, -math.inf)
+        total = tl.dot(tl.exp2(tl.dot(q, k.T) * 0.05 + gate).to(k.dtype), k, total)
+    tl.store(OUT + rows[:, None] * 64 + d, total)
+
+
+def run_gated(device, stride=1, rows=128, programs=2, **options):
+    q, k, gates = (randn(n, 64, device=device, seed=n) for n in (programs * rows, 150, 151))
+    gates, out = padded(gates[:150, :1].float(), 192, stride), torch.full_like(q, math.nan)
+    compiled = gated[(programs,)](q, padded(k, 192, 64), gates, out, 150, stride, rows, **options)
+    assert_close(out, (q.double() @ k.double().T * 0.05 + gates[:150, 0]).exp2() @ k.double(), ulps=2)
+    return compiled
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+def test_a_vector_in_a_loop_is_prefetched(any_device, stride):
+    scheduled = run_gated(any_device, stride).ir["attn-assign-roles"]
+    assert "tile.load(" not in scheduled and ("put_gather" in scheduled) == (stride > 1)
+    assert "pipe.role producer() <warps = 1>" in scheduled
+
+
+def test_ctas_with_one_consumer_share_an_sm(device):
+    compiled = run_gated(
+        device, rows=64, programs=700 if device == "cuda" else 5, schedule=attncc.Schedule(consumers=1)
+    )
+    binary, registers = compiled.binary, sum(role.registers for role in compiled.report.roles)
+    assert binary.residents > 1
+    assert binary.residents * (binary.shared_bytes + 1024) <= 228 * 1024 and binary.residents * registers <= 512
+
+
+@attncc.jit(strict=True)
+def adds_to_its_output(X, OUT, steps):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+    x = tl.load(X + at)
+    for _ in range(steps):
+        tl.store(OUT + at, tl.load(OUT + at) + tl.dot(x, x))
+
+
+def test_memory_that_is_written_and_read_stays_with_pointers(device):
+    x, out = randn(64, 64, device=device), torch.zeros(64, 64, device=device)
+    compiled = adds_to_its_output[(1,)](x, out, 3)
+    assert (count(compiled, "load_box"), count(compiled, "store_box")) == (1, 0)
+    assert_close(out, 3 * x.double() @ x.double(), torch.bfloat16)
+
+
+@attncc.jit(strict=True)
+def many_terms(X, terms, OUT):
+    at = tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)
+    x = tl.load(X + at)
+    total = tl.dot(x, x) + tl.load(terms[0] + at)
+    for index in tl.static_range(1, 4):
+        total = total * 0.5 + tl.load(terms[index] + at)
+    tl.store(OUT + at, total)
+
+
+def test_tiles_that_shared_memory_cannot_hold_are_loaded_by_the_consumers(device):
+    x, terms = randn(128, 128, device=device), randn(4, 128, 128, device=device, dtype=torch.float32)
+    compiled = many_terms[(1,)](x, tuple(terms), out := torch.empty_like(terms[0]))
+    assert count(compiled, "load_box") == 1 and compiled.lowered.options.schedule == attncc.Schedule()
+    weights = torch.tensor([0.125, 0.25, 0.5, 1.0], device=device)[:, None, None]
+    assert_close(out, x.double() @ x.double() / 8 + (terms.double() * weights).sum(0), torch.bfloat16)
