@@ -28,7 +28,7 @@ class Call:
 
     bound: dict[str, Any]
     specialisation: list[Any]
-    hints: dict[str, Any]
+    given_hints: dict[str, Any]
     schedule: Schedule
     args: Sequence[Any]
     """In order, with tuples flattened."""
@@ -36,6 +36,11 @@ class Call:
     @property
     def names(self) -> list[str]:
         return [name for name, value in self.bound.items() for _ in flattened([value])]
+
+    @property
+    def hints(self) -> dict[str, Any]:
+        """Triton's launch options. A schedule that asks for stock Triton may override those that were given."""
+        return self.given_hints | self.schedule.stock_hints
 
     @property
     def debug(self) -> bool:

@@ -212,7 +212,13 @@ class Kernel(JITFunction):
         return CompiledKernel(self.__name__, traced, options, call.names)
 
     def _compile(self, compiled: CompiledKernel, call: Call, options: Options, assemble: bool) -> CompiledKernel:
-        """Finish a traced kernel, or else step down to stock Triton."""
+        """Finish a traced kernel. It goes to stock Triton if the schedule asks for that, or if it must step down."""
+        if reason := call.schedule.stock:
+            asked = UnsupportedError(reason, definition_line(self))
+            if self.strict:
+                message = f"`{self.__name__}` is strict, and its schedule asks for stock Triton: {reason}"
+                raise UnsupportedError(message, asked.where, "leave out `strict`, or the schedule's `stock`")
+            return self._on_stock_triton(compiled, call, options, asked)
         try:
             promises.check_options(call.hints)
             compiled.prepare(assemble)
@@ -224,9 +230,14 @@ class Kernel(JITFunction):
                 raise
             message = f"`{self.__name__}` steps down to stock Triton: {error.message}"
             warnings.warn(diagnostic("warning", message, error.where, error.way_out), StepDownWarning, stacklevel=7)
-            source = specialise(self, options.target, call.bound, call.specialisation)
-            return StockKernel(compiled.trace, options, call.names, source, call.hints, error)
+            return self._on_stock_triton(compiled, call, options, error)
         return compiled
+
+    def _on_stock_triton(
+        self, traced: CompiledKernel, call: Call, options: Options, reason: UnsupportedError
+    ) -> StockKernel:
+        source = specialise(self, options.target, call.bound, call.specialisation)
+        return StockKernel(traced.trace, options, call.names, source, call.hints, reason)
 
 
 @overload

@@ -1,4 +1,4 @@
-"""The last step down: a kernel that attncc cannot specialise, compiled by Triton's own passes."""
+"""The last step down: a kernel that attncc cannot specialise, or is asked not to, compiled by Triton's own passes."""
 
 import functools
 from collections.abc import Mapping, Sequence
