@@ -29,6 +29,7 @@ MATMUL = "HGMMA.64x8x16.F32 R24, gdesc[UR4].tnspB, R24"
         ([SPILL, "LDL R8, [R1+0x10]", "STL [R1+0x10], R8", RELOAD, USE], USE),
         (["BRA 0x40", RELOAD, USE, "EXIT", SPILL, "BRA 0x10"], None),
         (["BRX R2 -0x10", SPILL, "EXIT", RELOAD, USE], USE),
+        (["BRX R2 -0x10", "NOP", "@!P0 BRA 0x10", RELOAD, USE], USE),
     ],
 )
 def test_a_reload_before_its_spill_is_found(code, culprit):
