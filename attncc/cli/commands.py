@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 
-from attncc.cli import bench, bench_backward, problem
+from attncc.cli import bench, bench_backward, mods, problem
 from attncc.cli.compare import epsilon_of, max_error, worst_row
+from attncc.cli.explain import Places, by_line, explanation
 from attncc.cli.export import write_bundle
 from attncc.cli.problem import Size, UsageError
 from attncc.cli.source import Source, gpu_arch, schedule_with
@@ -151,29 +152,37 @@ def run(options: Namespace) -> int:
     return int(wrong)
 
 
+def _places(source: Source, compiled: CompiledKernel) -> Places:
+    if getattr(source.module, "launch", None) is not mods.launch:
+        return Places()
+    inputs = problem.make_inputs(source.module, source.size, source.options.dtype, "cpu")
+    return Places(mods.locator(inputs, compiled.imported), "attncc.attention itself")
+
+
 def explain(options: Namespace) -> int:
-    from attncc.cli import explain  # Matplotlib takes half a second to import
+    from attncc.cli import picture  # Matplotlib takes half a second to import
 
     source = Source(options)
     runnable = not source.bare or options.grid is not None
     if options.backward:
         derivative, launches = source.compile_training(runnable)
         if derivative:
-            print(f"how the backward pass is made\n\n{explain.by_line(derivative.remarks)}\n")
+            print(f"how the backward pass is made\n\n{by_line(derivative.remarks, Places())}\n")
     else:
         made = source.problem("cpu", to_run=runnable)
         call = made.kernel.bind(made.args, made.constants)
         launches = [Simulated(source.compile(made), call.args, call.grid(made.grid or (1,)))]
     for compiled, args, grid in launches:
-        print(f"{compiled.report}\n\n{explain.by_line(compiled.report.remarks)}\n")
-        if not runnable or not compiled.report.specialised:
+        timeline = model(compiled, args, grid) if runnable and compiled.report.specialised else None
+        print(explanation(compiled, timeline, _places(source, compiled)), end="\n\n")
+        if timeline is None:
             print("no timeline: " + ("the kernel has no roles" if runnable else "that needs --grid and shapes"))
             continue
-        timeline, infix = model(compiled, args, grid), f".{compiled.name}" if options.backward else ""
+        infix = f".{compiled.name}" if options.backward else ""
         Path(options.output).mkdir(parents=True, exist_ok=True)
         path = Path(options.output, f"{source.path.stem}{infix}.timeline.png")
-        explain.draw(timeline, f"{source.path.name}{infix.replace('.', ': ')}", path)
-        print(f"{explain.summary(timeline)}\nwrote {path}")
+        picture.draw(timeline, f"{source.path.name}{infix.replace('.', ': ')}", path)
+        print(f"wrote {path}")
     return 0
 
 

@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--sms", type=_positive, default=Settings.sms, help="SMs in the simulator (default %(default)s)")
     run.add_argument("--seed", type=int, default=Settings.seed, help="for the simulator's order of events")
 
-    explain = command("explain", "explain", "say what each pass did, and draw a modelled timeline of the roles")
+    explain = command("explain", "explain", "say what each line costs, what spills, what is not prefetched and why")
     _add_kernel(explain, heads=1, length=1024)
     explain.add_argument("-o", "--output", default="out", metavar="DIR", help="for the picture (default out)")
 

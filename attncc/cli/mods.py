@@ -4,20 +4,29 @@ Such a file has a `score_mod`, a `mask_mod` or both. If they capture tensors it 
 `mods(batch, heads, length, device)`, which returns keyword arguments of `attncc.attention`. It may set `HEAD_DIM`.
 """
 
+import functools
+from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
+from xdsl.dialects.builtin import ModuleOp, i1
 
+from attncc.dialects.control import users
+from attncc.dialects.syntax import source_line
+from attncc.dialects.types import element_of
 from attncc.driver.kernel import jit
-from attncc.errors import LaunchError, ModError
+from attncc.errors import LaunchError, ModError, SourceLine
 from attncc.library import api
 from attncc.library.kernels.attention import prefill
-from attncc.library.mods.record import explain_error
+from attncc.library.mods.helpers import users_lines
+from attncc.library.mods.record import explain_error, record
 from attncc.library.planning.forward import DECODE_ROWS
 from attncc.library.planning.request import Inputs
 from attncc.library.reference import reference
 from attncc.library.running import forward
+from attncc.passes.analysis.slices import dependents
 
 _MODS = ("score_mod", "mask_mod")
 _OPTIONS = dict(causal=False, window=None, sinks=None, scale=None, softcap=None, score_mod=None, mask_mod=None)
@@ -60,3 +69,22 @@ def launch(inputs: dict[str, Any]) -> Any:
         raise explain_error(error, inputs["score_mod"], inputs["mask_mod"], inputs["q"].device) from None
     outputs = tensors.out.fill_(torch.nan), tensors.lse.fill_(torch.nan)
     return plan.attend.grid, (tensors, numbers, *plan.attend.fixed), {}, outputs
+
+
+def locator(inputs: dict[str, Any], imported: ModuleOp) -> Callable[[SourceLine | None], SourceLine | None]:
+    """Gives the place in the user's mods for one in a kernel of the library's, or None for the library's own work.
+
+    The kernel calls helpers that were written from the mods. What it does with the mask's result counts as the mask's.
+    """
+    tape = record(inputs["score_mod"], inputs["mask_mod"], inputs["q"].device, locate=True)
+    lines_of = functools.cache(lambda file: users_lines(file, tape))
+    applying: dict[SourceLine | None, SourceLine | None] = {}
+    for op in imported.walk():
+        if (place := source_line(op)) and Path(place.file).name.startswith("mask_mod") and lines_of(place.file):
+            masks = dependents((x for x in op.results if element_of(x) == i1), only=lambda x: element_of(x) == i1)
+            applying |= {source_line(user): lines_of(place.file)[-1] for mask in masks for user in users(mask)}
+
+    def locate(place: SourceLine | None) -> SourceLine | None:
+        return lines[place.line - 1] if place and (lines := lines_of(place.file)) else applying.get(place)
+
+    return locate

@@ -100,7 +100,8 @@ class Report:
         return "\n".join(lines + [f"note: {remark.text}" for remark in notes])
 
 
-def _tile(value: SSAValue) -> str:
+def tile_name(value: SSAValue) -> str:
+    """As in `64x128xbf16`."""
     return "x".join(map(str, (*shape_of(value), element_of(value))))
 
 
@@ -109,7 +110,7 @@ def _columns(kernel: KernelOp) -> tuple[ColumnsReport, ...]:
     for view in (x for op in find(kernel, tmem.MmaOp) for x in (op.target, op.a) if isinstance(x.type, ViewType)):
         assert isinstance(view.owner, tmem.ViewOp)
         name, first = (view.name_hint or "tile").removesuffix("_columns"), view.owner.column.value.data
-        found[first, name] = ColumnsReport(name, _tile(view), first, tmem.columns_of(view))
+        found[first, name] = ColumnsReport(name, tile_name(view), first, tmem.columns_of(view))
     return tuple(sorted(found.values(), key=lambda columns: (columns.first, -columns.count)))
 
 
@@ -117,4 +118,4 @@ def _channel(buffer: hw.BufferOp) -> ChannelReport:
     value, slots = buffer.result, buffer.slots.value.data
     roles = sorted({role.kind.data for role in map(pipe.role_around, users(value)) if role})
     name = (value.name_hint or "tile").removesuffix("_ring")
-    return ChannelReport(name, _tile(value), slots, slots * size_in_bytes(value), ", ".join(roles))
+    return ChannelReport(name, tile_name(value), slots, slots * size_in_bytes(value), ", ".join(roles))

@@ -52,9 +52,14 @@ class _Clock:
     now: float = 0
     work: deque[tuple[float, Mapping[str, float]]] = field(default_factory=deque)
     """Slices of arithmetic to do before the next event: the least that each takes, and its use of each unit."""
+    weights: Counter[Operation] = field(default_factory=Counter)
+    """The ops of that work, with the cycles that each would take by itself."""
+    began: float = 0
+    """When that work began."""
     arrived: bool = False
     """Whether `work` has had the instructions of the next event."""
-    matmuls: deque[float] = field(default_factory=deque)
+    matmuls: deque[tuple[Operation, float]] = field(default_factory=deque)
+    """Those that have been issued, and when each ends."""
     copied_out: float = 0
 
 
@@ -99,11 +104,13 @@ class _Replay:
     def _decode(self, clock: _Clock) -> None:
         """ptxas mixes the instructions between two synchronisations, so they are spread evenly."""
         stalls, busy = 0, Counter[str]()
+        clock.weights, clock.began = Counter(), clock.now
         while clock.events and not clock.arrived:
             op = clock.events[0].op
             own_stalls, own_busy = self.cost(op)
             stalls += own_stalls
             busy.update(own_busy)
+            clock.weights[op] += max(own_stalls, *own_busy.values(), 0)
             clock.arrived = isinstance(op, _Synchronising | tmem.LoadOp | scf.ForOp)
             if not clock.arrived:
                 clock.events.popleft()
@@ -115,8 +122,21 @@ class _Replay:
         for unit, cycles in busy.items():
             clock.free[unit] = max(clock.free[unit], clock.now) + cycles
         self._spend(clock, "vector", max([clock.now + stalls, *(clock.free[unit] for unit in busy)]))
+        if not clock.work:
+            stretch = (clock.now - clock.began) / clock.weights.total()
+            for op, weight in clock.weights.items():
+                self._charge(op, clock, clock.name, "vector", weight * stretch)
 
-    def _occupy(self, unit: str, activity: Activity, clock: _Clock, cycles: float) -> float:
+    def _charge(self, op: Operation, clock: _Clock, lane: str, activity: Activity, cycles: float) -> None:
+        if cycles > 0 and not clock.name.startswith(FOLLOWER):
+            self.timeline.spent[op, lane, activity] += cycles
+
+    def _wait(self, op: Operation, clock: _Clock, until: float) -> None:
+        self._charge(op, clock, clock.name, "wait", until - clock.now)
+        self._spend(clock, "wait", until)
+
+    def _occupy(self, op: Operation, unit: str, activity: Activity, clock: _Clock, cycles: float) -> float:
+        self._charge(op, clock, unit, activity, cycles)
         start = max(clock.free[unit], clock.now)
         clock.free[unit] = start + cycles
         self.timeline.spans.append(Span(unit, activity, start, start + cycles, clock.name))
@@ -146,20 +166,21 @@ class _Replay:
             case scf.YieldOp() if self.is_main(loop := op.parent_op()):
                 self.timeline.runs[loop][-1].append(clock.now)
             case hw.MmaOp() | tmem.MmaOp():
-                clock.matmuls.append(self._occupy(TENSOR_CORES, "matmul", clock, self._matmul_cycles(op)))
+                clock.matmuls.append((op, self._occupy(op, TENSOR_CORES, "matmul", clock, self._matmul_cycles(op))))
             case hw.MmaWaitOp():
                 while len(clock.matmuls) > op.pending.value.data:
-                    self._spend(clock, "wait", clock.matmuls.popleft() + _MATMUL_LATENCY)
+                    matmul, end = clock.matmuls.popleft()
+                    self._wait(matmul, clock, end + _MATMUL_LATENCY)
             case tmem.CommitOp() if clock.matmuls:
-                done = max(done, clock.matmuls[-1] + _MATMUL_LATENCY)
+                done = max(done, clock.matmuls[-1][1] + _MATMUL_LATENCY)
             case hw.CopyInOp() | hw.GatherInOp() | hw.CopyOutOp():
-                done = self._occupy(COPIES, "copy", clock, size_in_bytes(op.slot) / _COPY_BYTES_PER_CYCLE)
+                done = self._occupy(op, COPIES, "copy", clock, size_in_bytes(op.slot) / _COPY_BYTES_PER_CYCLE)
                 clock.copied_out = done if isinstance(op, hw.CopyOutOp) else clock.copied_out
                 done += _COPY_LATENCY
             case hw.CopyOutWaitOp():
-                self._spend(clock, "wait", clock.copied_out)
+                self._wait(op, clock, clock.copied_out)
         if isinstance(op, _Waiting):
-            self._spend(clock, "wait", self.signalled[event.signal])
+            self._wait(op, clock, self.signalled[event.signal])
         else:
             for signal in filter(None, (event.signal, event.echo)):
                 self.due[signal] -= 1

@@ -23,10 +23,16 @@ class Timeline:
     spans: list[Span] = field(default_factory=list)
     runs: dict[Hashable, list[list[float]]] = field(default_factory=lambda: defaultdict(list))
     """For each run of each innermost loop that issues matmuls, the times at which its steps end."""
+    spent: dict[tuple[Hashable, str, Activity], float] = field(default_factory=lambda: defaultdict(float))
+    """The cycles of the spans again, by the op that they were spent on, their lane and their activity."""
 
     @property
     def cycles(self) -> float:
         return max((span.end for span in self.spans), default=0)
+
+    @property
+    def roles(self) -> list[str]:
+        return sorted({span.lane for span in self.spans} - {COPIES, TENSOR_CORES})
 
     def share(self, lane: str, activity: Activity) -> float:
         busy = sum(span.end - span.start for span in self.spans if (span.lane, span.activity) == (lane, activity))

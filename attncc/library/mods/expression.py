@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 Kind = Literal["int1", "int32", "int64", "uint64", "float32", "float64"]
@@ -60,6 +61,10 @@ class Element(NamedTuple):
         return frozenset().union(*(index.inputs for index in self.indices))
 
 
+replayed_line: ContextVar[str | None] = ContextVar("replayed_line", default=None)
+"""The line of a tape that new nodes stand for."""
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     template: str
@@ -74,6 +79,8 @@ class Node:
     """The loads behind it."""
     origin: AtenCall | Element | None = None
     """What it stands for, which gives its derivative."""
+    line: str | None = field(default_factory=replayed_line.get)
+    """The line of the tape that made it, which leads back to the user's."""
 
     @property
     def is_float(self) -> bool:
@@ -117,7 +124,7 @@ def apply(template: str, *operands: Operand, kind: Kind | None = None, bounds: B
     """Numbers, and by default the result, take the type of the last node."""
     usual: Kind = next(x.kind for x in reversed(operands) if isinstance(x, Node))
     args = tuple(x if isinstance(x, Node) else constant(x, usual) for x in operands)
-    inputs, reads = (frozenset().union(*(getattr(x, field) for x in args)) for field in ("inputs", "reads"))
+    inputs, reads = (frozenset().union(*(getattr(x, name) for x in args)) for name in ("inputs", "reads"))
     return Node(template, args, kind or usual, bounds or RANGES[kind or usual], None, inputs, reads)
 
 
@@ -199,11 +206,14 @@ def in_order(result: Node, sources: Callable[[Node], Sequence[Node]]) -> list[No
     return list(found)
 
 
-def statements(result: Node) -> list[str]:
-    """The body of a function that returns `result`."""
+def statements(result: Node) -> dict[str, str | None]:
+    """The body of a function that returns `result`, with the line of the tape behind each statement."""
     names: dict[Node, str] = {}
     assigned: dict[str, str] = {}
+    body: dict[str, str | None] = {}
     for node in in_order(result, lambda node: node.args):
         text = node.template.format(*(names[arg] for arg in node.args))
         names[node] = text if text.isidentifier() else assigned.setdefault(text, f"x{len(assigned)}")
-    return [*(f"{name} = {text}" for text, name in assigned.items()), f"return {names[result]}"]
+        if text in assigned:
+            body.setdefault(f"{names[node]} = {text}", node.line)
+    return body | {f"return {names[result]}": result.line}

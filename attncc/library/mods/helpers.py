@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import linecache
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from attncc.errors import ModError, SourceLine
 from attncc.library.mods import reads
 from attncc.library.mods.expression import Node, statements
 from attncc.library.mods.replay import Replay, TensorType, Widths, nodes_of
-from attncc.library.mods.tape import INDICES, KEEP, NEW_SCORE, SCORE, lines_of
+from attncc.library.mods.tape import INDICES, KEEP, NEW_SCORE, SCORE, Tape, lines_of
 
 _POSITIONS = {"q_idx", "kv_idx"}
 
@@ -37,6 +38,10 @@ class Helpers:
     """If a mod computes an index: a `score_mod` and a `mask_mod` that keep just the scores that read out of range."""
 
 
+_TAPE_LINES = defaultdict[str, set[tuple[str | None, ...]]](set)
+"""By a helper's file: the line of the tape behind each of its own. Several tapes may give the same helper."""
+
+
 @functools.cache
 def _define(source: str, name: str) -> JITFunction:
     """Triton reads a function's source from the line cache."""
@@ -50,8 +55,24 @@ def _define(source: str, name: str) -> JITFunction:
 def define_helper(name: str, parameters: Sequence[str], result: Node | None) -> JITFunction | None:
     if result is None:
         return None
-    body = ["tensors, layouts, numbers = captured", *statements(result)]
-    return _define(f"def {name}({', '.join(parameters)}, captured):\n" + "".join(f"    {x}\n" for x in body), name)
+    body = {"tensors, layouts, numbers = captured": None} | statements(result)
+    helper = _define(f"def {name}({', '.join(parameters)}, captured):\n" + "".join(f"    {x}\n" for x in body), name)
+    _TAPE_LINES[helper.fn.__code__.co_filename].add((None, *body.values()))
+    return helper
+
+
+def users_lines(file: str, tape: Tape) -> list[SourceLine | None]:
+    """If the file is a helper of this tape's, which was recorded with `locate`: the user's line for each of its own.
+
+    What no line of the tape has made, such as a derivative, belongs to the last that has made anything.
+    """
+    pairs = zip(tape.lines, tape.places, strict=True)
+    places = {line: place and place._replace(column=tape.columns.get(line, 0)) for line, place in pairs}
+    for lines in _TAPE_LINES.get(file, ()):
+        if (known := list(filter(None, lines))) and all(line in places for line in known):
+            last = max(known, key=tape.lines.index)
+            return [places[line or last] for line in lines]
+    return []
 
 
 def _result(replay: Replay, symbol: str, place: SourceLine | None) -> Node | None:

@@ -4,6 +4,7 @@ PyTorch's dispatcher resolves each call to ATen ops, so aliases, type promotion 
 A vector inside a mod, as in a dot product of two rows, is unrolled.
 """
 
+import contextvars
 import functools
 import math
 import operator
@@ -52,8 +53,9 @@ class Symbolic(torch.Tensor):
 
     @classmethod
     def lazy(cls, dtype: torch.dtype, shape: Sequence[int], make_nodes: Callable[[], np.ndarray]) -> Self:
+        """The nodes belong to the line of the tape that is being replayed now, whenever they are made."""
         tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
-        tensor.make_nodes = functools.cache(make_nodes)
+        tensor.make_nodes = functools.cache(functools.partial(contextvars.copy_context().run, make_nodes))
         return tensor
 
     @classmethod
@@ -308,6 +310,7 @@ class Replay:
 
     def _run_line(self, symbol: str, source: str, place: SourceLine | None) -> None:
         name = source.removeprefix(f"{UNTRACKED}(").partition("(")[0].rpartition(".")[2].strip("_")
+        outer = expression.replayed_line.set(f"{symbol} = {source}")
         try:
             scope = {"__builtins__": _SPELLINGS, UNTRACKED: functools.partial(_marked, UNTRACKED)}
             self.values[symbol] = eval(source, scope, self.values)
@@ -316,3 +319,5 @@ class Replay:
             raise ModError(f"a mod cannot use `{name}` {error}".strip(), place, way_out) from None
         except (RuntimeError, TypeError, IndexError, AttributeError) as error:
             raise ModError(f"`{name}` fails in this mod: {str(error).splitlines()[0]}", place) from None
+        finally:
+            expression.replayed_line.reset(outer)

@@ -4,10 +4,12 @@ Mods are run at every call of attention, so a changed closure or global cannot g
 no more than take notes, in Python that `torch.compile` can follow. What they mean is worked out once, in `replay`.
 """
 
+import inspect
 import numbers
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -34,13 +36,18 @@ _TAKE_ANY_FLOAT = {*_TAKE_ANY_NUMBER, "div", "mul", "__mul__", "__rmul__"}
 """Calls whose numbers are passed at run time. A whole divisor or factor, or an exponent, is worth compiling in."""
 
 
+def _users_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return frame
+
+
 def users_line() -> SourceLine | None:
     """The innermost line on the stack that is neither PyTorch's nor the recorder's."""
     if torch.compiler.is_compiling():
         return None
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-        frame = frame.f_back
+    frame = _users_frame()
     return SourceLine(frame.f_code.co_filename, frame.f_lineno)
 
 
@@ -100,7 +107,9 @@ class Tape:
         self.tracking = torch.is_grad_enabled()
         self.lines: list[str] = []
         self.places: list[SourceLine | None] = []
-        """With `locate`, the user's line for each of ours. That takes time, so it is only done for an error."""
+        """With `locate`, the user's line for each of ours. That takes time, so it is done only to explain something."""
+        self.columns: dict[str, int] = {}
+        """With `locate`, where in the user's line the expression for each of ours starts."""
         self.tensors: list[torch.Tensor] = []
         self.integers: list[int] = []
         self.floats: list[float] = []
@@ -139,6 +148,8 @@ class Tape:
         self.lines.append(f"{symbol} = {UNTRACKED}({expression})" if hidden else f"{symbol} = {expression}")
         if self.locate:
             self.places.append(users_line())
+            positions = inspect.getframeinfo(_users_frame(), context=0).positions
+            self.columns[self.lines[-1]] = (positions and positions.col_offset) or 0
         return self.stand_in(symbol)
 
     def call(self, callee: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
