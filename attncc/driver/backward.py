@@ -39,6 +39,8 @@ class Forward(Protocol):
 
 
 def _reason_to_step_down(generated: Generated, call: Call, assemble: bool) -> str | None:
+    if call.schedule.stock:
+        return call.schedule.stock
     try:
         promises.check_options(call.hints)
         return None if generated.has_matmuls and generated.compiled(assemble).is_scheduled else generated.reason

@@ -43,9 +43,10 @@ class SkipEmptyTilesPass(KernelPass):
             if selects and counts_from_zero(loop):
                 with self.unless_declined():
                     masks = _decisive_masks(loop, selects)
+                    select = next((op for op in selects if op.args[0] in masks), selects[0])
                     ranges = [_live_range(loop, term) for term in _alternatives(masks)]
                     _visit_only(loop, ranges)
-                    self.remark(selects[0], f"tiles that the mask empties are skipped, leaving {len(ranges)} range(s)")
+                    self.remark(select, f"tiles that the mask empties are skipped, leaving {len(ranges)} range(s)")
 
 
 def _may_hold(b: Builder, loop: scf.ForOp, masks: Values, first: SSAValue, last: SSAValue) -> SSAValue:
