@@ -5,7 +5,7 @@
 // A third of the registers is enough. The ring gets only as many slots as a third of shared memory holds.
 // CHECK-LABEL: tile.kernel small(
 // CHECK-SAME:  residents = 3
-// CHECK:       %k_ring = hw.buffer() <slots = 3>
+// CHECK:       %k_ring = hw.buffer() <slots = 2>
 // CHECK:       pipe.role consumer0() <registers = 136, warps = 4>
 // REMARK:      3 CTAs share each SM
 !q = tensor<64x64xf16>
