@@ -74,11 +74,23 @@ class ByteMmaLayout(Layout):
 
 
 @irdl_attr_definition
+class WideMmaLayout(Layout):
+    """The same places, for instructions on 32-bit operands, which are half as deep."""
+
+    name = "layout.wide_mma"
+    warps: IntegerAttr
+    columns: IntegerAttr
+
+    def threads_along(self) -> Shape:
+        return 8 * self.warps.value.data, 4
+
+
+@irdl_attr_definition
 class OperandLayout(Layout):
     """The left operand of a matmul. For 16-bit elements, each is where the accumulator has it."""
 
     name = "layout.operand"
-    parent: MmaLayout
+    parent: MmaLayout | WideMmaLayout
 
     def threads_along(self) -> Shape:
         return self.parent.threads_along()
@@ -140,7 +152,7 @@ class WordLayout(Layout):
 def _placement(layout: Attribute | None) -> object:
     """A key that is equal for layouts between which no element changes thread."""
     match layout:
-        case MmaLayout() | ByteMmaLayout() | OperandLayout():
+        case MmaLayout() | ByteMmaLayout() | WideMmaLayout() | OperandLayout(parent=MmaLayout()):
             return "mma"
         case LinearLayout() if from_attribute(layout.lanes) == ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)):
             return "mma"
@@ -185,5 +197,5 @@ class ConvertOp(Op):
 Layouts = Dialect(
     "layout",
     [ConvertOp, RepackOp],
-    [MmaLayout, ByteMmaLayout, OperandLayout, SliceLayout, BlockedLayout, LinearLayout, WordLayout],
+    [MmaLayout, ByteMmaLayout, WideMmaLayout, OperandLayout, SliceLayout, BlockedLayout, LinearLayout, WordLayout],
 )

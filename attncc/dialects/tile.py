@@ -48,6 +48,9 @@ LONG_SPAN = "tile.long_span"
 SHORT_SUMS = "tile.short_sums"
 """An attribute of an FP8 matmul that limits how many products the tensor cores may add up by themselves."""
 
+COMPARE_EXCHANGE = "compare_exchange"
+"""The kind of atomic that writes only where memory holds what is expected."""
+
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape | None:
     """The shape of an elementwise result: scalars and dimensions of size 1 stretch. None if the shapes disagree."""
@@ -365,6 +368,26 @@ class PieceOp(RearrangeOp):
 
 
 @irdl_op_definition
+class RepeatOp(RearrangeOp):
+    """Lay copies of a tile end to end, along the one axis on which the result is longer."""
+
+    name = "tile.repeat"
+
+    def fits(self, source: Shape, result: Shape) -> bool:
+        return has_part(result, source, IntegerAttr(0, i64))
+
+
+@irdl_op_definition
+class FirstRowsOp(RearrangeOp):
+    """Cut the first dimension into equal parts, and take the first."""
+
+    name = "tile.first_rows"
+
+    def fits(self, source: Shape, result: Shape) -> bool:
+        return source[1:] == result[1:] and has_part(source, result, IntegerAttr(0, i64))
+
+
+@irdl_op_definition
 class ConcatOp(Op):
     """Lay equal matrices side by side. Their number is a power of 2."""
 
@@ -444,6 +467,11 @@ class MatmulOp(Op):
     @property
     def depth(self) -> int:
         return shape_of(self.a)[-2 if self.transpose_a else -1]
+
+    @property
+    def depth_axes(self) -> tuple[int, int]:
+        """The axes of `a` and of `b`, as they lie, along which the products are added."""
+        return int(not self.transpose_a), int(bool(self.transpose_b))
 
     def windows(self) -> tuple[Window, Window]:
         """What is read of `a` and of `b`, as they lie."""
@@ -527,7 +555,10 @@ class StoreOp(Op):
 
 @irdl_op_definition
 class AtomicOp(Op):
-    """Combine values into memory with `kind`, a function or "exchange", and return what was there."""
+    """Combine values into memory with `kind`, a function or "exchange", and return what was there.
+
+    `condition` says where. It is a mask, or for `COMPARE_EXCHANGE` what memory must hold, bit for bit.
+    """
 
     name = "tile.atomic"
     kind = prop_def(StringAttr)
@@ -535,11 +566,22 @@ class AtomicOp(Op):
     scope = prop_def(StringAttr)
     pointers = operand_def()
     value = operand_def()
-    mask = opt_operand_def()
+    condition = opt_operand_def()
     result = result_def()
+
+    @property
+    def mask(self) -> SSAValue | None:
+        return None if self.kind.data == COMPARE_EXCHANGE else self.condition
+
+    @property
+    def expected(self) -> SSAValue | None:
+        return self.condition if self.kind.data == COMPARE_EXCHANGE else None
 
     def verify_(self) -> None:
         _verify_access(self.pointers, self.value, self.mask)
+        if self.kind.data == COMPARE_EXCHANGE:
+            fits = self.expected is not None and self.expected.type == self.value.type
+            require(fits, f"expected a value of type {self.value.type} to compare with")
 
 
 @irdl_op_definition
@@ -633,7 +675,8 @@ Tile = Dialect(
     [
         *(KernelOp, ConstantOp, AssumeOp, ProgramIdOp, NumProgramsOp, ClaimOp, RangeOp),
         *(MapOp, LibdeviceOp, AssemblyOp),
-        *(BroadcastOp, ExpandOp, ReshapeOp, PermuteOp, PieceOp, ConcatOp, ReduceOp, CombineOp, CombinedOp, DotOp),
+        *(BroadcastOp, ExpandOp, ReshapeOp, PermuteOp, PieceOp, RepeatOp, FirstRowsOp, ConcatOp),
+        *(ReduceOp, CombineOp, CombinedOp, DotOp),
         *(LoadOp, StoreOp, AtomicOp, SyncOp, AssertOp, DescribeOp, LoadBoxOp, StoreBoxOp),
     ],
     [PointerType, DescriptorType],

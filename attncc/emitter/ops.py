@@ -1,5 +1,6 @@
 """One Gluon statement, or a fixed few, for each op. Nothing is decided here."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from xdsl.dialects import scf
@@ -9,7 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from attncc.dialects import attn, cluster, hw, pipe, tile, tmem
 from attncc.dialects.control import defining_op, inputs_of, terminator, variable_of, variables_of
 from attncc.dialects.functions import unwrapped
-from attncc.dialects.layout import ConvertOp, RepackOp
+from attncc.dialects.layout import BlockedLayout, ConvertOp, RepackOp
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import FutureType, element_bytes, element_of, is_fp8, is_tile, layout_of, shape_of
 from attncc.emitter import clusters, spelling
@@ -24,7 +25,7 @@ _LAST_BARRIER = 15
 _TURN_BARRIERS = (14, 15, 12, 13)
 """For each consumer. Votes take the last ones too, but only on a chip whose consumers take no turns."""
 
-_ATOMICS = {"exchange": "xchg", "minu": "min", "maxu": "max"}
+_ATOMICS = {"exchange": "xchg", tile.COMPARE_EXCHANGE: "cas", "minu": "min", "maxu": "max"}
 
 _COPY = "@gluon.jit\ndef @name(x):\n    return x"
 
@@ -144,13 +145,32 @@ def libdevice_call(f: Function, symbol: str, op: tile.ElementwiseOp) -> str:
     return f"{name}({', '.join(f[arg] for arg in op.args)})"
 
 
-def _piece(f: Function, op: tile.PieceOp) -> str:
-    *outer, width = shape_of(op.source)
-    text, rank, start = f[op.source], len(outer), op.index.value.data * shape_of(op.result)[-1]
-    while width > shape_of(op.result)[-1]:
+def _piece(text: str, shape: Sequence[int], index: int, wanted: int) -> str:
+    """Piece `index`, of `wanted` columns, of a tile of this shape."""
+    *outer, width = shape
+    rank, start = len(outer), index * wanted
+    while width > wanted:
         width //= 2
         text = f"halves({text}, {[*outer, 2, width]}, {[*range(rank), rank + 1, rank]})[{start // width % 2}]"
     return text
+
+
+def _repeat(f: Function, op: tile.RepeatOp) -> str:
+    source, result = shape_of(op.source), shape_of(op.result)
+    axis = next(axis for axis, size in enumerate(source) if size != result[axis])
+    stacked = [*source[:axis], result[axis] // source[axis], *source[axis:]]
+    return f"repeated({f[op.source]}, {list(result)}, {stacked}, {axis})"
+
+
+def _first_rows(f: Function, op: tile.FirstRowsOp) -> str:
+    """Triton splits a tile only within threads. So each thread first gets its elements of all the parts."""
+    shape, role = shape_of(op.result), pipe.role_around(op)
+    assert role is not None
+    size, parts, warps = math.prod(shape), shape_of(op.source)[0] // shape[0], role.warps.value.data
+    run = max(min(16 // element_bytes(op.result), size // (32 * warps)), 1)
+    layout = f.module.layout(BlockedLayout.of((run, 1), (32, 1), (warps, 1), (0, 1)))
+    columns = f"gl.convert_layout({f[op.source]}.reshape({[parts, size]}).permute([1, 0]), {layout})"
+    return f"{_piece(columns, (size, parts), 0, 1)}.reshape({list(shape)})"
 
 
 def _join(pieces: Sequence[str], shape: Sequence[int]) -> str:
@@ -199,7 +219,11 @@ def _tile(f: Function, op: Operation) -> str | None:
         case tile.PermuteOp():
             return laid_out(f"{f[op.source]}.permute({list(from_attribute(op.order))})")
         case tile.PieceOp():
-            return laid_out(_piece(f, op))
+            return laid_out(_piece(f[op.source], shape_of(op.source), op.index.value.data, shape[-1]))
+        case tile.RepeatOp():
+            return laid_out(_repeat(f, op))
+        case tile.FirstRowsOp():
+            return laid_out(_first_rows(f, op))
         case tile.ConcatOp():
             return laid_out(_join([f[piece] for piece in op.pieces], shape))
         case RepackOp():
@@ -241,6 +265,8 @@ def _memory(f: Function, op: Operation) -> str | None:
             if kind in ("minu", "maxu"):
                 unsigned = dtype(op.value).replace("int", "uint")
                 args[:2] = f"{args[0]}.to(gl.pointer_type({unsigned}))", f"{args[1]}.to({unsigned})"
+            if op.expected is not None:
+                args[1:] = args[2], args[1]
             args += [f"sem={op.ordering.data!r}", f"scope={op.scope.data!r}"]
             return f"gl.atomic_{_ATOMICS.get(kind, kind)}({', '.join(args)}).to({dtype(op.result)})"
         case tile.ClaimOp():

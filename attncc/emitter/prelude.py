@@ -52,6 +52,14 @@ def reduce_add(descriptor, coordinates, source, _semantic=None):
 def packed(text: gl.constexpr, constraints: gl.constexpr, args):
     return gl.inline_asm_elementwise(text, constraints, args, gl.float32, True, 2)
 """,
+    "repeated": '''
+@gluon.jit
+def repeated(x, SHAPE: gl.constexpr, STACKED: gl.constexpr, AXIS: gl.constexpr):
+    """Copies of `x` end to end, in its layout. No element moves, since that layout wraps around a shorter tile."""
+    stack = gl.full(SHAPE, 0, gl.int32, x.type.layout).reshape(STACKED)
+    one = gl.convert_layout(x, gl.SliceLayout(AXIS, stack.type.layout))
+    return gl.expand_dims(one, AXIS).broadcast_to(STACKED).reshape(SHAPE)
+''',
     "halves": """
 @gluon.jit
 def halves(x, SHAPE: gl.constexpr, ORDER: gl.constexpr):

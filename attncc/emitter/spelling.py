@@ -14,6 +14,7 @@ from attncc.dialects.layout import (
     MmaLayout,
     OperandLayout,
     SliceLayout,
+    WideMmaLayout,
     WordLayout,
 )
 from attncc.dialects.syntax import from_attribute
@@ -38,6 +39,9 @@ _OPERATORS = {
     **{"add": "+", "offset": "+", "sub": "-", "mul": "*", "div": "/", "divu": "//", "rem": "%", "remu": "%"},
     **{"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>", "shru": ">>"},
 }
+
+_INSTRUCTIONS = {MmaLayout: ("", 16), ByteMmaLayout: ("_BYTES", 32), WideMmaLayout: ("_WIDE", 8)}
+"""For each kind of accumulator, the end of its layout's name and the depth of an instruction."""
 
 SWIZZLES = (128, 64, 32)
 """The widths of the swizzles of shared memory, in bytes."""
@@ -140,11 +144,8 @@ def call(kind: str, args: Sequence[str], types: Sequence[Typed], result: Typed) 
 def register_layout(layout: Attribute, parent: str) -> tuple[str, str]:
     """A name for a layout, and its constructor. `parent` names the layout that it derives from."""
     match layout:
-        case MmaLayout() | ByteMmaLayout():
-            columns, (suffix, depth) = (
-                layout.columns.value.data,
-                ("", 16) if isinstance(layout, MmaLayout) else ("_BYTES", 32),
-            )
+        case MmaLayout() | ByteMmaLayout() | WideMmaLayout():
+            columns, (suffix, depth) = layout.columns.value.data, _INSTRUCTIONS[type(layout)]
             return (
                 f"MMA{columns}{suffix}",
                 f"gl.NVMMADistributedLayout([3, 0], [{layout.warps.value.data}, 1], [16, {columns}, {depth}])",
@@ -153,7 +154,8 @@ def register_layout(layout: Attribute, parent: str) -> tuple[str, str]:
             steps = [[list(step) for step in from_attribute(part)] for part in layout.parameters[:3]]
             return "LINEAR", f"gl.DistributedLinearLayout({str(steps)[1:-1]}, [], {list(from_attribute(layout.shape))})"
         case OperandLayout():
-            return f"{parent}_LEFT", f"gl.DotOperandLayout(0, {parent}.value, 2)"
+            per_register = 1 if isinstance(layout.parent, WideMmaLayout) else 2
+            return f"{parent}_LEFT", f"gl.DotOperandLayout(0, {parent}.value, {per_register})"
         case SliceLayout():
             axis = layout.axis.value.data
             return f"{parent}_{'ROWS' if axis else 'COLUMNS'}", f"gl.SliceLayout({axis}, {parent}.value)"

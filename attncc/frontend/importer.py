@@ -233,6 +233,14 @@ def _atomic(b: Builder, op: Operation, args: Values) -> SSAValue:
     return b.value(tile.AtomicOp, op.result_types[0], *args, kind=kind, ordering=ordering, scope=scope)
 
 
+def _compare_exchange(b: Builder, op: Operation, args: Values) -> SSAValue:
+    """It always acquires. Under a weaker order, loads would need their cache modifiers, which are not imported."""
+    ordering = "acq_rel" if _lookup(op, "sem", _ORDERINGS) in ("release", "acq_rel") else "acquire"
+    (pointers, expected, value), scope = args, _lookup(op, "scope", _SCOPES)
+    properties = {"kind": tile.COMPARE_EXCHANGE, "ordering": ordering, "scope": scope}
+    return b.value(tile.AtomicOp, op.result_types[0], pointers, value, expected, **properties)
+
+
 def _load_box(b: Builder, op: Operation, args: Values) -> SSAValue:
     matrix = b.value(tile.LoadBoxOp, tensor(element_of(args[0]), tile.box_as_matrix(args[0])), *args)
     return b.reshape(matrix, shape_of(op.results[0]))
@@ -305,6 +313,7 @@ _RULES: dict[str, Callable[[Builder, Operation, Values], SSAValue | Operation | 
     "tt.load": _load,
     "tt.store": _direct(tile.StoreOp),
     "tt.atomic_rmw": _atomic,
+    "tt.atomic_cas": _compare_exchange,
     "tt.make_tensor_descriptor": lambda b, op, args: b.value(
         tile.DescribeOp, op.result_types[0], *args, pad_nan=_property(op, "padding") == _PAD_NAN
     ),

@@ -6,10 +6,11 @@ from typing import Any
 from xdsl.ir import Operation
 
 from attncc.dialects import hw
+from attncc.dialects.control import defining_op
 from attncc.dialects.functions import Array
 from attncc.dialects.syntax import source_line
-from attncc.dialects.types import FutureType, size_in_bytes
-from attncc.errors import RaceError
+from attncc.dialects.types import FutureType, element_bytes, element_of, size_in_bytes
+from attncc.errors import RaceError, SimulationError
 from attncc.simulator.shared import Access, Barrier, Clock, Slot
 from attncc.simulator.state import Future, Role, Steps, Waiting
 from attncc.simulator.tile_ops import gather, load_box, store_box
@@ -44,6 +45,14 @@ def _finish_read(role: Role, op: Operation, operand: Any) -> Array:
     operand.in_flight.remove(op)
     operand.end_read(role.access(op, asynchronous=True))
     return operand.data
+
+
+def _check_orientation(op: hw.MmaOp) -> None:
+    for operand, depth in zip((op.a, op.b), op.depth_axes, strict=True):
+        if isinstance(operand.owner, hw.SlotOp) and element_bytes(operand) != 2:
+            is_column_major = "column_major" in defining_op(operand.owner.buffer).properties
+            if is_column_major != (depth == 0):
+                raise SimulationError(f"the tensor cores cannot transpose an operand of {element_of(operand)}")
 
 
 def _matmul_wait(role: Role, op: hw.MmaWaitOp, args: Sequence[Any]) -> Sequence[Any]:
@@ -120,6 +129,7 @@ def run_hardware(role: Role, op: Operation, args: Sequence[Any]) -> Steps:
                 store_box(role, copy, descriptor, _finish_read(role, copy, slot), coordinates)
             role.copies_out.clear()
         case hw.MmaOp():
+            _check_orientation(op)
             for operand in args[:2]:
                 _start_read(role, op, operand) if isinstance(operand, Slot) else role.contents(operand)
             role.matmuls.append(Future(op, args))

@@ -10,10 +10,13 @@ from xdsl.ir import Operation, SSAValue
 from attncc.dialects import hw, pipe, tile
 from attncc.dialects.functions import Array, evaluate
 from attncc.dialects.types import element_bytes, element_of, numpy_type, shape_of
-from attncc.errors import SimulationError
+from attncc.errors import DeadlockError, SimulationError
 from attncc.simulator.memory import Descriptor
-from attncc.simulator.state import Role
+from attncc.simulator.state import Role, Steps
 from attncc.simulator.values import compute
+
+MOST_FAILED_SWAPS = 200_000
+"""Far more than a program makes while the few others that the simulator runs beside it hold a lock in turn."""
 
 
 def load_box(role: Role, descriptor: SSAValue, coordinates: Sequence[Array]) -> Array:
@@ -47,22 +50,37 @@ def gather(role: Role, op: pipe.PutGatherOp | hw.GatherInOp) -> Array:
     return role.cta.memory.load(pointers, mask, dtype.type(0))
 
 
-def _atomic(role: Role, op: tile.AtomicOp, addresses: Array, values: Array, mask: Array = True) -> Array:
+def _combined(op: tile.AtomicOp, old: Array, value: Array, condition: Array) -> Array:
+    if op.expected is not None:
+        bits = f"u{old.itemsize}"
+        return np.where(old.view(bits) == condition.view(bits), value, old)
+    return value if op.kind.data == "exchange" else evaluate(op.kind.data, [old, value], element_of(op.value))
+
+
+def _atomic(role: Role, op: tile.AtomicOp, addresses: Array, values: Array, condition: Array = True) -> Array:
     """Addresses that repeat are served in rounds."""
     memory, shape = role.cta.memory, np.shape(addresses)
-    addresses, values, left = (np.broadcast_to(x, shape).flatten() for x in (addresses, values, mask))
-    before = np.zeros_like(values)
+    addresses, values, condition = (np.broadcast_to(x, shape).flatten() for x in (addresses, values, condition))
+    before, left = np.zeros_like(values), condition.copy() if op.mask else np.full(len(values), True)
     while left.any():
         now = np.flatnonzero(left)[np.unique(addresses[left], return_index=True)[1]]
         before[now] = memory.load(addresses[now], left[now], values[now])
-        new = (
-            values[now]
-            if op.kind.data == "exchange"
-            else evaluate(op.kind.data, [before[now], values[now]], element_of(op.value))
-        )
-        memory.store(addresses[now], new, True)
+        memory.store(addresses[now], _combined(op, before[now], values[now], condition[now]), True)
         left[now] = False
     return before.reshape(shape)[()]
+
+
+def run_atomic(role: Role, op: tile.AtomicOp, args: Sequence[Array]) -> Steps:
+    """An atomic whose result is read. The program may be waiting for another, which therefore gets to run."""
+    yield None
+    found = _atomic(role, op, *args)
+    if op.expected is not None:
+        role.failed_swaps = role.failed_swaps + 1 if np.all(found != args[2]) else 0
+        if role.failed_swaps > MOST_FAILED_SWAPS:
+            raise DeadlockError(
+                f"`tl.atomic_cas` has failed {MOST_FAILED_SWAPS} times in a row: is a lock never released?"
+            )
+    return [found]
 
 
 def run_tile(role: Role, op: Operation, args: Sequence[Any]) -> Sequence[Any] | None:

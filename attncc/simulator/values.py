@@ -37,8 +37,15 @@ def _add_product(total: Array, product: Array, dtype: np.dtype) -> Array:
     return np.where(np.isinf(total) & np.isfinite(product), total, product.astype(dtype) + total)
 
 
+def _as_tf32(x: Array) -> Array:
+    """The tensor cores ignore the last 13 bits of a float32."""
+    return (x.view(np.int32) & np.int32(-1 << 13)).view(np.float32)
+
+
 def multiply(op: tile.MatmulOp, a: Array, b: Array, accumulator: Array) -> Array:
     a, b = (x[..., *window] for x, window in zip((a, b), op.windows(), strict=True))
+    if isinstance(op, hw.MmaOp) and a.dtype == np.float32:
+        a, b = _as_tf32(a), _as_tf32(b)
     a, b = (widened(x).astype(np.result_type(widened(x), widened(accumulator))) for x in (a, b))
     a, b = a.T if op.transpose_a else a, b.T if op.transpose_b else b
     a = to_thread_order(a, 1) if op.thread_order else a
@@ -129,6 +136,10 @@ def compute(op: Operation, args: Arrays) -> Arrays:
         case tile.PieceOp():
             start = op.index.value.data * shape_of(result)[-1]
             return [args[0][..., start : start + shape_of(result)[-1]]]
+        case tile.RepeatOp():
+            return [np.tile(args[0], np.floor_divide(shape_of(result), shape_of(op.source)))]
+        case tile.FirstRowsOp():
+            return [args[0][: shape_of(result)[0]]]
         case tile.ConcatOp():
             return [np.concatenate(args, -1)]
         case RepackOp():

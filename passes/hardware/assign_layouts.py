@@ -17,10 +17,22 @@ from attncc.dialects.layout import (
     OperandLayout,
     RepackOp,
     SliceLayout,
+    WideMmaLayout,
     WordLayout,
 )
 from attncc.dialects.tmem import LANES
-from attncc.dialects.types import FutureType, Shape, element_of, is_fp8, is_tile, shape_of, tensor, tile_of
+from attncc.dialects.types import (
+    FutureType,
+    Shape,
+    element_bytes,
+    element_of,
+    is_fp8,
+    is_integer,
+    is_tile,
+    shape_of,
+    tensor,
+    tile_of,
+)
 from attncc.passes.analysis.slices import has_effect
 from attncc.passes.base import KernelPass
 from attncc.passes.fp8 import byte_layouts
@@ -77,6 +89,23 @@ def _blocked(shape: Shape, warps: int, fastest: int, run: int) -> BlockedLayout:
     return BlockedLayout.of(runs, *shares, order)
 
 
+def _for_turning(read: pipe.ReadOp, warps: int) -> BlockedLayout | None:
+    """The layout of a matrix that only goes to a channel that lies the other way, in which neither has bank conflicts.
+
+    Lanes read neighbouring elements, and each writes 16 bytes. Elements of 16 bits have instructions of their own.
+    """
+    put = use.operation if (use := read.result.get_unique_use()) else None
+    if not isinstance(put, pipe.PutOp) or element_bytes(read.result) == 2:
+        return None
+    source, target = (pipe.declaration(x).column_major is not None for x in (pipe.channel_of(read.slot), put.channel))
+    if source == target:
+        return None
+    runs = [16 // element_bytes(read.result) if axis == int(source) else 1 for axis in range(2)]
+    shape = tuple(max(size // run, 1) for size, run in zip(shape_of(read.result), runs, strict=True))
+    spread = _blocked(shape, warps, fastest=int(target), run=1)
+    return BlockedLayout.of(runs, spread.lanes, spread.warps, spread.order)
+
+
 def _with_layout(value: SSAValue, layout: Layout) -> Attribute:
     type_ = tensor(element_of(value), shape_of(value), layout)
     return FutureType(type_) if isinstance(value.type, FutureType) else type_
@@ -105,6 +134,12 @@ class _Assigner(OnDemand[Layout]):
     def _mma(self, columns: int) -> MmaLayout:
         return MmaLayout.of(self.warps, min(max(columns, 8), 256))
 
+    def _accumulator(self, mma: hw.MmaOp) -> Layout:
+        """Triton takes the depth of an instruction from this. One on integers has at most 128 columns."""
+        columns = shape_of(mma.result)[1]
+        cls = {1: ByteMmaLayout, 2: MmaLayout, 4: WideMmaLayout}[element_bytes(mma.a)]
+        return cls.of(*self._mma(min(columns, 128) if is_integer(mma.a) else columns).parameters)
+
     def _default(self, shape: Shape) -> Layout:
         if len(shape) == 2 and self.warps >= 4:
             return _WHOLE_ROWS if self.whole_rows and shape[0] >= LANES else self._mma(shape[1])
@@ -125,12 +160,14 @@ class _Assigner(OnDemand[Layout]):
                 if not is_tile(source):
                     return self.home.get(source)
                 return self._operand_layout(next(user for user in users(source) if isinstance(user, hw.MmaOp)))
-            case hw.MmaOp() if is_fp8(op.a):
-                return ByteMmaLayout.of(*self._mma(shape[1]).parameters)
+            case hw.MmaOp():
+                return self._accumulator(op)
             case RepackOp():
                 return self._repacking(op, of_source=False)
             case pipe.ReadOp() if repack := next((x for x in users(result) if isinstance(x, RepackOp)), None):
                 return self._repacking(repack, of_source=True)
+            case pipe.ReadOp() if len(shape) == 2 and not self.whole_rows and (layout := _for_turning(op, self.warps)):
+                return layout
             case tile.MapOp() if (
                 op.kind.data == "cast" and homes and (mma := self.in_thread_order.get(tile_of(result)))
             ):
@@ -141,12 +178,14 @@ class _Assigner(OnDemand[Layout]):
                 return layout
             case pipe.ReadOp() if op.column is not None and shape[0] > 1:
                 return self._default(shape)
-            case tile.AtomicOp() if len(shape) == 2 and (shape[0] < 16 or shape[1] < 2):
-                return _blocked(shape, self.warps, 1, 1)
+            case tile.AtomicOp() if len(shape) in (1, 2) and (shape[0] < 16 or shape[-1] < 2):
+                return _blocked(shape, self.warps, len(shape) - 1, 1)
             case _ if len(shape) == 2 and (homes or has_effect(op)):
                 return self._default(shape)
             case tile.ReduceOp() | tile.CombineOp() if homes and len(shape_of(op.operands[0])) == 2:
                 return SliceLayout.of(op.axis, self._default(shape_of(op.operands[0])))
+            case tile.FirstRowsOp() | tile.RepeatOp() if homes and len(shape) == 1:
+                return homes[0]
             case tile.ElementwiseOp() | tile.LoadOp() | tile.AtomicOp() | hw.PinOp() if homes and len(shape) == 1:
                 return homes[0]
         return self._default(shape) if homes or has_effect(op) or _is_long_row(result) else None
@@ -164,7 +203,7 @@ class _Assigner(OnDemand[Layout]):
     def _operand_layout(self, mma: hw.MmaOp) -> Layout:
         if is_fp8(mma.a):
             return byte_layouts.left_operand(shape_of(mma.a), self.warps, bool(mma.thread_order))
-        return OperandLayout.of(self._mma(shape_of(mma.result)[1]))
+        return self._usual(mma.a) if is_integer(mma.a) else OperandLayout.of(self._accumulator(mma))
 
     def _find_homes(self, ops: list[Operation]) -> None:
         """Spread homes forward until no more are found, since a loop may bring one round again."""
@@ -184,6 +223,8 @@ class _Assigner(OnDemand[Layout]):
     def _wanted(self, op: Operation, result: Layout | None) -> list[Layout]:
         """The layouts in which `op` needs its operands, to give its result in `result`."""
         if isinstance(op, hw.MmaOp):
+            in_flight = isinstance(op.accumulator.type, FutureType)
+            assert not in_flight or self.home[op.accumulator] == self.home[op.result], "a future cannot be converted"
             return [self._operand_layout(op), self._usual(op.b), self.home[op.result]]
         if isinstance(op, hw.MmaWaitOp):
             return [self.home[output] for output in op.outputs]
@@ -199,6 +240,8 @@ class _Assigner(OnDemand[Layout]):
             case tile.ExpandOp() if result:
                 return SliceLayout.of(op.axis, result)
             case tile.ElementwiseOp() | tile.BroadcastOp() | tile.LoadOp() | tile.AtomicOp() | hw.PinOp():
+                return result
+            case tile.RepeatOp():
                 return result
             case pipe.PutGatherOp():
                 return _blocked(shape_of(op.pointers), self.warps, op.axis.value.data, op.run.value.data)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import bf16, f16, f32
+from xdsl.dialects.builtin import bf16, f16, f32, i8, i32
 from xdsl.ir import Operation
 
 from attncc.dialects import pipe, tile
@@ -11,6 +11,7 @@ from attncc.dialects.tmem import LANES
 from attncc.dialects.types import element_bytes, element_of, is_fp8, shape_of, size_in_bytes
 from attncc.errors import UnsupportedError
 from attncc.passes.analysis.axes import COLUMNS, ROWS
+from attncc.passes.analysis.locks import locks_in, may_follow_lock
 from attncc.passes.analysis.pressure import WARPGROUP
 from attncc.passes.base import KernelPass
 from attncc.passes.canonical.tidy import tidy
@@ -93,17 +94,24 @@ def _check_supported(kernel: tile.KernelOp, target: Target) -> None:
         refuse(kernel, "the kernel has no matmul to schedule", "use @triton.jit for kernels without tl.dot")
     for dot in dots:
         shape, element = shape_of(dot.result), element_of(dot.a)
-        if not (element in (f16, bf16) or is_fp8(element)) or element_of(dot.result) != f32:
-            message = f"a matmul of {element} into {element_of(dot.result)} is not supported"
+        if dot.precise:
+            way_out = 'pass input_precision="tf32", or cast the operands to bfloat16 or float16'
+            refuse(dot, "a matmul of f32 that is more precise than tf32 is not supported", way_out)
+        has_type = element in (f16, bf16) or is_fp8(element) or (element in (f32, i8) and not target.tensor_columns)
+        if not has_type or element_of(dot.result) != (i32 if element == i8 else f32):
+            message = f"a matmul of {element} into {element_of(dot.result)} is not supported on {target.name}"
             refuse(dot, message, "cast the operands to bfloat16, float16 or FP8, and accumulate in float32")
         if len(shape) != 2 or shape[0] < target.mma_rows or not 8 <= shape[1] <= target.mma_columns:
-            way_out = f"use a matrix of at least {target.mma_rows} rows and 8 to {target.mma_columns} columns"
+            way_out = f"multiply matrices into a result of 8 to {target.mma_columns} columns"
             refuse(dot, f"the tensor cores cannot compute a result of shape {shape} asynchronously", way_out)
         if target.tensor_columns and (shape[0] > LANES or shape[1] < shape[0] // 8):
             way_out = f"use {LANES // 2} rows, or {LANES} rows and at least {LANES // 8} columns"
             refuse(dot, f"tensor memory cannot hold a result of shape {shape}", way_out)
     for op in kernel.walk():
         if isinstance(op, tile.LoadBoxOp | tile.StoreBoxOp):
+            if may_follow_lock(op, kernel) or (isinstance(op, tile.StoreBoxOp) and locks_in(kernel)):
+                message = "a scheduled kernel cannot keep the copy engine in order with `tl.atomic_cas`"
+                refuse(op, message, "use pointers for stores, and for the loads that follow the atomic")
             box = shape_of(op.descriptor)
             if size_in_bytes(op.descriptor) % 128 or box[-1] * element_bytes(op.descriptor) % 16:
                 way_out = "use a box of a multiple of 128 bytes, with rows of at least 16 bytes, or use pointers"

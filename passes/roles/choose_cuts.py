@@ -82,6 +82,8 @@ class Cuts:
     def _root_axes(self, op: Operation) -> list[Axis] | None:
         if isinstance(op, tile.SyncOp):
             raise DeclinedError(op, "the barrier orders accesses between rows")
+        if isinstance(op, tile.AtomicOp) and op.expected is not None:
+            raise DeclinedError(op, "this may take or release a lock, which must cover all the rows")
         if isinstance(op, Write):
             axis = self.write_axis(op)
             return [None if axis == SHARE and x is not op.value else axis for x in op.operands]

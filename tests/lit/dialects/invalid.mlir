@@ -141,6 +141,30 @@ tile.kernel bad_permute() {
 
 // -----
 
+// CHECK: tile.repeat of tensor<4x8xf32> does not give tensor<8x16xf32>
+tile.kernel bad_repeat() {
+^bb0(%a: tensor<4x8xf32>):
+  %c = tile.repeat(%a) : tensor<8x16xf32>
+}
+
+// -----
+
+// CHECK: tile.first_rows of tensor<4x8xf32> does not give tensor<4x4xf32>
+tile.kernel bad_first_rows() {
+^bb0(%a: tensor<4x8xf32>):
+  %c = tile.first_rows(%a) : tensor<4x4xf32>
+}
+
+// -----
+
+// CHECK: expected a value of type i32 to compare with
+tile.kernel bad_compare_exchange() {
+^bb0(%p: !tile.ptr<i32>, %x: i32, %mask: i1):
+  %c = tile.atomic compare_exchange(%p, %x, %mask) <ordering = "acquire", scope = "gpu"> : i32
+}
+
+// -----
+
 // CHECK: tile.piece of tensor<4x8xf32> does not give tensor<4x4xf32>
 tile.kernel bad_piece() {
 ^bb0(%a: tensor<4x8xf32>):

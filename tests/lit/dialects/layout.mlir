@@ -10,6 +10,15 @@ tile.kernel matrices() {
   %operand = layout.convert(%x) : tensor<64x32xf16, #layout.operand<#layout.mma<4 : i64, 64 : i64>>>
 }
 
+// CHECK-LABEL: tile.kernel wide() {
+// CHECK-NEXT: ^bb0(%x: tensor<64x32xf32, #layout.wide_mma<4 : i64, 32 : i64>>):
+// CHECK-NEXT: %operand = layout.convert(%x) : tensor<64x32xf32, #layout.operand<#layout.wide_mma<4 : i64, 64 : i64>>>
+// CHECK-NEXT: }
+tile.kernel wide() {
+^bb0(%x: tensor<64x32xf32, #layout.wide_mma<4 : i64, 32 : i64>>):
+  %operand = layout.convert(%x) : tensor<64x32xf32, #layout.operand<#layout.wide_mma<4 : i64, 64 : i64>>>
+}
+
 // CHECK-LABEL: tile.kernel vectors() {
 // CHECK-NEXT: ^bb0(%v: tensor<64xf32, #layout.slice<1 : i64, #layout.mma<4 : i64, 32 : i64>>>):
 // CHECK-NEXT: %blocked = layout.convert(%v) : tensor<64xf32, #layout.blocked<[1 : i64], [32 : i64], [4 : i64], [0 : i64]>>

@@ -79,6 +79,8 @@ tile.kernel elementwise() {
 // CHECK-NEXT: %flat = tile.reshape(%x) : tensor<32xf32>
 // CHECK-NEXT: %turned = tile.permute(%x) <order = [1, 0]> : tensor<8x4xf32>
 // CHECK-NEXT: %right = tile.piece(%x) <index = 1> : tensor<4x4xf32>
+// CHECK-NEXT: %tall = tile.repeat(%x) : tensor<16x8xf32>
+// CHECK-NEXT: %top = tile.first_rows(%x) : tensor<2x8xf32>
 // CHECK-NEXT: }
 tile.kernel rearrange() {
 ^bb0(%v: tensor<4xf32>):
@@ -87,6 +89,8 @@ tile.kernel rearrange() {
   %flat = tile.reshape(%x) : tensor<32xf32>
   %turned = tile.permute(%x) <order = [1, 0]> : tensor<8x4xf32>
   %right = tile.piece(%x) <index = 1> : tensor<4x4xf32>
+  %tall = tile.repeat(%x) : tensor<16x8xf32>
+  %top = tile.first_rows(%x) : tensor<2x8xf32>
 }
 
 // CHECK-LABEL: tile.kernel reduce() {
@@ -129,6 +133,7 @@ tile.kernel dot() {
 // CHECK-NEXT: tile.sync()
 // CHECK-NEXT: tile.assert "all are kept"(%mask)
 // CHECK-NEXT: %old = tile.atomic add(%p, %x, %mask) <ordering = "relaxed", scope = "gpu"> : tensor<8xf32>
+// CHECK-NEXT: %found = tile.atomic compare_exchange(%p, %x, %old) <ordering = "acquire", scope = "gpu"> : tensor<8xf32>
 // CHECK-NEXT: }
 tile.kernel pointers() {
 ^bb0(%p: tensor<8x!tile.ptr<f32>>, %mask: tensor<8xi1>, %other: tensor<8xf32>):
@@ -138,6 +143,7 @@ tile.kernel pointers() {
   tile.sync()
   tile.assert "all are kept"(%mask)
   %old = tile.atomic add(%p, %x, %mask) <ordering = "relaxed", scope = "gpu"> : tensor<8xf32>
+  %found = tile.atomic compare_exchange(%p, %x, %old) <ordering = "acquire", scope = "gpu"> : tensor<8xf32>
 }
 
 // CHECK-LABEL: tile.kernel descriptors() {

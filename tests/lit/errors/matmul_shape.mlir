@@ -1,11 +1,11 @@
 // RUN: not attncc-opt %s -p attn-assign-roles 2>&1 | filecheck %s
 
-// An asynchronous matmul has at least 64 rows.
-// CHECK:      the tensor cores cannot compute a result of shape (32, 16) asynchronously
-// CHECK-NEXT: help: use a matrix of at least 64 rows and 8 to 256 columns
-!q = tensor<32x16xf16>
-!k = tensor<16x16xf16>
-!s = tensor<32x16xf32>
+// An asynchronous matmul has at least 8 columns.
+// CHECK:      the tensor cores cannot compute a result of shape (64, 4) asynchronously
+// CHECK-NEXT: help: multiply matrices into a result of 8 to 256 columns
+!q = tensor<64x16xf16>
+!k = tensor<16x4xf16>
+!s = tensor<64x4xf32>
 tile.kernel matmul_shape() {
 ^bb0(%qs: !tile.descriptor<!q>, %ks: !tile.descriptor<!k>, %out: !tile.descriptor<!s>, %i: i32):
   %zero = tile.constant 0.0 : f32

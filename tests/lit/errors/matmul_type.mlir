@@ -1,8 +1,8 @@
 // RUN: not attncc-opt %s -p attn-assign-roles 2>&1 | filecheck %s
 
-// Only 16-bit operands are supported.
-// CHECK:      a matmul of f32 into f32 is not supported
-// CHECK-NEXT: help: cast the operands
+// The tensor cores cut float32 operands to tf32.
+// CHECK:      a matmul of f32 that is more precise than tf32 is not supported
+// CHECK-NEXT: help: pass input_precision="tf32"
 !q = tensor<128x16xf32>
 !k = tensor<16x16xf32>
 !s = tensor<128x16xf32>
@@ -12,6 +12,6 @@ tile.kernel matmul_type() {
   %zeros = tile.broadcast(%zero) : !s
   %q = tile.load_box(%qs, %i, %i) : !q
   %k = tile.load_box(%ks, %i, %i) : !k
-  %s = tile.dot(%q, %k, %zeros) : !s
+  %s = tile.dot(%q, %k, %zeros) <precise> : !s
   tile.store_box(%out, %s, %i, %i)
 }

@@ -316,7 +316,8 @@ def test_a_backward_kernel_that_steps_down_has_no_asynchronous_matmul():
     @attncc.jit
     def product(a, b, out):
         places = tl.arange(0, 64)[:, None] * 32 + tl.arange(0, 32)[None, :]
-        tl.store(out + places, tl.dot(tl.load(a + places), tl.load(b + tl.arange(0, 1024).reshape(32, 32))))
+        left, right = tl.load(a + places), tl.load(b + tl.arange(0, 1024).reshape(32, 32))
+        tl.store(out + places, tl.dot(left, right) + 2 * tl.dot(left * left, right, input_precision="ieee"))
 
     a, b = (randn(64, 32, dtype=torch.float32, seed=seed).requires_grad_() for seed in range(2))
     with pytest.warns(attncc.StepDownWarning), noting_launches(run=False) as launches:

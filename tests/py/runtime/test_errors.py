@@ -24,6 +24,11 @@ def product(x, y, SIZE: tl.constexpr):
     tl.store(square(y, SIZE), tl.dot(tile, tile, input_precision="ieee"))
 
 
+def batched(x, y, SIZE: tl.constexpr):
+    tiles = tl.load(square(x, SIZE))[None]
+    tl.store(square(y, SIZE)[None], tl.dot(tiles, tiles))
+
+
 def no_matmul(x, y, SIZE: tl.constexpr):
     tl.store(square(y, SIZE), tl.load(square(x, SIZE)))
 
@@ -35,8 +40,8 @@ def prints(x, y, SIZE: tl.constexpr):
 @pytest.mark.parametrize(
     ("function", "dtype", "size", "message", "line"),
     [
-        (product, torch.float32, 64, "a matmul of f32 into f32 is not supported", "tl.dot"),
-        (product, torch.bfloat16, 32, "cannot compute a result of shape", "tl.dot"),
+        (product, torch.float32, 64, "more precise than tf32 is not supported", "tl.dot"),
+        (batched, torch.bfloat16, 32, "cannot compute a result of shape", "tl.dot"),
         (no_matmul, torch.bfloat16, 64, "no matmul", "def no_matmul"),
     ],
 )

@@ -40,9 +40,9 @@ def new_kernel():
 
 
 def stock_kernel():
-    """Compiled by Triton's passes, since it multiplies fp32."""
+    """Compiled by Triton's passes, since it multiplies fp64."""
     with pytest.warns(attncc.StepDownWarning):
-        return attncc.jit(new_kernel()).compile(torch.float32, torch.float32, 16)
+        return attncc.jit(new_kernel()).compile(torch.float64, torch.float64, 16)
 
 
 @pytest.fixture
@@ -166,7 +166,7 @@ def test_a_file_with_crlf_a_bom_and_names_that_are_not_ascii(tmp_path):
     assert_squares(kernel)
     assert kernel.compile(*TYPES).gluon.isascii()
     with pytest.raises(attncc.UnsupportedError) as raised:
-        kernel.compile(torch.float32, torch.float32)
+        kernel.compile(torch.float64, torch.float64)
     assert f"{path}:8:" in str(raised.value)
     assert "\n    product = tl.dot(größe, größe)\n" in str(raised.value)
 
