@@ -163,14 +163,19 @@ def _repeat(f: Function, op: tile.RepeatOp) -> str:
 
 
 def _first_rows(f: Function, op: tile.FirstRowsOp) -> str:
-    """Triton splits a tile only within threads. So each thread first gets its elements of all the parts."""
+    """Triton splits a tile only within threads, so each thread first gets its elements of all the parts.
+
+    Threads spread down the rows before they spread far along them. Triton can then move a few columns at a time.
+    """
     shape, role = shape_of(op.result), pipe.role_around(op)
     assert role is not None
-    size, parts, warps = math.prod(shape), shape_of(op.source)[0] // shape[0], role.warps.value.data
-    run = max(min(16 // element_bytes(op.result), size // (32 * warps)), 1)
-    layout = f.module.layout(BlockedLayout.of((run, 1), (32, 1), (warps, 1), (0, 1)))
-    columns = f"gl.convert_layout({f[op.source]}.reshape({[parts, size]}).permute([1, 0]), {layout})"
-    return f"{_piece(columns, (size, parts), 0, 1)}.reshape({list(shape)})"
+    parts, rows, columns = shape_of(op.source)[0] // shape[0], shape[0], math.prod(shape[1:])
+    lanes_down, warps_down = min(rows, 4), min(max(rows // 4, 1), role.warps.value.data)
+    lanes, warps = (lanes_down, 32 // lanes_down, 1), (warps_down, role.warps.value.data // warps_down, 1)
+    run = max(min(16 // element_bytes(op.result), columns // (lanes[1] * warps[1])), 1)
+    layout = f.module.layout(BlockedLayout.of((1, run, 1), lanes, warps, (1, 0, 2)))
+    stacked = f"gl.convert_layout({f[op.source]}.reshape({[parts, rows, columns]}).permute([1, 2, 0]), {layout})"
+    return f"{_piece(stacked, (rows, columns, parts), 0, 1)}.reshape({list(shape)})"
 
 
 def _join(pieces: Sequence[str], shape: Sequence[int]) -> str:

@@ -11,7 +11,7 @@ from attncc.dialects.tmem import LANES
 from attncc.dialects.types import element_bytes, element_of, is_fp8, shape_of, size_in_bytes
 from attncc.errors import UnsupportedError
 from attncc.passes.analysis.axes import COLUMNS, ROWS
-from attncc.passes.analysis.locks import locks_in, may_follow_lock
+from attncc.passes.analysis.memory import may_see_write
 from attncc.passes.analysis.pressure import WARPGROUP
 from attncc.passes.base import KernelPass
 from attncc.passes.canonical.tidy import tidy
@@ -107,9 +107,10 @@ def _check_supported(kernel: tile.KernelOp, target: Target) -> None:
         if target.tensor_columns and (shape[0] > LANES or shape[1] < shape[0] // 8):
             way_out = f"use {LANES // 2} rows, or {LANES} rows and at least {LANES // 8} columns"
             refuse(dot, f"tensor memory cannot hold a result of shape {shape}", way_out)
+    may_lock = any(op.expected is not None for op in find(kernel, tile.AtomicOp))
     for op in kernel.walk():
         if isinstance(op, tile.LoadBoxOp | tile.StoreBoxOp):
-            if may_follow_lock(op, kernel) or (isinstance(op, tile.StoreBoxOp) and locks_in(kernel)):
+            if may_lock and (isinstance(op, tile.StoreBoxOp) or may_see_write(op, kernel, ())):
                 message = "a scheduled kernel cannot keep the copy engine in order with `tl.atomic_cas`"
                 refuse(op, message, "use pointers for stores, and for the loads that follow the atomic")
             box = shape_of(op.descriptor)

@@ -9,8 +9,11 @@ import triton.language as tl
 from support.common import assert_close, assert_statistic, nans, randn, remarks, slow_unless
 from support.gradients import assert_gradients
 from triton.tools.tensor_descriptor import TensorDescriptor
+from xdsl.dialects import scf
 
 import attncc
+from attncc.dialects import tile
+from attncc.dialects.control import ancestors
 
 
 @attncc.jit(strict=True)
@@ -87,8 +90,9 @@ def test_a_decoding_step_moves_nothing_between_warps(boxes):
     compiled = decode.compile(end, q, q, end, *[torch.float32] * 2, *[torch.int32] * 2, 16, 16, boxes)
     assert not compiled.report.serialised
     assert not compiled.report.spilled_bytes
-    ir = compiled.ir["attn-pad-rows"]
-    assert (ir.count("tile.repeat"), ir.count("tile.first_rows")) == ((1, 1) if boxes else (0, 0))
+    moves = [op for op in compiled.lowered.kernel.walk() if isinstance(op, tile.RepeatOp | tile.FirstRowsOp)]
+    assert moves or not boxes
+    assert not any(isinstance(outer, scf.ForOp) for op in moves for outer in ancestors(op))
 
 
 @triton.jit
