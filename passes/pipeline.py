@@ -8,6 +8,7 @@ from attncc.passes.canonical.clean_up import CleanUpPass
 from attncc.passes.canonical.count_loops import CountLoopsPass
 from attncc.passes.canonical.hoist_descriptors import HoistDescriptorsPass
 from attncc.passes.canonical.join_loops import JoinLoopsPass
+from attncc.passes.canonical.retype_matmuls import RetypeMatmulsPass
 from attncc.passes.fp8.find_interleaving import FindInterleavingPass
 from attncc.passes.fp8.prefetch_scales import PrefetchScalesPass
 from attncc.passes.fp8.promote_sums import PromoteSumsPass
@@ -31,6 +32,8 @@ from attncc.passes.pipelining.plan_pipeline import PlanPipelinePass
 from attncc.passes.pipelining.seed_matmuls import SeedMatmulsPass
 from attncc.passes.pipelining.separate_usual_steps import SeparateUsualStepsPass
 from attncc.passes.roles.assign_roles import AssignRolesPass
+from attncc.passes.roles.orient_operands import OrientOperandsPass
+from attncc.passes.roles.pad_rows import PadRowsPass
 from attncc.passes.roles.stream_columns import StreamColumnsPass
 from attncc.passes.softmax.emulate_exp2 import EmulateExp2Pass
 from attncc.passes.softmax.find_softmax import FindSoftmaxPass
@@ -55,6 +58,7 @@ def pipeline(
     polynomial = target.polynomial if schedule.polynomial is None else schedule.polynomial
     sm90 = [
         CleanUpPass(),
+        RetypeMatmulsPass(),
         BoundIndicesPass(unbounded),
         HoistDescriptorsPass(),
         PersistProgramsPass(),
@@ -69,9 +73,11 @@ def pipeline(
         FoldRowSumsPass(),
         LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
         DropFullMasksPass(),
+        PadRowsPass(arch),
         RepackOperandsPass(arch),
         SeedMatmulsPass(),
         AssignRolesPass(schedule.consumers, overlapping, arch),
+        OrientOperandsPass(),
         PromoteSumsPass(),
         PlanPipelinePass(overlapping, arch),
         ExpandPipelinePass(),
@@ -85,6 +91,7 @@ def pipeline(
     ]
     sm100 = [
         CleanUpPass(),
+        RetypeMatmulsPass(),
         BoundIndicesPass(unbounded),
         HoistDescriptorsPass(),
         CountLoopsPass(),
@@ -98,6 +105,7 @@ def pipeline(
         FoldRowSumsPass(),
         LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
         DropFullMasksPass(),
+        PadRowsPass(arch),
         ClusterProgramsPass(overlapping, clusters),
         ChainMatmulsPass(overlapping),
         RepackOperandsPass(arch),

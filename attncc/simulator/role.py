@@ -7,14 +7,14 @@ import numpy as np
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation
 
-from attncc.dialects import hw
+from attncc.dialects import hw, tile
 from attncc.dialects.control import terminator
 from attncc.simulator.channel_ops import run_channel
 from attncc.simulator.cluster_ops import is_collective, run_cluster
 from attncc.simulator.hardware_ops import run_hardware
 from attncc.simulator.state import Event, Role, Steps
 from attncc.simulator.tensor_ops import run_tensor
-from attncc.simulator.tile_ops import run_tile
+from attncc.simulator.tile_ops import run_atomic, run_tile
 
 
 def run(role: Role, ops: Sequence[Operation]) -> Steps:
@@ -33,6 +33,8 @@ def run(role: Role, ops: Sequence[Operation]) -> Steps:
         elif dialect == "tmem":
             yield None
             results = run_tensor(role, op, args)
+        elif isinstance(op, tile.AtomicOp) and op.result.first_use:
+            results = yield from run_atomic(role, op, [role.contents(arg) for arg in args])
         else:
             results = run_tile(role, op, [role.contents(arg) for arg in args])
         role.values.update(zip(op.results, results or (), strict=True))

@@ -90,6 +90,8 @@ class Role:
     clock: Clock = field(default_factory=Clock)
     matmuls: deque[Future] = field(default_factory=deque)
     copies_out: list[tuple[hw.CopyOutOp, Sequence[Any]]] = field(default_factory=list)
+    failed_swaps: int = 0
+    """How many compare-exchanges in a row have found another value than they expected."""
     tensor_cores: TensorCores = field(default_factory=TensorCores)
     unfenced: dict[str, Operation] = field(default_factory=dict)
     """The last wait that lacks a fence "after" it, and the last access to tensor memory that lacks one "before"."""

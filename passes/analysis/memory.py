@@ -83,8 +83,13 @@ def in_loop(op: Operation) -> bool:
 
 
 def may_see_write(load: Operation, kernel: tile.KernelOp, overlapping: Collection[int]) -> bool:
-    """Whether `load` may have to see a write of its own program, or of one that an atomic has synchronised with."""
+    """Whether `load` may have to see a write of its own program, or of one that an atomic has synchronised with.
+
+    A compare-exchange may have waited for anyone, even another kernel.
+    """
     ops, loops = list(kernel.walk()), _loops_in_program(load)
     earlier = {*ops[: ops.index(load)], *(op for loop in loops for op in loop.walk())}
     writes = [op for op in ops if isinstance(op, Write) and may_overlap(load, op, overlapping)]
+    if any(isinstance(op, tile.AtomicOp) and op.expected is not None for op in earlier):
+        return True
     return bool(writes) and any(op in writes or isinstance(op, tile.AtomicOp) for op in earlier)

@@ -12,7 +12,7 @@ from attncc.dialects.builder import Builder
 from attncc.dialects.changes import Changes
 from attncc.dialects.control import Control, defined_in, erase, replace, variables_of
 from attncc.dialects.internals import operands_of, walk
-from attncc.dialects.pipe import ChannelOp, RoleOp, roles_of
+from attncc.dialects.pipe import PRODUCER, ChannelOp, RoleOp, roles_of
 from attncc.dialects.types import is_tile, layout_of, shape_of
 from attncc.passes.analysis.linear import Prover
 from attncc.passes.analysis.match import number
@@ -51,7 +51,8 @@ def tidy(kernel: tile.KernelOp) -> None:
 def remove_dead_code(root: tile.KernelOp | RoleOp) -> None:
     """Keep what the effects need. This also removes variables that a loop carries only for their own sake."""
     everything = walk(root)
-    ops, values = needed_by([root, *filter(has_effect, everything)])
+    producers = [op for op in everything if isinstance(op, RoleOp) and op.kind.data == PRODUCER]  # even an idle one
+    ops, values = needed_by([root, *producers, *filter(has_effect, everything)])
     for op in reversed(everything):
         if op not in ops and not isinstance(op, scf.YieldOp | scf.ConditionOp):
             erase(op)

@@ -7,7 +7,8 @@ from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import pipe, tile
-from attncc.dialects.control import defined_in, find, inputs_of, terminator, users, variables_of
+from attncc.dialects.control import defined_in, defining_op, find, inputs_of, terminator, users, variables_of
+from attncc.dialects.types import element_bytes
 from attncc.passes.analysis.dependences import Dependences
 from attncc.passes.analysis.slices import first_effect, is_pure
 
@@ -41,6 +42,12 @@ def _is_for_epilogue(put: pipe.PutOp) -> bool:
     return not pipe.declaration(put.channel).is_read_by_consumer
 
 
+def _can_add_in_flight(dot: tile.DotOp) -> bool:
+    """Whether a matmul need not wait for the one that it adds to. Their instructions must have the same depth."""
+    earlier = defining_op(dot.accumulator)
+    return dot.accumulator.has_one_use() and element_bytes(earlier.operands[0]) == element_bytes(dot.a)
+
+
 def ops_of(products: Iterable[Product]) -> list[Operation]:
     return [op for product in products for op in product.ops]
 
@@ -67,7 +74,7 @@ class Step:
     def _find_products(self) -> list[Product]:
         products: list[Product] = []
         for dot in (op for op in self.graph.ops if isinstance(op, tile.DotOp)):
-            started = [x for x in products if x.ops[-1] is dot.accumulator.owner and dot.accumulator.has_one_use()]
+            started = [x for x in products if x.ops[-1] is dot.accumulator.owner and _can_add_in_flight(dot)]
             products = [x for x in products if x not in started] + [Product([*ops_of(started), dot])]
         for product in products:
             before = self.graph.before(product.ops)
