@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
@@ -16,6 +16,12 @@ from attncc.passes.analysis.match import either_order, kind_of, number, per_row
 
 def counts_from_zero(loop: scf.ForOp) -> bool:
     return number(loop.lb) == 0 and number(loop.step) == 1
+
+
+def has_steps(b: Builder, loop: Operation) -> SSAValue:
+    """Whether a `for` loop runs at all."""
+    assert isinstance(loop, scf.ForOp)
+    return b.map("lt", loop.lb, loop.ub)
 
 
 def reindex(loop: scf.ForOp, original: Callable[[Builder, SSAValue], SSAValue]) -> None:

@@ -1,15 +1,15 @@
 import math
 from dataclasses import dataclass
 
-from xdsl.dialects import scf
-
 from attncc.dialects import attn, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import find, variables_of, wrap_uses
+from attncc.dialects.control import defining_op
 from attncc.dialects.types import is_tile
 from attncc.passes.analysis.match import number, operands
+from attncc.passes.analysis.recurrence import has_steps
 from attncc.passes.base import KernelPass
-from attncc.passes.softmax.online_softmax import OnlineSoftmax, as_guard, recognise
+from attncc.passes.softmax.online_softmax import OnlineSoftmax, as_guard, guarded_result
+from attncc.passes.softmax.running_maxima import running_maxima, softmax_of
 from attncc.passes.softmax.shift_invariance import check_shift_invariance
 from attncc.passes.softmax.symbolic import Factor
 
@@ -29,11 +29,9 @@ class FindSoftmaxPass(KernelPass):
 
     def run(self, kernel: tile.KernelOp) -> None:
         found: list[OnlineSoftmax] = []
-        for loop in find(kernel, scf.ForOp):
-            for variable in variables_of(loop):
-                with self.unless_declined():
-                    if softmax := recognise(loop, variable):
-                        found.append(softmax)
+        for maximum in running_maxima(kernel):
+            with self.unless_declined():
+                found.append(softmax_of(maximum))
         stale: list[OnlineSoftmax] = []
         for softmax in found:
             with self.unless_declined():
@@ -44,6 +42,9 @@ class FindSoftmaxPass(KernelPass):
             if softmax in stale or softmax.maximum.yielded is softmax.raised:
                 op = _rewrite(softmax, softmax in stale)
                 self.remark(op, f"an online softmax, whose maximum {'may go stale' if op.stale else 'must be exact'}")
+            else:
+                reason = "the guard of this maximum changes what the kernel writes, so the softmax stays as it is"
+                self.remark(defining_op(softmax.maximum.yielded), reason, applied=False)
 
 
 def _rewrite(softmax: OnlineSoftmax, stale: bool) -> attn.SoftmaxOp:
@@ -51,8 +52,7 @@ def _rewrite(softmax: OnlineSoftmax, stale: bool) -> attn.SoftmaxOp:
     while (product := operands(scores, "mul")) and not is_tile(product[1]):
         scores, gain = product[0], gain * Factor.of(product[1])
     if guard := as_guard(maximum.yielded, [softmax.raised]):  # What follows the loop expects the guarded maximum.
-        b = Builder.after(loop)
-        wrap_uses(maximum.result, lambda result: b.select(b.map("ne", result, -math.inf), result, guard.fallback))
+        guarded_result(maximum, guard.fallback)
 
     b = Builder.after_definition(softmax.raised)
     b.location = Builder.after_definition(softmax.weights[0]).location
@@ -69,5 +69,5 @@ def _rewrite(softmax: OnlineSoftmax, stale: bool) -> attn.SoftmaxOp:
     for total in softmax.sums:
         initial, yielded = total.variable.initial, total.variable.yielded
         if number(maximum.initial) == -math.inf and number(initial) != 0:
-            total.variable.set_sources([b.select(b.map("lt", loop.lb, loop.ub), 0.0, initial), yielded])
+            total.variable.set_sources([b.select(has_steps(b, loop), 0.0, initial), yielded])
     return op

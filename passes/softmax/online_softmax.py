@@ -11,13 +11,14 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.attn import FOLDED_COLUMNS
-from attncc.dialects.control import Variable, defined_in, defining_op, inputs_of, variables_of
+from attncc.dialects.builder import Builder
+from attncc.dialects.control import Variable, defined_in, defining_op, inputs_of, variable_of, variables_of
 from attncc.dialects.types import element_of, is_float, is_tile, shape_of
 from attncc.passes.analysis.match import either_order, kind_of, number, operands, per_row
-from attncc.passes.analysis.recurrence import Sum, as_sum
+from attncc.passes.analysis.recurrence import Sum, as_sum, has_steps
 from attncc.passes.analysis.slices import dependents, first_effect
 from attncc.passes.base import DeclinedError
-from attncc.passes.softmax.symbolic import ONE, Factor, same_terms, terms_of
+from attncc.passes.softmax.symbolic import ONE, Factor, Terms, same_terms, terms_of
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,15 @@ def row_reduction(value: SSAValue, *kinds: str) -> tile.ReduceOp | None:
     return op if len(shape := shape_of(op.source)) == 2 and shape[1] >= FOLDED_COLUMNS else None
 
 
+def guarded_result(maximum: Variable, fallback: float) -> SSAValue:
+    """Give what follows the loop the `fallback` in rows that its steps leave at -inf. Returns the guarded value."""
+    b, uses = Builder.after(maximum.op), set(maximum.result.uses)
+    fill = b.select(has_steps(b, maximum.op), fallback, -math.inf)
+    guarded = b.select(b.map("ne", maximum.result, -math.inf), maximum.result, fill)
+    maximum.result.replace_uses_with_if(guarded, uses.__contains__)
+    return guarded
+
+
 def recognise(loop: scf.ForOp, variable: Variable, with_others: bool = False) -> OnlineSoftmax | None:
     """The softmax of a variable that each step raises to `rowmax(scores) * gain`, and then perhaps guards."""
     raised = variable.yielded
@@ -113,12 +123,22 @@ def _check(
 
     def unguarded(value: SSAValue) -> SSAValue:
         guard = as_guard(value, [raised])
-        return guard.guarded if guard and [x for x, _ in terms_of(guard.guarded, unguarded)] == [raised] else value
+        if guard and [x for x, _ in terms_of(guard.guarded, unguarded)] == [raised]:
+            return guard.guarded
+        difference = _kept_unless_positive(value)
+        return difference if difference and is_never_positive(terms_of(difference, unguarded)) else value
+
+    def is_never_positive(terms: Terms) -> bool:
+        rate = next((factor * -1.0 for atom, factor in terms if atom is raised), ONE)
+        minuends = [(old, rate)], terms_of(scores, lambda same: same, rate * gain)
+        is_difference = any(same_terms(terms, [*minuend, (raised, rate * -1.0)]) for minuend in minuends)
+        return is_difference and rate.constant > 0 and not rate.powers
 
     weights: list[SSAValue] = []
     rescales: list[SSAValue] = []
     others: list[SSAValue] = []
     units: list[Factor] = []
+    keeps_empty_sums = False
     for op in loop.body.block.ops:
         if not isinstance(op, tile.MapOp) or op.result not in tainted:
             continue
@@ -136,8 +156,9 @@ def _check(
                 units.append(unit)
         elif (guard := as_guard(op.result, [raised])) and guard.guarded in weights and guard.fallback == 0:
             weights.append(op.result)
-        elif (guard := as_guard(op.result, [old, raised])) and guard.guarded in rescales and guard.fallback == 0:
+        elif (guard := as_guard(op.result, [old, raised])) and guard.guarded in rescales:
             rescales.append(op.result)
+            keeps_empty_sums |= guard.fallback != 0
         elif _masks_again(op.result, weights, scores):
             weights.append(op.result)
 
@@ -161,7 +182,29 @@ def _check(
                 raise DeclinedError(owner if isinstance(owner, Operation) else at, reason)
             sums.append(total)
     found = tuple(weights), tuple(rescales), tuple(sums), tuple(others)
-    return OnlineSoftmax(loop, maximum, scores, gain, unit, raised, *found)
+    softmax = OnlineSoftmax(loop, maximum, scores, gain, unit, raised, *found)
+    if keeps_empty_sums and not _is_zero_in_empty_rows(softmax):
+        raise DeclinedError(at, "rows whose maximum is -inf keep their sums, which may not be 0")
+    return softmax
+
+
+def _is_zero_in_empty_rows(softmax: OnlineSoftmax) -> bool:
+    """Whether the sums are 0 wherever the maximum is -inf, so that any finite factor rescales them there."""
+    starts = {total.variable.initial for total in softmax.sums if number(total.variable.initial) != 0}
+    if softmax.others or not starts:
+        return not softmax.others
+    before = variable_of(softmax.maximum.initial)
+    if before is None or not isinstance(before.op, scf.ForOp) or before.result is not softmax.maximum.initial:
+        return False
+    earlier = recognise(before.op, before)
+    return bool(earlier and starts <= {x.variable.result for x in earlier.sums} and _is_zero_in_empty_rows(earlier))
+
+
+def _kept_unless_positive(value: SSAValue) -> SSAValue | None:
+    """The `x` of `where(x <= 0, x, -inf)`, which is another guard against the NaN of a row that is at -inf."""
+    if (choice := operands(value, "select")) and (test := operands(choice[0], "le")):
+        return choice[1] if test[0] is choice[1] and (number(test[1]), number(choice[2])) == (0, -math.inf) else None
+    return None
 
 
 def _masks_again(value: SSAValue, weights: Collection[SSAValue], scores: SSAValue) -> bool:

@@ -7,7 +7,7 @@ is taken from it later, as with a sink, is off by another amount, so each drift 
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.dialects import scf
@@ -15,9 +15,9 @@ from xdsl.dialects.builtin import bf16, f32
 from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import tile
-from attncc.dialects.control import Control, Variable, variables_of
-from attncc.dialects.types import element_of, is_tile, shape_of
-from attncc.passes.analysis.match import number
+from attncc.dialects.control import Control, Variable, inputs_of, variables_of
+from attncc.dialects.types import element_of, is_float, is_tile, shape_of
+from attncc.passes.analysis.match import is_matmul_operand, kind_of, number
 from attncc.passes.base import DeclinedError
 from attncc.passes.softmax.online_softmax import OnlineSoftmax, as_floor_test
 from attncc.passes.softmax.symbolic import Factor
@@ -71,11 +71,30 @@ def check_shift_invariance(
         tracer.check_variables(op)
 
 
+def drifts_in_step(seeds: Mapping[SSAValue, Shifted | Scaled], ops: Iterable[Operation]) -> Mapping[SSAValue, Drift]:
+    """The drifts that follow from the `seeds` through some ops of a step. Raises `DeclinedError` if one cannot be said.
+
+    Weights may be rounded to any type here, so the caller must not let them pass 1.
+    """
+    tracer, ops = _Tracer((), bounded=True), [op for op in ops if seeds.keys().isdisjoint(op.results)]
+    tracer.drifts.update(seeds)
+    for op in ops:
+        if op.regions and not tracer.drifts.keys().isdisjoint(inputs_of(op)):
+            raise DeclinedError(op, "it passes through a branch or an inner loop")
+        tracer.visit(op)
+    return tracer.drifts
+
+
+def _is_rounded_weight(value: SSAValue) -> bool:
+    """Whether a cast serves only matmuls, and sums that must agree with them."""
+    return all(is_matmul_operand(use) or any(kind_of(x) == "cast" for x in use.operation.results) for use in value.uses)
+
+
 class _Tracer:
     """Follows the drift forward from a softmax's loop. A value that has none is not in `drifts`."""
 
-    def __init__(self, recurrences: Sequence[OnlineSoftmax]):
-        self.recurrences = recurrences
+    def __init__(self, recurrences: Sequence[OnlineSoftmax], bounded: bool = False):
+        self.recurrences, self.bounded = recurrences, bounded
         self.drifts: dict[SSAValue, Shifted | Scaled] = {}
 
     @staticmethod
@@ -152,6 +171,8 @@ class _Tracer:
         match kind, *map(self.drifts.get, args):
             case "cast", Scaled() as a if element_of(op.result) in (f32, bf16):
                 return a
+            case "cast", Scaled() as a if self.bounded and is_float(op.result) and _is_rounded_weight(op.result):
+                return a
             case "add" | "sub", Shifted() | None as a, Shifted() | None as b:
                 ours, theirs = a.rates if a else {}, (b * (-1.0 if kind == "sub" else 1.0)).rates if b else {}
                 if all(ours[origin].close_to(theirs[origin] * -1.0) for origin in ours.keys() & theirs.keys()):
@@ -182,6 +203,8 @@ class _Tracer:
                 test = self._emptiness(args[0])
                 if _same(a, b) or test is not None:
                     return b if test else a
+                if isinstance(a, Scaled) and number(args[2]) == 0:
+                    return Scaled(a.powers)
         raise DeclinedError(op, f"this `{kind}` would give another result from another maximum")
 
     def _emptiness(self, condition: SSAValue) -> bool | None:
