@@ -6,9 +6,13 @@ from attncc.passes.base import KernelPass
 from attncc.passes.canonical.bound_indices import BoundIndicesPass
 from attncc.passes.canonical.clean_up import CleanUpPass
 from attncc.passes.canonical.count_loops import CountLoopsPass
+from attncc.passes.canonical.factor_sums import FactorSumsPass
+from attncc.passes.canonical.forward_stores import ForwardStoresPass
 from attncc.passes.canonical.hoist_descriptors import HoistDescriptorsPass
 from attncc.passes.canonical.join_loops import JoinLoopsPass
+from attncc.passes.canonical.merge_branches import MergeBranchesPass
 from attncc.passes.canonical.retype_matmuls import RetypeMatmulsPass
+from attncc.passes.canonical.unsign_addresses import UnsignAddressesPass
 from attncc.passes.fp8.find_interleaving import FindInterleavingPass
 from attncc.passes.fp8.prefetch_scales import PrefetchScalesPass
 from attncc.passes.fp8.promote_sums import PromoteSumsPass
@@ -39,6 +43,7 @@ from attncc.passes.softmax.emulate_exp2 import EmulateExp2Pass
 from attncc.passes.softmax.find_softmax import FindSoftmaxPass
 from attncc.passes.softmax.fold_row_sums import FoldRowSumsPass
 from attncc.passes.softmax.lower_softmax import LowerSoftmaxPass
+from attncc.passes.softmax.respell_softmax import RespellSoftmaxPass
 from attncc.schedule import Schedule
 from attncc.target import TARGETS, Target
 
@@ -60,10 +65,15 @@ def pipeline(
         CleanUpPass(),
         RetypeMatmulsPass(),
         BoundIndicesPass(unbounded),
+        ForwardStoresPass(overlapping),
+        MergeBranchesPass(),
+        UnsignAddressesPass(),
         HoistDescriptorsPass(),
         PersistProgramsPass(),
         CountLoopsPass(),
         FindInterleavingPass(),
+        RespellSoftmaxPass(),
+        FactorSumsPass(),
         FindSoftmaxPass(),
         JoinLoopsPass(),
         SkipEmptyTilesPass(),
@@ -93,9 +103,14 @@ def pipeline(
         CleanUpPass(),
         RetypeMatmulsPass(),
         BoundIndicesPass(unbounded),
+        ForwardStoresPass(overlapping),
+        MergeBranchesPass(),
+        UnsignAddressesPass(),
         HoistDescriptorsPass(),
         CountLoopsPass(),
         FindInterleavingPass(),
+        RespellSoftmaxPass(),
+        FactorSumsPass(),
         FindSoftmaxPass(),
         JoinLoopsPass(),
         SkipEmptyTilesPass(),

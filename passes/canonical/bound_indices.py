@@ -63,7 +63,7 @@ class BoundIndicesPass(KernelPass):
 
 
 def _indices(kernel: tile.KernelOp) -> set[SSAValue]:
-    """The integers that comparisons, loops and descriptors are worked out from. No pass asks about the others."""
+    """The integers behind comparisons, loops, descriptors and divided tiles. No pass asks about the others."""
     work: list[SSAValue] = []
     for op in kernel.walk():
         if isinstance(op, scf.ForOp):
@@ -72,6 +72,8 @@ def _indices(kernel: tile.KernelOp) -> set[SSAValue]:
             work += (operand for operand in op.operands if not shape_of(operand))
         elif isinstance(op, tile.MapOp) and op.kind.data in _ORDERINGS:
             work += op.args
+        elif isinstance(op, tile.MapOp) and op.kind.data in ("div", "rem") and shape_of(op.result):
+            work.append(op.args[0])
     found: set[SSAValue] = set()
     while work:
         if (value := work.pop()) not in found and is_integer(value) and element_of(value) != i1:

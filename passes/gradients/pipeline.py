@@ -26,6 +26,7 @@ from attncc.passes.gradients.split_programs import SplitProgramsPass
 from attncc.passes.gradients.transpose_steps import TransposeStepsPass
 from attncc.passes.gradients.unfold_grid import UnfoldGridPass
 from attncc.passes.gradients.widen_steps import WidenStepsPass
+from attncc.passes.softmax.respell_softmax import RespellSoftmaxPass
 from attncc.target import SM90, Target
 
 
@@ -61,7 +62,7 @@ def forms_of(wanted: Wanted) -> list[Form]:
 
 def canonical(unbounded: tuple[Source, ...] = ()) -> list[KernelPass]:
     """What comes first, whichever derivative is wanted."""
-    return [CleanUpPass(), BoundIndicesPass(unbounded), CountLoopsPass(), JoinLoopsPass()]
+    return [CleanUpPass(), BoundIndicesPass(unbounded), CountLoopsPass(), RespellSoftmaxPass(), JoinLoopsPass()]
 
 
 def derivation(wanted: Wanted, form: Form, target: Target) -> list[KernelPass]:
