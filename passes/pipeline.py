@@ -20,7 +20,7 @@ from attncc.passes.fp8.repack_operands import RepackOperandsPass
 from attncc.passes.grid.cluster_programs import ClusterProgramsPass
 from attncc.passes.grid.pair_programs import PairProgramsPass
 from attncc.passes.grid.persist_programs import PersistProgramsPass
-from attncc.passes.grid.share_sm import ShareSmPass
+from attncc.passes.grid.share_sm import MOST_RESIDENTS, ShareSmPass
 from attncc.passes.hardware.allocate_registers import AllocateRegistersPass
 from attncc.passes.hardware.allocate_tensor_memory import AllocateTensorMemoryPass
 from attncc.passes.hardware.assign_layouts import AssignLayoutsPass
@@ -57,6 +57,7 @@ def pipeline(
     clusters: bool = True,
     unbounded: tuple[Source, ...] = (),
     frugal: bool = False,
+    residents: int = MOST_RESIDENTS,
 ) -> list[KernelPass]:
     """The chip's passes, less those that the schedule switches off."""
     arch = target.name
@@ -95,7 +96,7 @@ def pipeline(
         SeparateUsualStepsPass(overlapping),
         EmulateExp2Pass(polynomial),
         AssignLayoutsPass(arch),
-        ShareSmPass(reserve=reserve, arch=arch),
+        ShareSmPass(residents, reserve, arch),
         InsertBarriersPass(schedule.stages, reserve, arch),
         AllocateRegistersPass(allow_spills, arch),
     ]

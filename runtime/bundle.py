@@ -52,7 +52,7 @@ def _descriptor(argument: Argument, value: Any) -> _Descriptor:
     if len(described.shape) != len(argument.box):
         way_out = "pass a view of that rank, such as .flatten(0, 1) makes of batch and heads"
         raise _mismatch(argument, f"of rank {len(argument.box)}", f"of shape {list(described.shape)}", way_out)
-    checks.check_descriptor(argument.name, base, described.shape, described.strides)
+    checks.check_descriptor(argument.name, base, described.shape, described.strides, base.element_size())
     return described
 
 

@@ -26,7 +26,7 @@ def tensors_in(args: Sequence[Any]) -> dict[int, torch.Tensor]:
     """The tensor behind each argument that has one, by the argument's number."""
     found = {}
     for index, arg in enumerate(args):
-        tensor = getattr(arg, "base", arg)
+        tensor = tensor_behind(arg)
         if isinstance(tensor, torch.Tensor):
             found[index] = tensor
     return found
@@ -60,15 +60,22 @@ def overlapping(args: Sequence[Any], tensors: dict[int, torch.Tensor], written: 
     return tuple(sorted(found))
 
 
-def check_descriptor(name: str, base: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> None:
-    """The copy engine's limits."""
+def tensor_behind(arg: Any) -> torch.Tensor:
+    """An argument may wrap its tensor, as a descriptor and `triton.reinterpret` do."""
+    return getattr(arg, "base", arg)
+
+
+def check_descriptor(
+    name: str, base: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], itemsize: int
+) -> None:
+    """The copy engine's limits. The kernel may take the tensor's bytes as elements of another size."""
     way_out = f"pass a copy of `{name}` made with .contiguous(), padded to rows of a multiple of 16 bytes"
     if base.data_ptr() % 16:
         raise LaunchError(f"`{name}` starts {base.data_ptr() % 16} bytes past a multiple of 16", way_out=way_out)
     if strides[-1] != 1:
         raise LaunchError(f"the last stride of `{name}` is {strides[-1]}, and must be 1", way_out=way_out)
     for stride in strides[:-1]:
-        if (stride_bytes := stride * base.element_size()) % 16 or not 0 <= stride_bytes < 2**40:
+        if (stride_bytes := stride * itemsize) % 16 or not 0 <= stride_bytes < 2**40:
             raise LaunchError(
                 f"`{name}` has a stride of {stride_bytes} bytes, not a multiple of 16 below 2^40", way_out=way_out
             )

@@ -15,7 +15,7 @@ from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
 from attncc import abi
 from attncc.errors import LaunchError
 from attncc.runtime import cuda
-from attncc.runtime.checks import check_descriptor
+from attncc.runtime.checks import check_descriptor, tensor_behind
 
 _CELL = 8
 """Every parameter but a tensor map gets this many bytes. The driver reads as many as its type has."""
@@ -66,12 +66,13 @@ class _DescriptorPacker:
         self.known: dict[tuple[Any, ...], bytes] = {}
 
     def pack(self, descriptor: tuple[torch.Tensor, tuple[int, ...], tuple[int, ...], str]) -> bytes:
-        base, sizes, strides, padding = descriptor
+        given, sizes, strides, padding = descriptor
+        base = tensor_behind(given)
         key = (base.data_ptr(), sizes, strides, padding, cuda.ends_soon(base))
         if (packed := self.known.get(key)) is None:
-            check_descriptor(self.name, base, sizes, strides)
+            check_descriptor(self.name, base, sizes, strides, self.form.element_bytes)
             extents = struct.pack(f"<{2 * len(sizes)}q", *sizes, *strides)
-            if min(sizes) <= 0:
+            if min(sizes) <= 0 or not base.data_ptr():
                 return _WithStandIn.of(self.form, base, padding, extents)
             if len(self.known) == _KEPT_TENSOR_MAPS:
                 self.known.clear()
@@ -144,7 +145,8 @@ class Launcher:
     def parameters(self, args: Sequence[Any], grid: Sequence[int], queue: Any, key: Hashable) -> Sequence[Any]:
         if key is None:
             return self.evaluate(args, grid, queue)
-        key = key, None if queue is None else queue.data_ptr(), *[cuda.ends_soon(args[i]) for i in self.described]
+        small = [cuda.ends_soon(tensor_behind(args[i])) for i in self.described]
+        key = key, None if queue is None else queue.data_ptr(), *small
         if (values := self.known.get(key)) is None:
             if len(self.known) >= _KEPT_LAUNCHES:
                 self.known.clear()

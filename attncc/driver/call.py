@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from triton import knobs
 
-from attncc.dialects.types import DescriptorType
+from attncc.dialects.types import DescriptorType, element_bytes
 from attncc.driver.compiled import CompiledKernel
 from attncc.errors import LaunchError
 from attncc.frontend.trace import flattened
@@ -103,5 +103,5 @@ def run_in_simulator(compiled: CompiledKernel, args: Sequence[Any], names: Seque
     kernel = compiled.lowered.kernel
     for parameter, value in zip(kernel.body.block.args, parameter_values(kernel, args, grid, None), strict=True):
         if isinstance(parameter.type, DescriptorType):
-            checks.check_descriptor(names[int(kernel.source(parameter)[1])], *value[:3])
+            checks.check_descriptor(names[int(kernel.source(parameter)[1])], *value[:3], element_bytes(parameter))
     simulate(kernel, args, grid, settings.current.get())

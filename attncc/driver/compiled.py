@@ -24,6 +24,9 @@ from attncc.passes.analysis.memory import ANYWHERE, written_arguments
 from attncc.runtime import cache, records
 from attncc.runtime.launcher import Launcher
 
+_HARMLESS_SPILLS = 64
+"""The bytes that a kernel may spill before it gives up a CTA of its SM, to have more registers."""
+
 
 @dataclass(frozen=True)
 class Built:
@@ -167,7 +170,7 @@ class CompiledKernel:
     @functools.cached_property
     def _built(self) -> Built:
         if built := self._load():
-            self._set_options(replace(self.options, reserve=built.reserve))
+            self._set_options(replace(self.options, reserve=built.reserve, residents=built.binary.residents))
             return built
         with progress.compiling(self.name), paused_collector():
             built = self._build()
@@ -185,8 +188,11 @@ class CompiledKernel:
         return started.result() if started else self._job()()
 
     def _build(self) -> Built:
-        """The passes can only estimate the scratch memory that Triton adds, so a kernel may need a second try."""
+        """The passes can only estimate registers, and the memory that Triton adds, so a kernel may need another try."""
         assembly, target = self._assemble(), self.options.target
+        if assembly.binary.residents > 1 and (assembly.serialised or assembly.spilled_bytes > _HARMLESS_SPILLS):
+            self._set_options(replace(self.options, residents=assembly.binary.residents - 1))
+            return self._build()
         report = Report.of(self.lowered, assembly)
         if assembly.binary.shared_bytes <= target.shared_by(assembly.binary.residents).shared_bytes:
             return Built(assembly.gluon, assembly.ptx, assembly.cubin, assembly.binary, report, self.options.reserve)

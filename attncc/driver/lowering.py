@@ -13,6 +13,7 @@ from attncc.dialects.tile import KernelOp, LoadOp, StoreOp
 from attncc.errors import ResourceError, UnsupportedError
 from attncc.passes.base import Remark, collect_remarks
 from attncc.passes.canonical.tidy import tidying_only_changes
+from attncc.passes.grid.share_sm import MOST_RESIDENTS
 from attncc.passes.hardware.plan_memory import SharedMemoryError
 from attncc.passes.pipeline import pipeline
 from attncc.schedule import Schedule
@@ -38,6 +39,8 @@ class Options:
     """Whether what is to run the kernel can run a cluster. The simulator can, with any version of Triton."""
     frugal: bool = False
     """Whether to prefetch only the tiles that need shared memory anyway, of those that are addressed by pointers."""
+    residents: int = MOST_RESIDENTS
+    """The most CTAs that may share an SM."""
     may_shrink: bool = True
     """Whether a kernel that does not fit gets a smaller schedule, or is an error."""
 

@@ -41,6 +41,15 @@ def _both_passes(root: Path, batch: int, length: int, inputs: Inputs) -> None:
     module._flash_attn_backward(upstream, q, k, v, out, lse, *map(torch.empty_like, (q, k, v)), causal=True)
 
 
+def _exact_forward(arguments: dict[str, Any]) -> None:
+    """The kernel passes a vector through memory with no barrier, and stock Triton's warps race on it."""
+    q, k, v, out = (arguments[name].transpose(1, 2) for name in ("Q", "K", "V", "Out"))
+    hidden = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
+    for index in range(len(q)):
+        scores = (q[index].float() @ k[index].float().mT * arguments["softmax_scale"]).masked_fill(hidden, -torch.inf)
+        out[index], arguments["Lse"][index] = scores.softmax(-1) @ v[index].float(), scores.logsumexp(-1)
+
+
 _FORWARD = [{}, options(8, 2), options(8, 3, BLOCK_N=64), options(8, 3)]
 _BACKWARD = [
     {"SEQUENCE_PARALLEL": False},
@@ -53,5 +62,12 @@ _BACKWARD = [
 def cases(root: Path) -> list[Case]:
     return [
         Case("flash-bwd", functools.partial(_both_passes, root, 8, 1024), "_bwd_kernel", _BACKWARD),
-        Case("flash-fwd", functools.partial(_both_passes, root, 4, 4096), "_fwd_kernel", _FORWARD, scratch=["TMP"]),
+        Case(
+            "flash-fwd",
+            functools.partial(_both_passes, root, 4, 4096),
+            "_fwd_kernel",
+            _FORWARD,
+            scratch=["TMP"],
+            reference=_exact_forward,
+        ),
     ]

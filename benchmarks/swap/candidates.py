@@ -1,5 +1,6 @@
 """The tasks of a timed comparison. A candidate is one side in one configuration."""
 
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -126,7 +127,9 @@ def measure(case: Case, candidates: list[Candidate], rounds: int) -> list[Candid
     usable = {place: x for place, x in enumerate(candidates) if not x.failed}
     runners = {place: sides.runner(x.side, launches[x.number]) for place, x in usable.items()}
     first = next(iter(usable))
-    reference = Reference(launches[usable[first].number].tensors, runners[first], case.scratch)
+    launch = launches[usable[first].number]
+    exact = functools.partial(case.reference, launch.arguments) if case.reference else runners[first]
+    reference = Reference(launch.tensors, exact, case.scratch)
     for place, candidate in usable.items():
         announce(place, PATIENCE)
         reference.restore()

@@ -55,6 +55,8 @@ class Case:
     """How many launches of the kernel to pass over."""
     scratch: Sequence[str] = ()
     """Arguments that are not checked, since what is left in them depends on the block sizes."""
+    reference: Callable[[dict[str, Any]], None] | None = None
+    """Given the arguments, writes the right outputs. It is for a kernel that stock Triton gets wrong."""
 
     @property
     def groups(self) -> list[list[int]]:

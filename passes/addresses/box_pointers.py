@@ -28,6 +28,9 @@ _SIDES = range(8, 257)
 _ALIGNMENT = 256
 """The copy engine needs a multiple of 128 bytes, also for each of two consumers' halves."""
 
+_FEWEST_STORED_ROWS = 64
+"""Fewer come from a matmul whose rows are repeated, and a mask picks them out for less than a box would."""
+
 _FEWEST_BYTES = 2048
 """A smaller tile that no matmul takes is cheaper to move than the barriers around it."""
 
@@ -77,6 +80,8 @@ class BoxPointersPass(KernelPass):
             return False
         if isinstance(access, tile.LoadOp) and any(map(is_matmul_operand, value.uses)):
             return True
+        if isinstance(access, tile.StoreOp) and shape_of(value)[0] < _FEWEST_STORED_ROWS:
+            return False
         return self.all_tiles and is_float(value) and size_in_bytes(value) >= _FEWEST_BYTES
 
     def _check_order(self, access: Access, kernel: tile.KernelOp) -> None:

@@ -1,17 +1,25 @@
 from dataclasses import dataclass
 
-from attncc.dialects import pipe, tile
+from attncc.dialects import hw, pipe, tile
+from attncc.dialects.control import find
 from attncc.dialects.syntax import to_attribute
+from attncc.dialects.types import shape_of
 from attncc.passes.analysis.pressure import SCALARS, WARPGROUP, Peak, equal_share, register_pool
 from attncc.passes.base import KernelPass
 from attncc.passes.hardware.allocate_registers import helper_need
 from attncc.passes.hardware.plan_memory import least_memory, scratch_bytes, streamed_channels
 from attncc.target import Target, target_named
 
+MOST_RESIDENTS = 4
+"""With more, a consumer would have under 104 registers."""
+
+_BESIDE_ACCUMULATOR = 32
+"""ptxas refuses a matmul unless the registers with which every thread starts exceed its accumulator's by this many."""
+
 
 @dataclass(frozen=True)
 class ShareSmPass(KernelPass):
-    """Let several CTAs share an SM, if one would leave it idle while it waits.
+    """Let as many CTAs share an SM as it has room for, up to `most`.
 
     Before:  tile.kernel { (one consumer) }         After:  tile.kernel <residents = 2> { (one consumer) }
 
@@ -21,7 +29,7 @@ class ShareSmPass(KernelPass):
     """
 
     name = "attn-share-sm"
-    most: int = 4
+    most: int = MOST_RESIDENTS
     reserve: int = 0
     arch: str = "sm90"
 
@@ -44,4 +52,7 @@ class ShareSmPass(KernelPass):
         spare = register_pool(share, groups + 1) - max(map(helper_need, helpers))
         needed = max(Peak(role).registers for role in roles if pipe.is_consumer(role)) + SCALARS
         one_group = len(helpers) == 1 or all(role.warps.value.data == 1 for role in helpers)
-        return one_group and memory.total() <= memory.capacity and needed <= equal_share(spare, groups)
+        widest = max((shape_of(op.result)[1] // 2 for op in find(kernel, hw.MmaOp)), default=0)
+        at_start = register_pool(share, groups + 1) // (groups + 1)
+        has_registers = needed <= equal_share(spare, groups) and widest + _BESIDE_ACCUMULATOR <= at_start
+        return one_group and has_registers and memory.total() <= memory.capacity

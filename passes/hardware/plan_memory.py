@@ -68,7 +68,7 @@ def _scratch_bytes(op: Operation) -> int:
         return 0
     if isinstance(op, tile.ReshapeOp) and _only_drops_axis(op):
         return 0
-    moves = isinstance(op, ConvertOp | tile.PermuteOp | tile.ReshapeOp) and shape_of(op.results[0])
+    moves = isinstance(op, ConvertOp | tile.PermuteOp | tile.ReshapeOp | tile.FirstRowsOp) and shape_of(op.results[0])
     return min(size_in_bytes(op.results[0]), 8192) if moves else 0
 
 

@@ -12,8 +12,8 @@ from attncc.dialects.types import element_bytes, element_of, is_fp8, shape_of, s
 from attncc.errors import UnsupportedError
 from attncc.passes.analysis.axes import COLUMNS, ROWS
 from attncc.passes.analysis.memory import may_see_write
-from attncc.passes.analysis.pressure import WARPGROUP
-from attncc.passes.base import KernelPass
+from attncc.passes.analysis.pressure import WARPGROUP, registers_for, room_for_tiles
+from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.canonical.tidy import tidy
 from attncc.passes.roles.choose_cuts import choose_cuts
 from attncc.passes.roles.cut_matmuls import cut_matmuls
@@ -76,6 +76,10 @@ class AssignRolesPass(KernelPass):
         for parts in range(self.consumers, 1, -1):
             with self.unless_declined():
                 cuts = choose_cuts(kernel, parts, target.mma_rows)
+                if cuts.handed and _suits_one_consumer(kernel, target):
+                    (dot, *_), *_ = cuts.handed
+                    reason = "two consumers would hand each other this operand, which costs more than one of them saves"
+                    raise DeclinedError(dot, reason)
                 cut_matmuls(kernel, cuts, self.overlapping, shares_boxes=True)
                 for dot, axis in cuts.products:
                     if axis != ROWS:
@@ -83,6 +87,15 @@ class AssignRolesPass(KernelPass):
                 tidy(kernel)
                 return parts
         return 1
+
+
+def _suits_one_consumer(kernel: tile.KernelOp, target: Target) -> bool:
+    """Whether one warpgroup can hold all the products of a step, with the fewest rows, and leave room for another."""
+    dots = find(kernel, tile.DotOp)
+    steps = {dot.parent: [x.result for x in dots if x.parent is dot.parent] for dot in dots}
+    room = room_for_tiles(target.shared_by(2), WARPGROUP)
+    is_short = all(shape_of(dot.result)[0] == target.mma_rows for dot in dots)
+    return is_short and all(registers_for(products) <= room for products in steps.values())
 
 
 def _check_supported(kernel: tile.KernelOp, target: Target) -> None:

@@ -7,7 +7,7 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import attn, tile
 from attncc.dialects.control import Control, Variable, defining_op, find, variable_fed_by, variable_of
-from attncc.dialects.types import element_bytes, is_fp8, is_tile, shape_of
+from attncc.dialects.types import element_bytes, is_fp8, is_tile, shape_of, size_in_bytes
 from attncc.passes.analysis.axes import COLUMNS, ROWS, UNCUTTABLE_BOX, Axis, box_dimension, operand_axes
 from attncc.passes.analysis.match import kind_of, number
 from attncc.passes.analysis.memory import Write
@@ -128,6 +128,8 @@ class Cuts:
             axes = self.roots[op] if axis == self.write_axis(op) else None
         else:
             axes = [None] * len(op.operands) if axis is None else self._operand_axes(op, axis)
+        if isinstance(op, tile.LoadBoxOp) and axis is not None and size_in_bytes(op.result) % (self.parts * 128):
+            raise DeclinedError(op, "the parts of this box would not be multiples of 128 bytes")
         if axes is None and isinstance(op, tile.LoadBoxOp):
             raise DeclinedError(op, UNCUTTABLE_BOX)
         if axes is None:

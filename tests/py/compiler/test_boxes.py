@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import triton
 import triton.language as tl
 from support.common import assert_close, nans, randn, remarks
 
@@ -49,11 +50,27 @@ def test_masks_cut_rows_and_columns(any_device, stride, fill, columns, boxes):
     assert out[:3].isnan().all() and out[330:].isnan().all() and out[:, columns:].isnan().all()
 
 
-def test_an_empty_row_gives_zeros(device):
-    x, starts = nans(128, 64, device=device), torch.tensor([0, 128], device=device).int()
+@pytest.mark.parametrize("width", [64, 0])
+def test_an_empty_row_gives_zeros(device, width):
+    x, starts = nans(128, width, device=device), torch.tensor([0, 128], device=device).int()
     out = nans(128, 64, device=device)
     packed_products[(1, 1)](x, x, out, starts, 0, 64, 64, 64, 64, 0.0)
     assert (out == 0).all()
+
+
+def test_an_empty_tensor_may_be_passed_where_all_is_masked(device):
+    w, starts, out = randn(64, 64, device=device), torch.zeros(2, device=device).int(), nans(64, 64, device=device)
+    packed_products[(1, 1)](w.new_empty(0, 64), w, out, starts, 64, 64, 64, 64, 64, 0.0)
+    assert out.isnan().all()
+
+
+def test_a_tensor_of_bytes_may_be_read_as_another_type(device):
+    x, starts = randn(128, 64, device=device), torch.tensor([0, 128], device=device).int()
+    wrapped, out = triton.reinterpret(x.view(torch.uint8), tl.bfloat16), nans(128, 64, device=device)
+    for _ in range(2):
+        compiled = packed_products[(1, 1)](wrapped, x, out, starts, 64, 64, 64, 64, 64, 0.0)
+    assert count(compiled, "load_box") == 2
+    assert_close(out, x.double() @ x[:64].double().T)
 
 
 @attncc.jit(strict=True)

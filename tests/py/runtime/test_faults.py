@@ -140,8 +140,9 @@ def test_eight_compile_the_same_kernel_at_once(workers, cache, tmp_path):
     ids=["shared memory", "tile", "elements", "operations"],
 )
 def test_a_kernel_that_is_too_big_is_refused_before_the_back_end(constants, message, assemblies):
+    types = (torch.float32,) * 2 if "shared memory" in message else TYPES
     with pytest.raises(attncc.ResourceError, match=rf"(?s)\.py:\d+:\d+: error: .*{message}"):
-        new_kernel().compile(*TYPES, **constants)
+        new_kernel().compile(*types, **constants)
     assert not assemblies
 
 
