@@ -24,9 +24,6 @@ from attncc.passes.analysis.memory import ANYWHERE, written_arguments
 from attncc.runtime import cache, records
 from attncc.runtime.launcher import Launcher
 
-_HARMLESS_SPILLS = 64
-"""The bytes that a kernel may spill before it gives up a CTA of its SM, to have more registers."""
-
 
 @dataclass(frozen=True)
 class Built:
@@ -190,7 +187,7 @@ class CompiledKernel:
     def _build(self) -> Built:
         """The passes can only estimate registers, and the memory that Triton adds, so a kernel may need another try."""
         assembly, target = self._assemble(), self.options.target
-        if assembly.binary.residents > 1 and (assembly.serialised or assembly.spilled_bytes > _HARMLESS_SPILLS):
+        if assembly.binary.residents > 1 and assembly.lacks_registers:
             self._set_options(replace(self.options, residents=assembly.binary.residents - 1))
             return self._build()
         report = Report.of(self.lowered, assembly)

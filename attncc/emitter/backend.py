@@ -39,6 +39,8 @@ from attncc.frontend.trace import OPTIONS, Trace, backend_for, build_module
 from attncc.target import Target
 from attncc.triton_versions import PTXAS_FLAGS, make_ptx
 
+_HARMLESS_SPILLS = 64
+
 
 @dataclass(frozen=True)
 class Assembly:
@@ -58,6 +60,11 @@ class Assembly:
     def serialised(self) -> bool:
         """Whether ptxas gave up on overlapping the matmuls."""
         return "serialized" in self.log
+
+    @property
+    def lacks_registers(self) -> bool:
+        """Whether ptxas spilled more than a few scalars, or serialised the matmuls for want of registers."""
+        return self.spilled_bytes > _HARMLESS_SPILLS or "insufficient register" in self.log
 
 
 Job = Callable[[], Assembly]

@@ -8,6 +8,8 @@ import torch
 from support.common import assert_close, define, nans, randn, remarks, run_unscheduled, slow_unless
 
 import attncc
+from attncc.passes.addresses.box_pointers import BoxPointersPass
+from attncc.runtime import cache
 
 KERNEL = """
 import triton.language as tl
@@ -87,7 +89,11 @@ def test_load_is_prefetched_and_steps_overlap(name, any_device):
 @pytest.mark.parametrize(
     ("name", "arch"), slow_unless([("pointers that jump", "sm90")], itertools.product(PREFETCHED, ("sm90", "sm100")))
 )
-def test_back_end_copies_16_bytes_at_a_time(name, arch):
+def test_back_end_copies_16_bytes_at_a_time(name, arch, monkeypatch):
+    """The threads do the copying here, even of tiles that could be boxes."""
+    monkeypatch.setattr(BoxPointersPass, "run", lambda *_: None)
+    monkeypatch.setattr(cache, "load", lambda _: None)
+    monkeypatch.setattr(cache, "store", lambda *_: None)
     ptx = kernel_with(PREFETCHED[name]).compile(*[torch.bfloat16] * 4, torch.int32, 200, 32, -32, arch=arch).ptx
     assert set(re.findall(r"cp\.async\.c[ag]\.shared\.global \[.*\], \[.*\], (\w+)", ptx)) == {"0x10"}
 

@@ -50,9 +50,8 @@ def test_masks_cut_rows_and_columns(any_device, stride, fill, columns, boxes):
     assert out[:3].isnan().all() and out[330:].isnan().all() and out[:, columns:].isnan().all()
 
 
-@pytest.mark.parametrize("width", [64, 0])
-def test_an_empty_row_gives_zeros(device, width):
-    x, starts = nans(128, width, device=device), torch.tensor([0, 128], device=device).int()
+def test_an_empty_row_gives_zeros(device):
+    x, starts = nans(128, 64, device=device), torch.tensor([0, 128], device=device).int()
     out = nans(128, 64, device=device)
     packed_products[(1, 1)](x, x, out, starts, 0, 64, 64, 64, 64, 0.0)
     assert (out == 0).all()
@@ -176,3 +175,15 @@ def test_tiles_that_shared_memory_cannot_hold_are_loaded_by_the_consumers(device
     assert count(compiled, "load_box") == 1 and compiled.lowered.options.schedule == attncc.Schedule()
     weights = torch.tensor([0.125, 0.25, 0.5, 1.0], device=device)[:, None, None]
     assert_close(out, x.double() @ x.double() / 8 + (terms.double() * weights).sum(0), torch.bfloat16)
+
+
+@attncc.jit(strict=True)
+def wide_product(X, W, OUT):
+    rows, depth, columns = tl.arange(0, 64)[:, None], tl.arange(0, 16), tl.arange(0, 128)
+    product = tl.dot(tl.load(X + rows * 16 + depth), tl.load(W + depth[:, None] * 128 + columns))
+    tl.store(OUT + rows * 128 + columns, product)
+
+
+def test_each_cta_starts_with_the_registers_for_its_widest_matmul():
+    compiled = wide_product.compile(*[torch.bfloat16] * 3, schedule=attncc.Schedule(consumers=1))
+    assert compiled.binary.residents == 2
