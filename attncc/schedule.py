@@ -21,7 +21,7 @@ class Schedule:
     ping_pong: bool = True
     """Make the consumers take turns to issue matmuls."""
     persistent: bool = True
-    """Launch one CTA per SM, which claims programs from a queue."""
+    """Launch only the CTAs that the SMs hold, which claim programs from a queue."""
     mask_ranges: bool = True
     """Skip tiles that a mask empties, and drop the mask from tiles that it leaves whole."""
     diagonal_first: bool = True

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import i32, i64
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from attncc.abi import Source
+from attncc.abi import Source, integers_in
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import defining_op
@@ -108,8 +108,11 @@ class Slopes:
             raise UnevenError
         if (constant := number(value)) is not None:
             return HostInteger.of(int(constant))
-        if op is self.kernel and isinstance(value, BlockArgument) and self.kernel.source(value) not in self.unbounded:
-            return HostInteger(self.kernel.source(value), self.kernel.divisor(value))
+        if op is self.kernel and isinstance(value, BlockArgument):
+            source = self.kernel.source(value)
+            if any(integer in self.unbounded for integer in integers_in(source)):
+                raise UnevenError
+            return HostInteger(source, self.kernel.divisor(value))
         if isinstance(op, tile.AssumeOp):
             return self.on_host(op.source)._replace(divisor=op.divisor.value.data)
         if isinstance(op, tile.BroadcastOp | tile.ExpandOp):

@@ -39,7 +39,7 @@ _MONOTONIC = ("add", "sub", "mul", "div", "divu", "shl", "shr", "min", "max", "c
 
 @dataclass(frozen=True)
 class PersistProgramsPass(KernelPass):
-    """Run one CTA per SM, each of which claims programs from a queue until it is empty.
+    """Run only as many CTAs as the SMs hold, each of which claims programs from a queue until it is empty.
 
     Before:  %m = tile.program_id() <axis = 0>       After:  scf.while (%ticket = %cta) { %ticket < %programs } do {
              ...                                               %m = (decoded from %ticket)
@@ -100,7 +100,9 @@ class PersistProgramsPass(KernelPass):
             return [b.add(b.value(tile.ClaimOp, i32, queue, programs), ctas)]
 
         b.while_([cta], lambda b, carried: b.map("lt", carried[0], programs), run_program)
-        self.remark(kernel, f"one CTA per SM; sweeps go {'up' if ascending else 'down'} grid axis {sweep}")
+        self.remark(
+            kernel, f"CTAs claim programs from a queue; sweeps go {'up' if ascending else 'down'} grid axis {sweep}"
+        )
         if has_leaders:
             self.remark(kernel, "the first program of each sweep may be the longest by far, so those are queued first")
 

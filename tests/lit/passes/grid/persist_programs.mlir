@@ -14,7 +14,7 @@
 // CHECK-NEXT:   %[[CLAIMED:.*]] = tile.claim(%queue, %programs)
 // CHECK-NEXT:   %[[NEXT:.*]] = tile.map add(%[[CLAIMED]], %ctas)
 // CHECK-NEXT:   scf.yield %[[NEXT]]
-// REMARK: attn-persist-programs: one CTA per SM; sweeps go down grid axis 0
+// REMARK: attn-persist-programs: CTAs claim programs from a queue; sweeps go down grid axis 0
 tile.kernel queue() {
 ^bb0(%out: !tile.ptr<i32>):
   %id = tile.program_id() <axis = 0> : i32
