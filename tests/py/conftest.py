@@ -1,3 +1,4 @@
+import fcntl
 import gc
 import os
 
@@ -27,6 +28,17 @@ def private_cache(tmp_path_factory):
     os.environ.setdefault(
         "ATTNCC_CACHE_DIR", str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "cache")
     )
+
+
+@pytest.fixture
+def much_memory(tmp_path_factory):
+    """For a test that takes much of the GPU's memory, which the workers share. One such test runs at a time."""
+    with open(tmp_path_factory.getbasetemp().parent / "much_memory.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", ON_GPU])

@@ -122,7 +122,7 @@ def far(a, origin, elsewhere, out, offset, stride, rows, RAGGED: tl.constexpr):
 
 @pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize("place", ["before the view", "by a negative stride", "in another allocation", "past 32 GiB"])
-def test_a_descriptor_may_start_anywhere(place, ragged, device):
+def test_a_descriptor_may_start_anywhere(place, ragged, device, request):
     a, data, out = randn(128, 64, device=device), randn(192, 64, device=device, seed=1), nans(2, 128, 128).float()
     origin, starts, out = data[64:], (0, 64), out.to(device)
     if place == "by a negative stride":
@@ -130,6 +130,7 @@ def test_a_descriptor_may_start_anywhere(place, ragged, device):
     elif place == "in another allocation":
         origin = torch.zeros(8, dtype=torch.bfloat16, device=device)
     elif place == "past 32 GiB":
+        request.getfixturevalue("much_memory")
         origin = huge(device)
         data = origin[-data.numel() :].view_as(data).copy_(data)
     offset = (data[starts[0]].data_ptr() - origin.data_ptr()) // 2

@@ -134,6 +134,7 @@ def test_many_more_programs_than_sms(seed, device):
         check(*qkv(390, device=device, heads=3 if device == "cpu" else 300), causal=True)
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_offsets_past_2_to_the_31(device):
     """Only a little of the storage is touched, so on the CPU only that is allocated."""
     stride = 2**31 + 2**20

@@ -154,6 +154,7 @@ def test_a_launch_from_a_new_thread():
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("much_memory")
 def test_offsets_past_2_to_the_31():
     bias = example("bias")
     inputs = bias.make_inputs(1, 1, 128, torch.bfloat16, "cuda")
