@@ -9,10 +9,12 @@ from attncc.dialects import cluster, hw, pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import (
     Control,
+    Loop,
     add_variable,
     defining_op,
     erase,
     find,
+    is_innermost,
     terminator,
     variable_of,
     variables_of,
@@ -30,6 +32,9 @@ from attncc.passes.hardware.staging import stage_stores
 from attncc.target import target_named
 
 _SlotUser = hw.MmaOp | pipe.MultiplyOp | pipe.ReadOp | pipe.UpdateOp | pipe.SendOp
+
+_MOST_LOOPS = 2
+"""With more loops of matmuls in a role, the addresses that the back end hoists out of them all would be spilled."""
 
 
 @dataclass(frozen=True)
@@ -143,12 +148,13 @@ def _index_slots(role: pipe.RoleOp, rings: dict[SSAValue, Ring]) -> dict[Ring, s
         values += op.results if isinstance(op, pipe.GetOp) else [x for each in variables_of(op) for x in each.targets]
     by_barriers: dict[object, set[type[Operation]]] = defaultdict(set)
     readers = {ring: by_barriers[ring.full or ring] for ring in rings.values()}
+    loops = [op for op in role.walk() if isinstance(op, Loop) and is_innermost(op) and find(op, hw.MmaOp)]
     for slot in list(filter(is_slot, values)):
         ring = rings[pipe.channel_of(slot)]
         for use in list(slot.uses):
             if isinstance(use.operation, _SlotUser):
                 readers[ring].add(type(use.operation))
-                ring.use(use.operation, use.index)
+                ring.use(use.operation, use.index, in_many_loops=len(loops) > _MOST_LOOPS)
         if variable := variable_of(slot):
             variable.retype(i32)
     return readers

@@ -133,11 +133,11 @@ class Ring:
             return pipe.declaration(op.target).chain is not None and not self.channel.tensor_memory
         return isinstance(op, hw.MmaOp) and isinstance(index.owner, Operation) and index.owner.parent is not op.parent
 
-    def use(self, op: Operation, position: int) -> None:
+    def use(self, op: Operation, position: int, in_many_loops: bool = False) -> None:
         """Lower an op's use of a slot, which has become an index."""
         b = Builder.before(op)
         index = op.operands[position]
-        if self._is_best_addressed_at(op, index):
+        if self._is_best_addressed_at(op, index) or (in_many_loops and isinstance(op, hw.MmaOp)):
             index = b.value(hw.PinOp, i32, index)
         op.operands[position] = self.slot(b, index)
         if isinstance(op, pipe.SendOp):
@@ -176,7 +176,7 @@ class Columns(Ring):
     def slot(self, b: Builder, index: SSAValue) -> SSAValue:
         return self.view(b, self.channel.result)
 
-    def use(self, op: Operation, position: int) -> None:
+    def use(self, op: Operation, position: int, in_many_loops: bool = False) -> None:
         b = Builder.before(op)
         if isinstance(op, pipe.ReadOp):
             view = self.view(b, op.result, op.column.value.data if op.column else 0)
@@ -185,7 +185,7 @@ class Columns(Ring):
             b.create(tmem.StoreOp, self.view(b, op.value, op.column.value.data), op.value)
             erase(op)
         else:
-            super().use(op, position)
+            super().use(op, position, in_many_loops)
 
     def _fill(self, b: Builder, op: pipe.AnyPutOp, index: SSAValue) -> None:
         if isinstance(op, pipe.PutOp):

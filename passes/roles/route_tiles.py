@@ -133,7 +133,10 @@ class Router:
     ) -> None:
         private = not by_producer or load.result in self.by_part
         for_leader = self.kernel.cluster is not None and any(map(is_matmul_operand, load.result.uses))
-        origin = (put, arguments_behind(load.operands[0]), by_producer, for_leader)
+        # Loops take turns at one channel, whatever they stream. A tile outside them has its own, to come early.
+        is_streamed = isinstance(load.parent_op(), scf.ForOp) and not self.has_tensor_memory
+        tensors = None if is_streamed else arguments_behind(load.operands[0])
+        origin = (put, tensors, by_producer, for_leader)
         route = self._route_for(load, load.result, origin, private, column_major=run.get("axis") == 0)
         b = Builder.before(load)
         for part, channel in enumerate(route.channels if by_producer else route.channels[:1]):

@@ -1,5 +1,7 @@
 """The pipeliner goes by the dependences between matmuls, whatever their number and whichever tiles they share."""
 
+import itertools
+
 import pytest
 import torch
 import triton.language as tl
@@ -154,3 +156,27 @@ def test_the_first_product_of_a_step_is_added_after_the_late_one(any_device):
     added_in_another_order[(1,)](box(x, 128), box(w, 64), box(first, 128), box(last, 128), 4)
     assert_close(first, x.double() @ w.double().mT, torch.bfloat16)
     assert_close(last, x.double() @ w.double() @ w.double(), torch.bfloat16)
+
+
+@attncc.jit(strict=True)
+def three_sweeps(Q, streams, OUT, length):
+    rows, n, d = tl.program_id(0) * 128 + tl.arange(0, 128)[:, None], tl.arange(0, 64)[:, None], tl.arange(0, 128)
+    q, total = tl.load(Q + rows * 128 + d), tl.zeros([128, 128], tl.float32)
+    for sweep in tl.static_range(3):
+        for first in range(0, length, 64):
+            scores = tl.dot(q, tl.load(streams[sweep] + (first + n) * 128 + d).T)
+            values = tl.load(streams[sweep + 1] + (first + n) * 128 + d)
+            total = tl.dot(tl.sigmoid(scores * 0.1).to(q.dtype), values, total)
+        total = tl.abs(total)
+    tl.store(OUT + rows * 128 + d, total)
+
+
+def test_consecutive_loops_take_turns_at_their_channels(device):
+    q, *streams = (randn(640 if seed == 0 else 192, 128, device=device, seed=seed) for seed in range(5))
+    compiled, expected = three_sweeps[(5,)](q, tuple(streams), out := torch.empty_like(q), 192), 0
+    for keys, values in itertools.pairwise(streams):
+        expected = (expected + torch.sigmoid(q.double() @ keys.double().T * 0.1) @ values.double()).abs()
+    assert_close(out, expected, ulps=2)
+    report = compiled.report
+    assert sum(channel.tile == "64x128xbf16" and channel.stages > 2 for channel in report.channels) == 2
+    assert report.spilled_bytes == 0
