@@ -2,12 +2,12 @@
 // RUN:   --split-input-file --remarks > %t
 // RUN: filecheck %s < %t && filecheck %s --check-prefix=REMARK < %t
 
-// A third of the registers is enough. The ring gets only as many slots as a third of shared memory holds.
+// With a third of the registers, threads would start with too few for the accumulator. Half of shared memory holds 4 slots.
 // CHECK-LABEL: tile.kernel small(
-// CHECK-SAME:  residents = 3
-// CHECK:       %k_ring = hw.buffer() <slots = 2>
-// CHECK:       pipe.role consumer0() <registers = 136, warps = 4>
-// REMARK:      3 CTAs share each SM
+// CHECK-SAME:  residents = 2
+// CHECK:       %k_ring = hw.buffer() <slots = 4>
+// CHECK:       pipe.role consumer0() <registers = 232, warps = 4>
+// REMARK:      2 CTAs share each SM
 !q = tensor<64x64xf16>
 !k = tensor<64x128xf16>
 !s = tensor<64x128xf32>
