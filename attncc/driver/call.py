@@ -103,5 +103,6 @@ def run_in_simulator(compiled: CompiledKernel, args: Sequence[Any], names: Seque
     kernel = compiled.lowered.kernel
     for parameter, value in zip(kernel.body.block.args, parameter_values(kernel, args, grid, None), strict=True):
         if isinstance(parameter.type, DescriptorType):
-            checks.check_descriptor(names[int(kernel.source(parameter)[1])], *value[:3], element_bytes(parameter))
+            name, (base, sizes, strides, _) = names[int(kernel.source(parameter)[1])], value
+            checks.check_descriptor(name, base, sizes, strides, element_bytes(parameter))
     simulate(kernel, args, grid, settings.current.get())
