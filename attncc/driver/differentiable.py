@@ -94,10 +94,14 @@ class Differentiable:
 
     def fit(self, wanted: Wanted, args: Sequence[Any], assemble: bool) -> Derivative:
         """The best form that suits these arguments and that fits the chip, with its kernels compiled."""
-        key = wanted, self.derivative(wanted).holds_for(args), assemble
+        best = self._fit(wanted, self.derivative(wanted).holds_for(args), assemble)
+        return best if best.holds_for(args) else self._fit(wanted, False, assemble)  # each form assumes its own
+
+    def _fit(self, wanted: Wanted, may_widen: bool, assemble: bool) -> Derivative:
+        key = wanted, may_widen, assemble
         if key not in self.fitted:
             with self._deriving, _as_gradient_error(self.traced):
-                forms = [form for form in forms_of(wanted) if key[1] or not form.wide]
+                forms = [form for form in forms_of(wanted) if may_widen or not form.wide]
                 entry = cache.key_for("form", self.traced.trace, self.options, key)
                 known = cache.load(entry) or 0  # it spares a later process the forms that do not fit
                 index, self.fitted[key] = self._first_that_fits(wanted, forms[known:], assemble)

@@ -61,6 +61,11 @@ def test_attention_in_the_simulator(seed, arch):
     check_attention(seed, "cpu", arch)
 
 
+def test_a_later_form_that_pairs_steps_is_not_taken_for_an_odd_number():
+    """At head dim 256 only the form with a kernel for each tensor widens its steps, and this case has one step."""
+    check_attention(9, "cpu")
+
+
 @pytest.mark.filterwarnings("ignore::attncc.StepDownWarning")  # a step may have up to fifteen matmuls
 @seeds
 @chips
