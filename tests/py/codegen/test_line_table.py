@@ -59,11 +59,12 @@ def run_under(tool, flags, offset, folder):
 
 
 @pytest.mark.gpu
-def test_compute_sanitizer_names_the_line_of_a_stray_store(tmp_path):
+@pytest.mark.parametrize(
+    ("offset", "fault"), [(2**28 + 1, "Invalid __global__ write"), (2**28, "illegal address")], ids=["threads", "box"]
+)
+def test_compute_sanitizer_names_the_line_of_a_stray_store(offset, fault, tmp_path):
     flags = ["--report-api-errors", "no", "--print-limit", "1", "--show-backtrace", "no"]
-    assert re.search(
-        r"Invalid __global__ write.*\n.* in .*mine\.py:7", run_under("compute-sanitizer", flags, 2**28, tmp_path)
-    )
+    assert re.search(rf"{fault}.*\n.* in .*mine\.py:7", run_under("compute-sanitizer", flags, offset, tmp_path))
 
 
 @pytest.mark.gpu
