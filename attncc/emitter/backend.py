@@ -72,6 +72,9 @@ Job = Callable[[], Assembly]
 
 _NO_WGMMA, _CHOOSING_MATMULS = "DISABLE_MMA_V3", threading.Lock()
 
+_DROPPED_MATMUL = (0x3FFF79F0).to_bytes(8, "little")
+"""`HGMMA.64x8x16.F16 RZ, gdesc[URZ]`, which ptxas leaves in place of the matmuls of a group that it has emptied."""
+
 _WRITING_PTX = threading.Lock()
 """That stage is steered by flags of LLVM's, which belong to the whole process."""
 
@@ -184,6 +187,14 @@ def _check_reloads(kernel: KernelOp, cubin: bytes) -> None:
         raise UnsupportedError(message, source_line(narrow), "give its right operand at least 16 columns")
 
 
+def _check_matmuls_kept(kernel: KernelOp, cubin: bytes) -> None:
+    """The passes leave no matmul whose result is unused, so ptxas has no right to drop one."""
+    if _DROPPED_MATMUL in cubin and (matmuls := find(kernel, MmaOp)):
+        message = "ptxas has miscompiled this kernel: it has dropped a matmul whose result is used"
+        way_out = "do the arithmetic on a product's bits after the last matmul that adds to it"
+        raise UnsupportedError(message, source_line(matmuls[0]), way_out)
+
+
 @contextlib.contextmanager
 def _explaining_refusals(kernel: KernelOp) -> Iterator[None]:
     try:
@@ -210,6 +221,7 @@ def gluon_job(module: GluonModule, kernel: KernelOp, target: Target) -> Job:
             ptx = relocate(ptx, module, lambda op: source_line(op or kernel) or SourceLine(module.file, 0))
             cubin, log = run_ptxas(ptx, target)
         _check_reloads(kernel, cubin)
+        _check_matmuls_kept(kernel, cubin)
         binary = _binary(metadata, target, parameters_of(kernel, metadata["tensordesc_meta"]))
         binary = replace(binary, limits=kernel.limit_sources, residents=kernel.ctas_per_sm)
         if (axis := kernel.properties.get("cluster")) is not None:

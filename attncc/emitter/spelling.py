@@ -133,6 +133,9 @@ def call(kind: str, args: Sequence[str], types: Sequence[Typed], result: Typed) 
         and is_fp8(result)
     ):
         return _to_bytes(args[0], result)
+    if kind == "abs" and element_of(result) == f32 and len(shape_of(result)) == 2:
+        # LLVM would clear the bit as an integer's, and ptxas then drops the matmuls that gave the tile.
+        return f'gl.inline_asm_elementwise("abs.f32 $0, $1;", "=f,f", [{args[0]}], gl.float32, True, 1)'
     if kind in ("cast", "castu"):
         return f"{args[0]}.to({dtype(result)})"
     template = "{} // {}" if kind == "div" and is_integer(result) else _TEMPLATES.get(kind)

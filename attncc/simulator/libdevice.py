@@ -55,7 +55,7 @@ def libdevice_function(symbol: str) -> Callable[..., Array]:
 
 
 def assembly_function(text: str) -> Callable[..., Array]:
-    instruction = re.fullmatch(r"\s*(\w+)\.(?:approx|rn)(?:\.ftz)?\.f32\s+\$0,\s*\$1(?:,\s*\$2)?;\s*", text)
+    instruction = re.fullmatch(r"\s*(\w+)(?:\.approx|\.rn)?(?:\.ftz)?\.f32\s+\$0,\s*\$1(?:,\s*\$2)?;\s*", text)
     if instruction is None or (function := _named(instruction[1], f"f{instruction[1]}")) is None:
         way_out = "run on a GPU; the simulator knows only single instructions of the form `tanh.approx.f32 $0, $1;`"
         raise SimulationError(f"the simulator cannot run the inline assembly {text!r}", way_out=way_out)

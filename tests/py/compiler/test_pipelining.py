@@ -8,6 +8,7 @@ import triton.language as tl
 from support.common import arch_of, assert_close, box, nans, on_both_chips, randn, remarks
 
 import attncc
+from attncc.emitter import spelling
 
 HEADS, LENGTH = 2, 384
 
@@ -180,3 +181,19 @@ def test_consecutive_loops_take_turns_at_their_channels(device):
     report = compiled.report
     assert sum(channel.tile == "64x128xbf16" and channel.stages > 2 for channel in report.channels) == 2
     assert report.spilled_bytes == 0
+    assert compiled.sass.count("HGMMA") == compiled.ptx.count("wgmma.mma_async")
+
+
+def test_matmuls_that_ptxas_drops_are_noticed(monkeypatch):
+    """It does so if the `abs` between the loops is done on integers. Some versions of it keep them."""
+    spell, fresh = spelling.call, attncc.jit(three_sweeps.fn, strict=True)
+    monkeypatch.setattr(
+        spelling, "call", lambda kind, args, *rest: f"gl.abs({args[0]})" if kind == "abs" else spell(kind, args, *rest)
+    )
+    q = randn(128, 128)
+    try:
+        compiled = fresh.compile(q, (q,) * 4, q, 64, schedule=attncc.Schedule(stages=3))
+    except attncc.UnsupportedError as error:
+        assert "it has dropped a matmul" in str(error)
+    else:
+        assert compiled.sass.count("HGMMA") == compiled.ptx.count("wgmma.mma_async")
