@@ -13,6 +13,8 @@ from attncc import Schedule
 from attncc.dialects import hw
 from attncc.dialects.control import erase, find
 from attncc.driver.lowering import Options, lower
+from attncc.passes.addresses import box_pointers
+from attncc.passes.roles import route_tiles
 from attncc.simulator.machine import simulate
 from attncc.simulator.settings import Settings
 from attncc.target import SM90
@@ -170,7 +172,12 @@ def test_sigmoid_attention_trains_through_autograd(device):
 
 
 @pytest.mark.slow
-def test_removing_any_synchronisation_is_reported():
-    """With one slot to a ring and one matmul at a time, no wait is implied by another."""
+def test_removing_any_synchronisation_is_reported(monkeypatch):
+    """With one slot to a ring and one matmul at a time, no wait is implied by another.
+
+    The consumers load the statistics themselves. The producer's wait for q would imply the fence of their slots.
+    """
+    monkeypatch.setattr(box_pointers, "is_awaited_vector", lambda *_: False)
+    monkeypatch.setattr(route_tiles, "is_awaited_vector", lambda *_: False)
     grid, args, constants, _, _ = softmax_problem(32, 64, "cpu")
     check(transposed, grid, args, constants, Options(SM90, Schedule(stages=1, interleave=False)))
