@@ -1,10 +1,12 @@
 """The vectors that are worth prefetching, such as gates and row statistics. They travel as matrices of one row."""
 
+from itertools import takewhile
+
 from xdsl.dialects import scf
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import ancestors, find, replace
+from attncc.dialects.control import Loop, ancestors, find, replace
 from attncc.dialects.types import element_of, is_float, shape_of, tensor
 from attncc.passes.analysis.memory import Load, in_loop, is_program_loop
 from attncc.passes.analysis.slices import needed_by
@@ -23,7 +25,8 @@ def is_awaited_vector(load: tile.LoadOp, kernel: tile.KernelOp) -> bool:
     """Whether a consumer would wait for this vector in every step, or else in a program that has only one."""
     if len(shape_of(load.result)) != 1 or shape_of(load.result)[0] < _SHORTEST or not is_float(load.result):
         return False
-    if any(isinstance(op, scf.IfOp) and in_loop(op) for op in ancestors(load)):  # most steps may do without it
+    around = takewhile(lambda op: not isinstance(op, Loop), ancestors(load))
+    if any(isinstance(op, scf.IfOp) and in_loop(op) for op in around):  # most steps may do without it
         return False
     return in_loop(load) or all(map(is_program_loop, find(kernel, scf.ForOp)))
 

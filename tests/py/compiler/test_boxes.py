@@ -135,6 +135,27 @@ def test_a_vector_in_a_loop_is_prefetched(any_device, stride):
     assert "pipe.role producer() <warps = 1>" in scheduled
 
 
+@attncc.jit(strict=True)
+def gated_blocks(Q, K, G, OUT, wanted, steps):
+    n = tl.arange(0, 64)
+    at = n[:, None] * 64 + n
+    q, total = tl.load(Q + at), tl.zeros([64, 64], tl.float32)
+    for block in range(2):
+        if tl.load(wanted + block) != 0:
+            for step in range(block * steps, (block + 1) * steps):
+                k = tl.load(K + step * 4096 + at)
+                total = tl.dot(tl.exp2(tl.dot(q, k.T) * 0.05 + tl.load(G + step * 64 + n)).to(k.dtype), k, total)
+    tl.store(OUT + at, total)
+
+
+def test_a_branch_around_its_loop_does_not_stop_a_vector_from_being_prefetched(any_device):
+    q, k, gates = randn(64, 64, device=any_device), randn(256, 64, device=any_device), randn(256, device=any_device)
+    wanted, out = torch.tensor([0, 1], device=any_device), nans(64, 64, device=any_device)
+    compiled = gated_blocks[(1,)](q, k, gates.float(), out, wanted, 2)
+    assert_close(out, (q.double() @ k[128:].double().T * 0.05 + gates[128:]).exp2() @ k[128:].double(), ulps=2)
+    assert count(compiled, "load_box") == 3
+
+
 def test_ctas_with_one_consumer_share_an_sm(device):
     compiled = run_gated(
         device, rows=64, programs=700 if device == "cuda" else 5, schedule=attncc.Schedule(consumers=1)
