@@ -298,6 +298,14 @@ class ReleaseOp(Op):
         verify_same_tile(self.channel, self.slot)
 
 
+@irdl_op_definition
+class MeetOp(Op):
+    """Wait until all the `consumers` have come this far. It is `tile.sync` for a program that they share."""
+
+    name = "pipe.meet"
+    consumers = prop_def(IntegerAttr)
+
+
 def _verify_columns(slot: SSAValue, piece: SSAValue, column: IntegerAttr | None) -> None:
     if column is None:
         return verify_same_tile(slot, piece)
@@ -352,7 +360,7 @@ Pipe = Dialect(
     "pipe",
     [
         *(RoleOp, ChannelOp, PutOp, PutBoxOp, PutGatherOp, AssembleOp, GetOp, ReleaseOp, ReadOp),
-        *(AcquireOp, MultiplyOp, PublishOp, VacantOp, UpdateOp, SendOp),
+        *(AcquireOp, MultiplyOp, PublishOp, VacantOp, UpdateOp, SendOp, MeetOp),
     ],
     [ChannelType, SlotType],
 )

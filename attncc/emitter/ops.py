@@ -25,6 +25,8 @@ _LAST_BARRIER = 15
 _TURN_BARRIERS = (14, 15, 12, 13)
 """For each consumer. Votes take the last ones too, but only on a chip whose consumers take no turns."""
 
+_MEETING_BARRIER = 11
+
 _ATOMICS = {"exchange": "xchg", tile.COMPARE_EXCHANGE: "cas", "minu": "min", "maxu": "max"}
 
 _COPY = "@gluon.jit\ndef @name(x):\n    return x"
@@ -413,6 +415,8 @@ def _hardware(f: Function, op: Operation) -> str | None:
         case hw.TurnOp():
             instruction = "bar.sync" if isinstance(op, hw.AwaitTurnOp) else "bar.arrive"
             return f'ptx("{instruction} {_TURN_BARRIERS[op.consumer.value.data]}, 256;")'
+        case pipe.MeetOp():
+            return f'ptx("bar.sync {_MEETING_BARRIER}, {128 * op.consumers.value.data};")'
     return None
 
 

@@ -12,7 +12,7 @@ from attncc.dialects.functions import Array
 from attncc.dialects.types import numpy_type, shape_of
 from attncc.errors import RaceError
 from attncc.simulator.shared import Slot
-from attncc.simulator.state import Message, Role, Steps, Waiting
+from attncc.simulator.state import Event, Message, Role, Steps, Waiting
 from attncc.simulator.tile_ops import gather, load_box, store_box
 from attncc.simulator.values import multiply_into, with_part
 
@@ -67,6 +67,22 @@ def _put(role: Role, op: pipe.AnyPutOp, channel: _Channel, args: Sequence[Any]) 
     return ()
 
 
+def _meet(role: Role, op: pipe.MeetOp) -> Steps:
+    """To the cycle model it is two events: an arrival, and a wait for the others'."""
+    reached = role.cta.meetings
+    reached[role] += 1
+    meeting = role.cta, reached[role]
+    role.note(meeting)
+    if role.events is not None:
+        role.events.append(Event(op, (), meeting, waits=True))
+
+    def all_have_come() -> bool:
+        return sum(count >= reached[role] for count in reached.values()) == op.consumers.value.data
+
+    yield Waiting(all_have_come, "the other consumers")
+    return ()
+
+
 def _acquired(channel: _Channel) -> Message:
     if channel.acquired is None:
         raise RaceError(f"{channel.name} is filled without having been acquired")
@@ -112,6 +128,8 @@ def run_channel(role: Role, op: Operation, args: Sequence[Any]) -> Steps:
         case pipe.PublishOp():
             args[0].tiles.append(_acquired(args[0]))
             args[0].acquired = None
+        case pipe.MeetOp():
+            yield from _meet(role, op)
         case pipe.VacantOp():
             return [None]
     return ()

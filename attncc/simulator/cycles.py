@@ -36,7 +36,6 @@ _LATENCIES |= {cluster.FenceOp: 2 * _REMOTE_LATENCY}
 _SLICE = 64
 """Cycles of arithmetic after which another role may claim the units."""
 
-_Waiting = hw.WaitOp | hw.AwaitTurnOp
 _Matmul = hw.MmaOp | tmem.MmaOp
 _Synchronising = hw.BarrierOp | hw.TurnOp | _Matmul | hw.MmaWaitOp | hw.CopyOutOp | hw.CopyOutWaitOp | scf.YieldOp
 
@@ -69,7 +68,7 @@ class _Replay:
         sms: list[dict[str, float]] = [defaultdict(float), defaultdict(float)]
         self.clocks = [_Clock(name, deque(events), sms[name.startswith(FOLLOWER)]) for name, events in trace.items()]
         self.signalled: dict[Hashable, float] = defaultdict(float)
-        events = (event for events in trace.values() for event in events if not isinstance(event.op, _Waiting))
+        events = (event for events in trace.values() for event in events if not event.waits)
         self.due = Counter(signal for event in events for signal in (event.signal, event.echo) if signal)
         self.cost, self.is_main = functools.cache(self._cost), functools.cache(_is_main_loop)
 
@@ -90,7 +89,7 @@ class _Replay:
     def _can_go(self, clock: _Clock) -> bool:
         if clock.work or not clock.events:
             return bool(clock.work)
-        return not (clock.arrived and isinstance(clock.events[0].op, _Waiting) and self.due[clock.events[0].signal])
+        return not (clock.arrived and clock.events[0].waits and self.due[clock.events[0].signal])
 
     def _cost(self, op: Operation) -> tuple[int, Counter[str]]:
         """One warp of each warpgroup shares a quarter of the SM."""
@@ -111,7 +110,7 @@ class _Replay:
             stalls += own_stalls
             busy.update(own_busy)
             clock.weights[op] += max(own_stalls, *own_busy.values(), 0)
-            clock.arrived = isinstance(op, _Synchronising | tmem.LoadOp | scf.ForOp)
+            clock.arrived = isinstance(op, _Synchronising | pipe.MeetOp | tmem.LoadOp | scf.ForOp)
             if not clock.arrived:
                 clock.events.popleft()
         if slices := math.ceil(max(stalls, *busy.values(), 0) / _SLICE):
@@ -179,7 +178,7 @@ class _Replay:
                 done += _COPY_LATENCY
             case hw.CopyOutWaitOp():
                 self._wait(op, clock, clock.copied_out)
-        if isinstance(op, _Waiting):
+        if event.waits:
             self._wait(op, clock, self.signalled[event.signal])
         else:
             for signal in filter(None, (event.signal, event.echo)):

@@ -70,7 +70,7 @@ def _matmul_wait(role: Role, op: hw.MmaWaitOp, args: Sequence[Any]) -> Sequence[
 def _turn(role: Role, op: hw.TurnOp) -> Steps:
     given, taken, consumer = role.cta.turns_given, role.cta.turns_taken, op.consumer.value.data
     if isinstance(op, hw.AwaitTurnOp):
-        role.note((role.cta, consumer, taken[consumer]))
+        role.note((role.cta, consumer, taken[consumer]), waits=True)
         yield Waiting(lambda: given[consumer] > taken[consumer], "its turn")
         taken[consumer] += 1
         role.clock.merge(role.cta.turn_clocks[consumer])
@@ -88,7 +88,7 @@ def _on_barrier(role: Role, op: hw.BarrierOp, barrier: Barrier, args: Sequence[A
         if role.cta.rank and barrier.twin is None:
             raise RaceError(f"{role.title} waits for {barrier.name}, which only the leader can see")
         yield Waiting(lambda: barrier.passes(args[2]), f"parity {args[2]} of {barrier.name}")
-        role.note((barrier, barrier.phase - 1))
+        role.note((barrier, barrier.phase - 1), waits=True)
         barrier.observe(role.clock)
         role.unfenced |= {"after": op} if barrier.guards_tensor_memory else {}
         return ()

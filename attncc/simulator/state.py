@@ -28,7 +28,7 @@ Steps = Generator[Waiting | None, None, Sequence[Any]]
 
 
 class Event(NamedTuple):
-    """An op that ran, with its integer operands. `signal` names the phase that it waited for or contributed to.
+    """An op that ran, with its integer operands. `signal` names the phase that it `waits` for or contributes to.
 
     `echo` is the phase that a commit reaches in the other CTA of a cluster.
     """
@@ -37,6 +37,7 @@ class Event(NamedTuple):
     scalars: tuple[int, ...]
     signal: Hashable = None
     echo: Hashable = None
+    waits: bool = False
 
 
 @dataclass(eq=False)
@@ -54,6 +55,8 @@ class Cta:
     turns_taken: Counter[int] = field(default_factory=Counter)
     turn_clocks: dict[int, Clock] = field(default_factory=dict)
     """What the role that last gave each consumer its turn had done itself. Each must wait for its own copies."""
+    meetings: Counter["Role"] = field(default_factory=Counter)
+    """How many each consumer has come to."""
 
 
 @dataclass(eq=False)
@@ -110,9 +113,9 @@ class Role:
             return value.data
         return value
 
-    def note(self, signal: Hashable, echo: Hashable = None) -> None:
+    def note(self, signal: Hashable, echo: Hashable = None, *, waits: bool = False) -> None:
         if self.events is not None:
-            self.events[-1] = self.events[-1]._replace(signal=signal, echo=echo)
+            self.events[-1] = self.events[-1]._replace(signal=signal, echo=echo, waits=waits)
 
     def access(self, op: Operation, asynchronous: bool) -> Access:
         return Access(self, self.clock.tick(self), asynchronous, op)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from attncc.dialects import tile
+from attncc.dialects import pipe, tile
 from attncc.dialects.control import Loop, ancestors, defining_op, find, variable_of
 from attncc.dialects.types import DescriptorType, PointerType, element_of
 
@@ -63,7 +63,7 @@ def adds(op: Operation) -> bool:
 def synchronises(kernel: tile.KernelOp) -> bool:
     """Whether the kernel may tell others that its writes are done."""
     releases = (op.ordering.data in ("release", "acq_rel") for op in find(kernel, tile.AtomicOp))
-    return any(releases) or bool(find(kernel, tile.SyncOp))
+    return any(releases) or any(isinstance(op, tile.SyncOp | pipe.MeetOp) for op in kernel.walk())
 
 
 def _loops_in_program(op: Operation) -> list[Operation]:

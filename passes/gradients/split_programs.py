@@ -62,7 +62,7 @@ class SplitProgramsPass(BackwardPass):
 
 def split(kernel: tile.KernelOp, cuts: Cuts, axis: int) -> None:
     """Make a program of each part, beside the others along an axis of the grid."""
-    cut_matmuls(kernel, cuts, (), shares_boxes=False)
+    cut_matmuls(kernel, cuts, (), as_consumers=False)
     _renumber(kernel, axis, cuts.parts)
 
 

@@ -48,7 +48,7 @@ class PairProgramsPass(KernelPass):
                 cuts = Cuts(kernel, 2, LANES, dict.fromkeys(find(kernel, tile.DotOp), ROWS))
                 if cuts.handed or cuts.repeated:
                     raise DeclinedError(kernel, "each half of the rows needs the other, so they are not two programs")
-                cut_matmuls(kernel, cuts, self.overlapping, shares_boxes=False)
+                cut_matmuls(kernel, cuts, self.overlapping, as_consumers=False)
                 stand_in_for_part(kernel).replace_all_uses_with(_wrap(kernel, list(kernel.body.block.ops), 2, axis=-1))
                 self.remark(kernel, "the rows are cut into a pair of programs")
                 return

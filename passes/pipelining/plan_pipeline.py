@@ -66,6 +66,8 @@ class PlanPipelinePass(KernelPass):
             raise DeclinedError(halves[0], "there are registers for only a part of this product at a time")
         if not counts_from_zero(loop):
             raise DeclinedError(loop, "the loop does not count from 0 in steps of 1")
+        if meetings := find(loop, pipe.MeetOp):
+            raise DeclinedError(meetings[0], "the consumers wait for each other here, so the steps do not overlap")
         writes = [op for op in loop.walk() if isinstance(op, Write | tile.SyncOp)]
         for load in find(loop, tile.LoadOp):
             if any(isinstance(write, tile.SyncOp) or may_overlap(load, write, self.overlapping) for write in writes):

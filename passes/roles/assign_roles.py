@@ -80,7 +80,7 @@ class AssignRolesPass(KernelPass):
                     (dot, *_), *_ = cuts.handed
                     reason = "two consumers would hand each other this operand, which costs more than one of them saves"
                     raise DeclinedError(dot, reason)
-                cut_matmuls(kernel, cuts, self.overlapping, shares_boxes=True)
+                cut_matmuls(kernel, cuts, self.overlapping, as_consumers=True)
                 for dot, axis in cuts.products:
                     if axis != ROWS:
                         self.remark(dot, _SHARING[axis])

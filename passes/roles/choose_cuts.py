@@ -80,8 +80,6 @@ class Cuts:
         return None
 
     def _root_axes(self, op: Operation) -> list[Axis] | None:
-        if isinstance(op, tile.SyncOp):
-            raise DeclinedError(op, "the barrier orders accesses between rows")
         if isinstance(op, tile.AtomicOp) and op.expected is not None:
             raise DeclinedError(op, "this may take or release a lock, which must cover all the rows")
         if isinstance(op, Write):

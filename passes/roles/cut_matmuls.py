@@ -17,11 +17,11 @@ from attncc.dialects.syntax import to_attribute
 from attncc.dialects.types import shape_of
 from attncc.passes.analysis.axes import Axis, operand_axes
 from attncc.passes.analysis.match import is_matmul_operand
-from attncc.passes.analysis.memory import Load, Write, may_overlap
-from attncc.passes.base import DeclinedError
+from attncc.passes.analysis.memory import Write
 from attncc.passes.rewriting.cutting import move_box, move_window, resized
 from attncc.passes.rewriting.on_demand import OnDemand
 from attncc.passes.roles.choose_cuts import SHARE, Cuts, can_slice
+from attncc.passes.roles.meetings import add_meetings, check_independence
 
 
 def stand_in_for_part(kernel: tile.KernelOp) -> SSAValue:
@@ -29,22 +29,23 @@ def stand_in_for_part(kernel: tile.KernelOp) -> SSAValue:
     return kernel.parameter(i32, ("part",), "part")
 
 
-def cut_matmuls(kernel: tile.KernelOp, cuts: Cuts, overlapping: Collection[int], shares_boxes: bool) -> None:
+def cut_matmuls(kernel: tile.KernelOp, cuts: Cuts, overlapping: Collection[int], as_consumers: bool) -> None:
     """Carry the cuts out, or else change nothing and raise `DeclinedError`.
 
-    With `shares_boxes`, a matmul can read its part of a whole box. The programs of a pair cannot, having one MMA role.
+    Parts that become consumers of one program can wait for each other, and a matmul can read its part of a whole box.
+    Those that become programs can do neither.
     """
-    writes = [op for op in kernel.walk() if isinstance(op, Write)]
-    for load in (op for op in kernel.walk() if isinstance(op, Load)):
-        if any(may_overlap(load, write, overlapping) for write in writes):  # parts do not wait for each other
-            raise DeclinedError(load, "the kernel also writes the memory that this reads, so rows are not split")
+    if as_consumers:
+        add_meetings(kernel, cuts, overlapping)
+    else:
+        check_independence(kernel, overlapping)
     cutter = _Cutter(cuts, stand_in_for_part(kernel))
     for op, axes in cuts.roots.items():
         if isinstance(op, Write):
             cutter.cut_write(op)
         cutter.demand(op, axes)
     cutter.finish()
-    if shares_boxes:
+    if as_consumers:
         cutter.load_once()
 
 

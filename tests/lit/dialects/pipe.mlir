@@ -17,6 +17,7 @@ tile.kernel channels() {
   // CHECK-NEXT: pipe.release(%loaded, %slot)
   // CHECK-NEXT: pipe.put(%staged, %x)
   // CHECK-NEXT: %own = pipe.get(%staged) : !pipe.slot<tensor<4x8xf16>>
+  // CHECK-NEXT: pipe.meet() <consumers = 2>
   // CHECK-NEXT: }
   pipe.role consumer0() <registers = 240, warps = 4> {
     %slot = pipe.get(%loaded) : !pipe.slot<tensor<4x8xf16>>
@@ -24,6 +25,7 @@ tile.kernel channels() {
     pipe.release(%loaded, %slot)
     pipe.put(%staged, %x)
     %own = pipe.get(%staged) : !pipe.slot<tensor<4x8xf16>>
+    pipe.meet() <consumers = 2>
   }
 
   // CHECK-NEXT: pipe.role producer() <warps = 1> {

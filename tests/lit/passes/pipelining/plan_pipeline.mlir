@@ -207,3 +207,32 @@ tile.kernel through_memory() {
   }
   tile.store_box(%out, %total, %zero, %zero)
 } loc("through_memory":1:0)
+
+// -----
+
+// A consumer that waited for the other in the middle of a step could hold the turn that the other needs.
+// CHECK-LABEL: tile.kernel meeting
+// CHECK-NOT:  late
+// CHECK:      pipe.role producer()
+// REMARK: attn-plan-pipeline: declined: the consumers wait for each other here, so the steps do not overlap
+!q = tensor<64x16xf16>
+!k = tensor<16x16xf16>
+!s = tensor<64x16xf32>
+tile.kernel meeting() {
+^bb0(%qs: !tile.descriptor<!q>, %ks: !tile.descriptor<!k>, %out: !tile.descriptor<!s>, %n: i32):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %nothing = tile.constant 0.0 : f32
+  %zeros = tile.broadcast(%nothing) : !s
+  %q = tile.load_box(%qs, %zero, %zero) : !q
+  %total = scf.for %j = %zero to %n step %one iter_args(%acc = %zeros) -> (!s) : i32 {
+    %k = tile.load_box(%ks, %j, %zero) : !k
+    %s = tile.dot(%q, %k, %zeros) : !s
+    %e = tile.map exp2(%s) : !s
+    pipe.meet() <consumers = 1>
+    %p = tile.map cast(%e) : !q
+    %next = tile.dot(%p, %k, %acc) : !s
+    scf.yield %next : !s
+  }
+  tile.store_box(%out, %total, %zero, %zero)
+} loc("meeting":1:0)

@@ -117,11 +117,15 @@ tile.kernel in_place() {
 
 // A barrier is for all the rows of a program.
 // CHECK-LABEL: tile.kernel barrier
-// CHECK:      pipe.role consumer0() <warps = 8>
-// CHECK-NOT:  pipe.role consumer1
+// CHECK:      pipe.role consumer0() <warps = 4>
+// CHECK:        pipe.meet() <consumers = 2>
+// CHECK:        tile.store_box
+// CHECK:      pipe.role consumer1() <warps = 4>
+// CHECK:        pipe.meet() <consumers = 2>
+// CHECK:        tile.store_box
 // CHECK:      pipe.role producer()
-// REMARK: declined: the barrier orders accesses between rows
-// REMARK-NEXT: 1 consumer(s) of 8 warps, each with 128 rows
+// CHECK-NOT:    pipe.meet
+// REMARK: 2 consumer(s) of 4 warps, each with 64 rows
 !q = tensor<128x16xf16>
 !k = tensor<16x16xf16>
 !s = tensor<128x16xf32>
@@ -135,6 +139,38 @@ tile.kernel barrier() {
   tile.sync()
   tile.store_box(%out, %s, %i, %i)
 } loc("barrier":1:0)
+
+// -----
+
+// Each consumer writes back just what it has read, but an earlier step of the other may have written there.
+// CHECK-LABEL: tile.kernel update
+// CHECK:      pipe.role consumer0() <warps = 4>
+// CHECK:        scf.for
+// CHECK:          pipe.meet() <consumers = 2>
+// CHECK-NOT:      tile.store
+// CHECK:          tile.load({{.*}}) : tensor<64x16xf32>
+// CHECK:      pipe.role consumer1() <warps = 4>
+// REMARK: 2 consumer(s) of 4 warps, each with 64 rows
+!q = tensor<128x16xf16>
+!k = tensor<16x16xf16>
+!s = tensor<128x16xf32>
+tile.kernel update() {
+^bb0(%qs: !tile.descriptor<!q>, %ks: !tile.descriptor<!k>, %sums: !tile.ptr<f32>, %n: i32, %wanted: i1):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %nothing = tile.constant 0.0 : f32
+  %zeros = tile.broadcast(%nothing) : !s
+  %mask = tile.broadcast(%wanted) : tensor<128x16xi1>
+  %pointers = tile.broadcast(%sums) : tensor<128x16x!tile.ptr<f32>>
+  %q = tile.load_box(%qs, %zero, %zero) : !q
+  scf.for %j = %zero to %n step %one : i32 {
+    %k = tile.load_box(%ks, %j, %zero) : !k
+    %s = tile.dot(%q, %k, %zeros) : !s
+    %old = tile.load(%pointers, %mask, %zeros) : !s
+    %new = tile.map max(%old, %s) : !s
+    tile.store(%pointers, %new, %mask)
+  }
+} loc("update":1:0)
 
 // -----
 
