@@ -1,5 +1,6 @@
 """flash-linear-attention's parallel, forgetting, native sparse (NSA) and chunk kernels, at head dim 128."""
 
+import collections
 import functools
 import importlib.util
 import math
@@ -13,6 +14,8 @@ import torch
 from swap import h100
 from swap.cases import Case, Grid, Inputs, options
 from swap.modules import bare_packages, stand_in
+
+from attncc.target import SM90
 
 FOLDER, REPOSITORY = "flash-linear-attention", "fla-org/flash-linear-attention"
 VERSION = "bc3b101dcb713ddc5bd8924b66754eb68b5ccf89"
@@ -34,10 +37,15 @@ def _stand_ins(root: Path) -> None:
 
 @functools.cache
 def _module(root: Path, name: str) -> Any:
-    """Its autograd functions are not called, and to wrap them for `torch.compile` takes seconds of imports."""
+    """Its autograd functions are not called, and to wrap them for `torch.compile` takes seconds of imports.
+
+    Its launchers choose block sizes by the shared memory of a tensor's device. A CPU tensor must get an H100's too.
+    """
     _stand_ins(root)
     unchanged = mock.Mock(side_effect=lambda function: function)
     with h100.pretended(), mock.patch("torch.compile", unchanged), mock.patch("torch.compiler.disable", unchanged):
+        shared_bytes = collections.defaultdict(lambda: SM90.shared_bytes)
+        vars(importlib.import_module("fla.utils._device"))["get_all_max_shared_mem"] = lambda: shared_bytes
         return importlib.import_module(f"fla.ops.{name}")
 
 
