@@ -18,6 +18,7 @@ from attncc.passes.fp8.prefetch_scales import PrefetchScalesPass
 from attncc.passes.fp8.promote_sums import PromoteSumsPass
 from attncc.passes.fp8.repack_operands import RepackOperandsPass
 from attncc.passes.grid.cluster_programs import ClusterProgramsPass
+from attncc.passes.grid.forecast_loss import ForecastLossPass
 from attncc.passes.grid.pair_programs import PairProgramsPass
 from attncc.passes.grid.persist_programs import PersistProgramsPass
 from attncc.passes.grid.share_sm import MOST_RESIDENTS, ShareSmPass
@@ -97,6 +98,7 @@ def pipeline(
         EmulateExp2Pass(polynomial),
         AssignLayoutsPass(arch),
         ShareSmPass(residents, reserve, arch),
+        ForecastLossPass(),
         InsertBarriersPass(schedule.stages, reserve, arch),
         AllocateRegistersPass(allow_spills, arch),
     ]

@@ -1,5 +1,6 @@
 """`attncc.jit`: specialise a launch's arguments, find or compile the kernel, and run it."""
 
+import contextlib
 import functools
 import inspect
 import threading
@@ -18,7 +19,7 @@ from attncc.driver.call import Call, Grid, run_in_simulator, target_for
 from attncc.driver.compiled import CompiledKernel
 from attncc.driver.differentiable import Differentiable
 from attncc.driver.lowering import Options
-from attncc.driver.stock import StockKernel, TooBigError
+from attncc.driver.stock import StockKernel, TooBigError, expected_loss
 from attncc.errors import CompileError, LaunchError, ResourceError, StepDownWarning, UnsupportedError, diagnostic
 from attncc.frontend import promises
 from attncc.frontend.accesses import Accesses
@@ -212,7 +213,7 @@ class Kernel(JITFunction):
         return CompiledKernel(self.__name__, traced, options, call.names)
 
     def _compile(self, compiled: CompiledKernel, call: Call, options: Options, assemble: bool) -> CompiledKernel:
-        """Finish a traced kernel. It goes to stock Triton if the schedule asks for that, or if it must step down."""
+        """Finish a traced kernel. It goes to stock Triton if the schedule asks, if it must, or if it would lose."""
         if reason := call.schedule.stock:
             asked = UnsupportedError(reason, definition_line(self))
             if self.strict:
@@ -228,10 +229,19 @@ class Kernel(JITFunction):
                 raise TooBigError(error.message, error.where, error.way_out) from None
             if self.strict:
                 raise
-            message = f"`{self.__name__}` steps down to stock Triton: {error.message}"
-            warnings.warn(diagnostic("warning", message, error.where, error.way_out), StepDownWarning, stacklevel=7)
+            self._warn_of_step_down(error)
             return self._on_stock_triton(compiled, call, options, error)
+        if not self.strict and call.schedule == Schedule() and (loss := expected_loss(compiled, assemble)):
+            with contextlib.suppress(CompileError):  # a slow kernel is better than none
+                stock = self._on_stock_triton(compiled, call, options, loss)
+                stock.prepare(assemble)
+                self._warn_of_step_down(loss)
+                return stock
         return compiled
+
+    def _warn_of_step_down(self, reason: UnsupportedError) -> None:
+        message = f"`{self.__name__}` steps down to stock Triton: {reason.message}"
+        warnings.warn(diagnostic("warning", message, reason.where, reason.way_out), StepDownWarning, stacklevel=9)
 
     def _on_stock_triton(
         self, traced: CompiledKernel, call: Call, options: Options, reason: UnsupportedError

@@ -1,4 +1,4 @@
-"""The last step down: a kernel that attncc cannot specialise, or is asked not to, compiled by Triton's own passes."""
+"""The last step down: a kernel that attncc cannot or should not specialise, compiled by Triton's own passes."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,8 @@ from typing import Any
 from triton.compiler.compiler import ASTSource
 from triton.runtime.errors import OutOfResources
 
+from attncc.dialects import tile
+from attncc.dialects.control import find
 from attncc.driver.compiled import Built, CompiledKernel
 from attncc.driver.lowering import IMPORTED, Lowered, Options, kernel_of
 from attncc.driver.report import Report
@@ -14,10 +16,23 @@ from attncc.emitter.backend import Job, stock_job
 from attncc.errors import ResourceError, UnsupportedError
 from attncc.frontend.trace import Trace, definition_line
 from attncc.passes.base import Remark
+from attncc.passes.grid.forecast_loss import ForecastLossPass
 
 
 class TooBigError(ResourceError, OutOfResources):
     """`triton.autotune` skips a configuration that raises Triton's own error."""
+
+
+def expected_loss(scheduled: CompiledKernel, assembled: bool) -> UnsupportedError | None:
+    """Why stock Triton would be faster, if the passes can tell, and if it is as safe.
+
+    It is not for a kernel that makes descriptors: under Triton, one of length 0 can end in an illegal instruction.
+    """
+    remarks = scheduled.report.remarks if assembled else scheduled.lowered.remarks
+    forecast = next((remark for remark in remarks if remark.origin == ForecastLossPass.name), None)
+    if forecast is None or find(scheduled.imported, tile.DescribeOp):
+        return None
+    return UnsupportedError(forecast.text, forecast.where, "use smaller tiles, or `strict=True` to schedule it anyway")
 
 
 class StockKernel(CompiledKernel):
