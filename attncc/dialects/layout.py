@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -46,14 +47,13 @@ class Layout(ParametrizedAttribute):
         return math.prod(max(size // threads, 1) for size, threads in zip(shape, self.threads_along(), strict=True))
 
 
-@irdl_attr_definition
-class MmaLayout(Layout):
+@dataclass(frozen=True)
+class AccumulatorLayout(Layout):
     """An accumulator of instructions `columns` wide. Warps hold 16 rows each, and four lanes share a row.
 
-    Layouts that differ only in `columns` put every element in the same place.
+    All such layouts with as many warps put every element in the same place.
     """
 
-    name = "layout.mma"
     warps: IntegerAttr
     columns: IntegerAttr
 
@@ -62,27 +62,24 @@ class MmaLayout(Layout):
 
 
 @irdl_attr_definition
-class ByteMmaLayout(Layout):
-    """The same places, for instructions on 8-bit operands, which are twice as deep."""
+class MmaLayout(AccumulatorLayout):
+    """For instructions on 16-bit operands."""
+
+    name = "layout.mma"
+
+
+@irdl_attr_definition
+class ByteMmaLayout(AccumulatorLayout):
+    """For instructions on 8-bit operands, which are twice as deep."""
 
     name = "layout.byte_mma"
-    warps: IntegerAttr
-    columns: IntegerAttr
-
-    def threads_along(self) -> Shape:
-        return 8 * self.warps.value.data, 4
 
 
 @irdl_attr_definition
-class WideMmaLayout(Layout):
-    """The same places, for instructions on 32-bit operands, which are half as deep."""
+class WideMmaLayout(AccumulatorLayout):
+    """For instructions on 32-bit operands, which are half as deep."""
 
     name = "layout.wide_mma"
-    warps: IntegerAttr
-    columns: IntegerAttr
-
-    def threads_along(self) -> Shape:
-        return 8 * self.warps.value.data, 4
 
 
 @irdl_attr_definition
@@ -152,7 +149,7 @@ class WordLayout(Layout):
 def _placement(layout: Attribute | None) -> object:
     """A key that is equal for layouts between which no element changes thread."""
     match layout:
-        case MmaLayout() | ByteMmaLayout() | WideMmaLayout() | OperandLayout(parent=MmaLayout()):
+        case AccumulatorLayout() | OperandLayout(parent=MmaLayout()):
             return "mma"
         case LinearLayout() if from_attribute(layout.lanes) == ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)):
             return "mma"

@@ -8,6 +8,7 @@ from xdsl.ir import Attribute, SSAValue
 
 from attncc.dialects.functions import COMPARISONS, FUNCTIONS, PACKED
 from attncc.dialects.layout import (
+    AccumulatorLayout,
     BlockedLayout,
     ByteMmaLayout,
     LinearLayout,
@@ -147,7 +148,7 @@ def call(kind: str, args: Sequence[str], types: Sequence[Typed], result: Typed) 
 def register_layout(layout: Attribute, parent: str) -> tuple[str, str]:
     """A name for a layout, and its constructor. `parent` names the layout that it derives from."""
     match layout:
-        case MmaLayout() | ByteMmaLayout() | WideMmaLayout():
+        case AccumulatorLayout():
             columns, (suffix, depth) = layout.columns.value.data, _INSTRUCTIONS[type(layout)]
             return (
                 f"MMA{columns}{suffix}",
