@@ -234,10 +234,12 @@ def add_variable(op: Control, value: SSAValue, name: str | None = None) -> Varia
     return _outgoing(op, len(op.results) - 1)
 
 
-def wrap_uses(value: SSAValue, wrap: Callable[[SSAValue], SSAValue]) -> None:
-    """Give `wrap(value)` to all that now uses `value`."""
+def wrap_uses(value: SSAValue, wrap: Callable[[SSAValue], SSAValue]) -> SSAValue:
+    """Give `wrap(value)` to all that now uses `value`, and return it."""
     uses = set(value.uses)
-    value.replace_uses_with_if(wrap(value), uses.__contains__)
+    wrapped = wrap(value)
+    value.replace_uses_with_if(wrapped, uses.__contains__)
+    return wrapped
 
 
 def erase(op: Operation) -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
 
 import attncc
 from attncc.dialects import pipe, tile
@@ -23,17 +22,12 @@ from swap.launches import Launch, launches_of
 from swap.outputs import Reference
 
 
-def _in_a_loop(op: Operation) -> bool:
-    parent = op.parent_op()
-    return parent is not None and (isinstance(parent, scf.ForOp) or _in_a_loop(parent))
-
-
 def _loads_not_prefetched(compiled: attncc.CompiledKernel) -> Iterator[str]:
     """The loads that a remark names, and any other that a consumer makes in a loop."""
     shapes: dict[SourceLine | None, set[str]] = collections.defaultdict(set)
     for role in pipe.roles_of(compiled.lowered.kernel):
-        if role.kind.data.startswith("consumer"):
-            for load in filter(_in_a_loop, find(role, tile.LoadOp)):
+        if pipe.is_consumer(role):
+            for load in (load for loop in find(role, scf.ForOp) for load in find(loop, tile.LoadOp)):
                 shapes[source_line(load)].add("x".join(map(str, shape_of(load.result))) or "scalar")
     lines = {where: f"a consumer loads this in a loop ({', '.join(sorted(own))})" for where, own in shapes.items()}
     lines |= {r.where: r.text for r in compiled.report.remarks if not r.applied and "prefetch" in r.text}

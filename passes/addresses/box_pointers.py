@@ -15,7 +15,7 @@ from attncc.passes.addresses.slopes import LARGEST, RISING, HostInteger, Slopes,
 from attncc.passes.addresses.vectors import as_row, is_awaited_vector, steering_loads, take_from_row
 from attncc.passes.analysis.contiguity import is_multiple
 from attncc.passes.analysis.linear import Linear, Prover
-from attncc.passes.analysis.match import is_matmul_operand, number, operands
+from attncc.passes.analysis.match import is_matmul_operand, needs_filling, operands
 from attncc.passes.analysis.memory import Load, Write, in_loop, may_overlap, may_see_write, synchronises
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.canonical.hoist_descriptors import GRANULE, hoist
@@ -144,11 +144,7 @@ def _is_offset_from_argument(pointer: SSAValue, kernel: tile.KernelOp) -> bool:
 
 
 def _is_only_multiplied(load: tile.LoadOp) -> bool:
-    return all(map(is_matmul_operand, load.result.uses)) and not _needs_filling(load)
-
-
-def _needs_filling(load: tile.LoadOp) -> bool:
-    return number(load.other) != 0 and number(load.mask) != 1
+    return all(map(is_matmul_operand, load.result.uses)) and not needs_filling(load)
 
 
 def _columns(
@@ -188,7 +184,7 @@ def _rewrite(access: Access, box: _Box, kernel: tile.KernelOp) -> None:
     if isinstance(access, tile.LoadOp):
         loaded = named(b.value(tile.LoadBoxOp, type_, descriptor, *corner), value.name_hint)
         boxed, loaded = loaded.owner, b.transpose(loaded) if box.is_transposed else loaded
-        replace(access, [b.select(access.mask, loaded, access.other) if _needs_filling(access) else loaded])
+        replace(access, [b.select(access.mask, loaded, access.other) if needs_filling(access) else loaded])
     else:
         boxed = b.create(tile.StoreBoxOp, descriptor, value, *corner)
         erase(access)

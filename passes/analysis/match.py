@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from xdsl.ir import SSAValue, Use
 
 from attncc.dialects.internals import operands_of
-from attncc.dialects.tile import BroadcastOp, ConstantOp, DotOp, ExpandOp, MapOp
+from attncc.dialects.tile import BroadcastOp, ConstantOp, DotOp, ExpandOp, LoadOp, MapOp
 
 
 def unbroadcast(value: SSAValue) -> SSAValue:
@@ -46,3 +46,8 @@ def per_row(value: SSAValue) -> SSAValue:
 def is_matmul_operand(use: Use) -> bool:
     """Whether a matmul multiplies the value, rather than adds to it."""
     return isinstance(use.operation, DotOp) and use.index < 2
+
+
+def needs_filling(load: LoadOp) -> bool:
+    """Whether masked elements are to be something other than the zeros that an asynchronous copy leaves."""
+    return number(load.other) != 0 and number(load.mask) != 1

@@ -11,7 +11,7 @@ from attncc.dialects.functions import WRAPPING
 from attncc.dialects.types import element_of, is_tile
 from attncc.passes.analysis.linear import is_index
 from attncc.passes.analysis.match import kind_of, number, operands
-from attncc.passes.analysis.recurrence import increment_of
+from attncc.passes.analysis.recurrence import has_steps, increment_of
 from attncc.passes.analysis.slices import first_effect
 from attncc.passes.base import KernelPass
 from attncc.passes.canonical.tidy import tidy
@@ -50,7 +50,7 @@ def _hoist_loads(loop: scf.ForOp) -> bool:
         return False
     for load in invariant:
         b = Builder.before(loop)
-        load.operands[1] = b.map("and", load.mask, b.map("lt", loop.lb, loop.ub))
+        load.operands[1] = b.map("and", load.mask, has_steps(b, loop))
         b.insert(load)
     return bool(invariant)
 

@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
-from attncc.dialects.control import defined_in, defining_op, find, variables_of
+from attncc.dialects.control import defined_in, defining_op, find, variables_of, wrap_uses
 from attncc.dialects.types import element_of, shape_of
 from attncc.passes.analysis.match import either_order, number
 from attncc.passes.analysis.recurrence import Sum, as_sum, has_steps
@@ -83,8 +83,8 @@ def _factor(total: Sum, terms: list[_Term], factored: dict[SSAValue, _Factored])
     for value, term in zip(total.terms, terms, strict=True):
         value.replace_all_uses_with(term.product)
     variable.set_sources([earlier.total, variable.yielded])
-    b, uses = Builder.after(loop), set(variable.result.uses)
+    b = Builder.after(loop)
     has_terms = b.any_of(has_steps(b, loop), earlier.has_terms)  # an unused factor need not be finite
-    scaled = b.mul(variable.result, b.select(has_terms, recompute(b, factor, {}, loop.is_ancestor), 1.0))
-    variable.result.replace_uses_with_if(scaled, uses.__contains__)
+    scale = b.select(has_terms, recompute(b, factor, {}, loop.is_ancestor), 1.0)
+    scaled = wrap_uses(variable.result, lambda result: b.mul(result, scale))
     factored[scaled] = _Factored(variable.result, factor, has_terms)

@@ -8,7 +8,7 @@ from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import add_variable, defined_in, defining_op, find, replace
 from attncc.dialects.types import is_float, is_tile
 from attncc.passes.analysis.match import operands
-from attncc.passes.analysis.recurrence import counts_from_zero
+from attncc.passes.analysis.recurrence import counts_from_zero, has_steps
 from attncc.passes.analysis.slices import first_effect, recompute
 from attncc.passes.base import KernelPass
 
@@ -59,7 +59,7 @@ def _prefetch(load: tile.LoadOp, loop: scf.ForOp) -> None:
         return named(b.like(load, [pointer, b.map("and", mask, runs), other]).result, name)
 
     b = Builder.before(loop)
-    variable = add_variable(loop, load_for(b, loop.lb, b.map("lt", loop.lb, loop.ub)), name)
+    variable = add_variable(loop, load_for(b, loop.lb, has_steps(b, loop)), name)
     b = Builder.before(load)  # The last step loads its own scale again, since a masked load would be waited for.
     variable.set_yielded(load_for(b, b.map("min", b.add(step, 1), b.sub(loop.ub, 1)), True))
     replace(load, [variable.argument])

@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 
 from attncc.dialects import pipe, tile
-from attncc.dialects.control import Loop, find
+from attncc.dialects.control import find
 from attncc.dialects.types import size_in_bytes
-from attncc.passes.analysis.memory import is_program_loop
+from attncc.passes.analysis.step_loops import step_loops
 from attncc.passes.base import KernelPass
 
 
@@ -20,9 +20,7 @@ class ForecastLossPass(KernelPass):
 
     def run(self, kernel: tile.KernelOp) -> None:
         *consumers, producer = self.roles(kernel)
-        is_persistent = any(map(is_program_loop, producer.walk()))  # then each role has a loop over the programs
-        loops = max(sum(isinstance(op, Loop) for op in consumer.walk()) for consumer in consumers) - is_persistent
-        if loops or kernel.ctas_per_sm > 1:
+        if any(map(step_loops, consumers)) or kernel.ctas_per_sm > 1:
             return
         awaited = [load for consumer in consumers for load in find(consumer, tile.LoadOp)]
         own = sum(size_in_bytes(load.result) for load in awaited)

@@ -12,6 +12,7 @@ from attncc.dialects.control import defined_in, defining_op, find, is_innermost,
 from attncc.dialects.types import FutureType, is_tile
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.memory import Write, may_overlap, origins
+from attncc.passes.analysis.recurrence import has_steps
 from attncc.passes.analysis.slices import is_pure, needed_by, recompute
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.rewriting.workarounds import keep_inside
@@ -111,7 +112,7 @@ def _separate(loop: scf.ForOp, branches: Sequence[scf.IfOp]) -> None:
 
     b = Builder.before(loop)
     unread = [b.constant(0, value.type) for value in loaded]
-    first = b.if_(b.map("lt", loop.lb, loop.ub), lambda b: foresee(b, loop.lb)[2:], lambda _: unread)
+    first = b.if_(has_steps(b, loop), lambda b: foresee(b, loop.lb)[2:], lambda _: unread)
     initial = [loop.lb, *first, *loop.iter_args]
     ends = b.while_(initial, lambda b, own: b.map("lt", own[0], loop.ub), any_step_then_usual_ones)[1 + len(loaded) :]
     replace(loop, [named(new, old.name_hint) for new, old in zip(ends, loop.results, strict=True)])

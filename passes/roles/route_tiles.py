@@ -16,7 +16,7 @@ from attncc.dialects.types import element_bytes, is_tile, shape_of, size_in_byte
 from attncc.errors import UnsupportedError
 from attncc.passes.addresses.vectors import as_row, is_awaited_vector, steering_loads, take_from_row
 from attncc.passes.analysis.contiguity import Run, contiguous_run
-from attncc.passes.analysis.match import is_matmul_operand, number
+from attncc.passes.analysis.match import is_matmul_operand, needs_filling
 from attncc.passes.analysis.memory import (
     Load,
     Write,
@@ -124,7 +124,7 @@ class Router:
         return run
 
     def _gather(self, load: tile.LoadOp, run: Run) -> None:
-        if number(load.other) != 0 and number(load.mask) != 1:
+        if needs_filling(load):
             wrap_uses(load.result, lambda loaded: Builder.after(load).select(load.mask, loaded, load.other))
         self._send(load, pipe.PutGatherOp, load.operands[:2], by_producer=True, axis=run[0], run=run[1])
 

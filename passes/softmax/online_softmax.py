@@ -12,7 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from attncc.dialects import tile
 from attncc.dialects.attn import FOLDED_COLUMNS
 from attncc.dialects.builder import Builder
-from attncc.dialects.control import Variable, defined_in, defining_op, inputs_of, variable_of, variables_of
+from attncc.dialects.control import Variable, defined_in, defining_op, inputs_of, variable_of, variables_of, wrap_uses
 from attncc.dialects.types import element_of, is_float, is_tile, shape_of
 from attncc.passes.analysis.match import either_order, kind_of, number, operands, per_row
 from attncc.passes.analysis.recurrence import Sum, as_sum, has_steps
@@ -93,11 +93,9 @@ def row_reduction(value: SSAValue, *kinds: str) -> tile.ReduceOp | None:
 
 def guarded_result(maximum: Variable, fallback: float) -> SSAValue:
     """Give what follows the loop the `fallback` in rows that its steps leave at -inf. Returns the guarded value."""
-    b, uses = Builder.after(maximum.op), set(maximum.result.uses)
+    b = Builder.after(maximum.op)
     fill = b.select(has_steps(b, maximum.op), fallback, -math.inf)
-    guarded = b.select(b.map("ne", maximum.result, -math.inf), maximum.result, fill)
-    maximum.result.replace_uses_with_if(guarded, uses.__contains__)
-    return guarded
+    return wrap_uses(maximum.result, lambda result: b.select(b.map("ne", result, -math.inf), result, fill))
 
 
 def recognise(loop: scf.ForOp, variable: Variable, with_others: bool = False) -> OnlineSoftmax | None:

@@ -14,7 +14,16 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import Variable, add_variable, defining_op, inputs_of, terminator, users, variables_of
+from attncc.dialects.control import (
+    Variable,
+    add_variable,
+    defining_op,
+    inputs_of,
+    terminator,
+    users,
+    variables_of,
+    wrap_uses,
+)
 from attncc.dialects.functions import COMPARISONS
 from attncc.dialects.types import element_of, shape_of
 from attncc.passes.analysis.match import either_order, kind_of, number, operands, per_row
@@ -257,12 +266,10 @@ def _step_without_division(average: Variable, total: Variable, divisors: Sequenc
 
 
 def _divide_result(average: Variable, total: Variable) -> SSAValue:
-    b, uses = Builder.after(average.op), set(average.result.uses)
+    b = Builder.after(average.op)
     b.location = defining_op(average.yielded).location
     reciprocal = b.select(b.map("ne", total.result, 0.0), b.map("div", 1.0, total.result), 0.0)
-    quotient = times_rows(b, average.result, reciprocal)
-    average.result.replace_uses_with_if(quotient, uses.__contains__)
-    return quotient
+    return wrap_uses(average.result, lambda result: times_rows(b, result, reciprocal))
 
 
 def drop_stand_in(maxima: Sequence[Variable]) -> Iterator[Change]:
