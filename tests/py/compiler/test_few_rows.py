@@ -4,9 +4,8 @@ import math
 
 import pytest
 import torch
-import triton
 import triton.language as tl
-from support.common import assert_close, assert_statistic, nans, randn, remarks, slow_unless
+from support.common import assert_close, assert_statistic, matrix, nans, randn, remarks, slow_unless
 from support.gradients import assert_gradients
 from triton.tools.tensor_descriptor import TensorDescriptor
 from xdsl.dialects import scf
@@ -93,11 +92,6 @@ def test_a_decoding_step_moves_nothing_between_warps(boxes):
     moves = [op for op in compiled.lowered.kernel.walk() if isinstance(op, tile.RepeatOp | tile.FirstRowsOp)]
     assert moves or not boxes
     assert not any(isinstance(outer, scf.ForOp) for op in moves for outer in ancestors(op))
-
-
-@triton.jit
-def matrix(pointer, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    return pointer + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)
 
 
 @attncc.jit(strict=True)

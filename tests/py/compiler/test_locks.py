@@ -4,17 +4,12 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support.common import randn, remarks
+from support.common import consumers_of, matrix, randn, remarks
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import attncc
 from attncc.errors import DeadlockError, GradientError
 from attncc.simulator import tile_ops
-
-
-@triton.jit
-def matrix(pointer, ROWS: tl.constexpr):
-    return pointer + tl.arange(0, ROWS)[:, None] * 64 + tl.arange(0, 64)
 
 
 @triton.jit
@@ -58,7 +53,7 @@ def test_no_addition_under_a_lock_is_lost(rows, any_device):
     assert torch.equal(o.double(), a.double().sum(0) @ b.double())
     assert not lock.any()
     assert "must not be queued behind it" in remarks(compiled)
-    assert sum(role.name.startswith("consumer") for role in compiled.report.roles) == 1
+    assert consumers_of(compiled) == 1
 
 
 @attncc.jit(strict=True)

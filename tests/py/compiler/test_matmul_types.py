@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support.common import arch_of, assert_close, nans, randn, remarks, slow_unless
+from support.common import arch_of, assert_close, matrix, nans, randn, remarks, slow_unless
 from support.gradients import assert_gradients
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -23,11 +23,6 @@ def sm90(device):
 
 def integers(*shape, device, seed=0):
     return torch.randint(-128, 128, shape, generator=torch.Generator().manual_seed(seed)).to(device, torch.int8)
-
-
-@triton.jit
-def matrix(pointer, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    return pointer + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)
 
 
 @attncc.jit(strict=True)

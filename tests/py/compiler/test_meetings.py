@@ -2,21 +2,11 @@
 
 import pytest
 import torch
-import triton
 import triton.language as tl
-from support.common import assert_close, nans, randn, remarks
+from support.common import assert_close, consumers_of, matrix, nans, randn, remarks
 
 import attncc
 from attncc.passes.roles import cut_matmuls
-
-
-@triton.jit
-def matrix(pointer, ROWS: tl.constexpr):
-    return pointer + tl.arange(0, ROWS)[:, None] * 64 + tl.arange(0, 64)
-
-
-def consumers_of(compiled):
-    return sum(role.name.startswith("consumer") for role in compiled.report.roles)
 
 
 def programs_on(device):

@@ -3,10 +3,19 @@
 import re
 
 import pytest
-from support.common import arch_of, assert_matches_reference, imported, problem, remarks, slow_unless, where_changed
+from support.common import (
+    arch_of,
+    assert_matches_reference,
+    consumers_of,
+    imported,
+    problem,
+    remarks,
+    slow_unless,
+    where_changed,
+)
 
 from attncc import Schedule
-from attncc.dialects import hw, pipe, tile
+from attncc.dialects import hw, tile
 from attncc.dialects.control import find
 from attncc.driver.lowering import IMPORTED, Options, run_pipeline
 from attncc.passes.pipeline import pipeline
@@ -48,10 +57,6 @@ def count(cls):
     return lambda compiled: len(find(compiled.lowered.kernel, cls))
 
 
-def consumers(compiled):
-    return sum(map(pipe.is_consumer, pipe.roles_of(compiled.lowered.kernel)))
-
-
 def slots(compiled):
     return sum(op.slots.value.data for op in find(compiled.lowered.kernel, hw.BufferOp))
 
@@ -64,7 +69,7 @@ EFFECTS = [
     ({"persistent": False}, count(tile.ClaimOp)),
     ({"mask_ranges": False}, says("attn-drop-full-masks")),
     ({"diagonal_first": False}, says("from last to first")),
-    ({"consumers": 1}, consumers),
+    ({"consumers": 1}, consumers_of),
     ({"stages": 1}, slots),
     ({"polynomial": 3}, lambda compiled: not says("3 in 8 of these exponentials")(compiled)),
 ]

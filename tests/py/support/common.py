@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 from xdsl.parser import Parser
 
 from attncc.cli.compare import epsilon_of, worst_row
 from attncc.cli.problem import Size, from_inputs, load_module, make_inputs
-from attncc.dialects import make_context
+from attncc.dialects import make_context, pipe
 from attncc.driver.call import target_for
 from attncc.driver.lowering import kernel_of
 from attncc.frontend.importer import import_kernel
@@ -57,6 +58,11 @@ def randn(*shape, device="cpu", dtype=torch.bfloat16, seed=0):
 
 def nans(*shape, device="cpu", dtype=torch.bfloat16):
     return torch.full(shape, math.nan, device=device, dtype=dtype)
+
+
+@triton.jit
+def matrix(pointer, ROWS: tl.constexpr, COLUMNS: tl.constexpr = 64):
+    return pointer + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)
 
 
 def box(tensor, rows):
@@ -123,6 +129,10 @@ def slow_unless(quick, cases):
 
 def arch_of(device):
     return target_for(torch.empty(0, device=device).device).name
+
+
+def consumers_of(compiled):
+    return sum(map(pipe.is_consumer, pipe.roles_of(compiled.lowered.kernel)))
 
 
 def remarks(compiled):
