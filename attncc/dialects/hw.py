@@ -135,10 +135,14 @@ class WriteOp(Op):
 
 @irdl_op_definition
 class CopyOutOp(Op):
-    """Start to copy a slot, or that `part` of it, to a box, or to combine it into the box with the function `kind`."""
+    """Start to copy a slot, or that `part` of it, to a box, or to combine it into the box with the function `kind`.
+
+    One that is `ordered` must not meet another such copy of its role's that may still be writing.
+    """
 
     name = "hw.copy_out"
     kind = opt_prop_def(StringAttr)
+    ordered = opt_prop_def(UnitAttr)
     part = opt_prop_def(IntegerAttr)
     slot = operand_def(SlotType)
     descriptor = operand_def(DescriptorType)
@@ -150,9 +154,10 @@ class CopyOutOp(Op):
 
 @irdl_op_definition
 class CopyOutWaitOp(Op):
-    """Block until this role's copies out have read their slots."""
+    """Block until this role's copies out have read their slots, or even `written` their boxes."""
 
     name = "hw.copy_out_wait"
+    written = opt_prop_def(UnitAttr)
 
 
 @irdl_op_definition

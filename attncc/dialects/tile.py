@@ -658,10 +658,14 @@ class LoadBoxOp(Op):
 
 @irdl_op_definition
 class StoreBoxOp(Op):
-    """Write a box, or combine it into memory with the function `kind`. What lies outside the tensor is dropped."""
+    """Write a box, or combine it into memory with the function `kind`. What lies outside the tensor is dropped.
+
+    One that is `ordered` takes effect after the program's earlier ordered ones.
+    """
 
     name = "tile.store_box"
     kind = opt_prop_def(StringAttr)
+    ordered = opt_prop_def(UnitAttr)
     descriptor = operand_def(DescriptorType)
     value = operand_def(TensorType)
     coordinates = var_operand_def(i32)

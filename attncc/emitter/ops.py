@@ -387,6 +387,8 @@ def _hardware(f: Function, op: Operation) -> str | None:
         case hw.CopyOutOp():
             function = BOX_STORE if op.kind is None else BOX_ADD
             return f"{function}({f[op.descriptor]}, [{f.listed(op.coordinates)}], {_as_box(f, op.slot, op.descriptor)})"
+        case hw.CopyOutWaitOp() if op.written:
+            return "await_writes()"
         case hw.CopyOutWaitOp():
             return "tma.store_wait(0)"
         case hw.WriteOp():

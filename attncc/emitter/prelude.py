@@ -39,6 +39,13 @@ def claim(counter, total):
     gl.store(counter, 0, mask=ticket == total - 1)
     return ticket
 """,
+    "await_writes": '''
+@gluon.jit
+def await_writes():
+    """`store_wait` waits only until shared memory has been read, but brings the barrier that other warps need."""
+    ptx("cp.async.bulk.wait_group 0;")
+    tma.store_wait(0)
+''',
     "reduce_add": '''
 @gl._core.builtin
 def reduce_add(descriptor, coordinates, source, _semantic=None):

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from xdsl.ir import Operation
 
 from attncc.dialects import hw
 from attncc.dialects.control import defining_op
 from attncc.dialects.functions import Array
 from attncc.dialects.syntax import source_line
-from attncc.dialects.types import FutureType, element_bytes, element_of, size_in_bytes
+from attncc.dialects.types import FutureType, element_bytes, element_of, shape_of, size_in_bytes
 from attncc.errors import RaceError, SimulationError
+from attncc.simulator.memory import Descriptor
 from attncc.simulator.shared import Access, Barrier, Clock, Slot
 from attncc.simulator.state import Future, Role, Steps, Waiting
 from attncc.simulator.tile_ops import gather, load_box, store_box
@@ -102,6 +104,13 @@ def _on_barrier(role: Role, op: hw.BarrierOp, barrier: Barrier, args: Sequence[A
     return ()
 
 
+def _check_order(role: Role, op: hw.CopyOutOp, target: Descriptor, start: Sequence[Array]) -> None:
+    addresses, inside = target.box(start, shape_of(op.descriptor), element_bytes(op.descriptor))
+    if any(np.isin(addresses[inside], earlier).any() for earlier in role.unwritten):
+        raise RaceError(f"{role.title} stores a box that an earlier copy may still be writing")
+    role.unwritten.append(addresses[inside])
+
+
 def run_hardware(role: Role, op: Operation, args: Sequence[Any]) -> Steps:
     match op:
         case hw.BufferOp():
@@ -124,10 +133,14 @@ def run_hardware(role: Role, op: Operation, args: Sequence[Any]) -> Steps:
         case hw.CopyOutOp():
             _start_read(role, op, args[0])
             role.copies_out.append((op, args))
+            if op.ordered:
+                _check_order(role, op, args[1], args[2:])
         case hw.CopyOutWaitOp():
             for copy, (slot, descriptor, *coordinates) in role.copies_out:
                 store_box(role, copy, descriptor, _finish_read(role, copy, slot), coordinates)
             role.copies_out.clear()
+            if op.written:
+                role.unwritten.clear()
         case hw.MmaOp():
             _check_orientation(op)
             for operand in args[:2]:

@@ -93,6 +93,8 @@ class Role:
     clock: Clock = field(default_factory=Clock)
     matmuls: deque[Future] = field(default_factory=deque)
     copies_out: list[tuple[hw.CopyOutOp, Sequence[Any]]] = field(default_factory=list)
+    unwritten: list[Array] = field(default_factory=list)
+    """The addresses of each ordered copy out that may still be writing."""
     failed_swaps: int = 0
     """How many compare-exchanges in a row have found another value than they expected."""
     tensor_cores: TensorCores = field(default_factory=TensorCores)

@@ -46,7 +46,8 @@ class BoxPointersPass(KernelPass):
 
     The descriptor is made on the host, as in `attn-hoist-descriptors`. So the stride must follow from the launch's
     integers, and its range becomes a limit of the kernel's. The mask may cut off the last rows and the last columns.
-    Offsets that wrap around between two elements of one tile would be gigabytes apart, and are taken not to.
+    Offsets that wrap around between two elements of one tile would be gigabytes apart, and are taken not to. A store in a loop
+    may write over an earlier step's, so it is `ordered`.
 
     Unless `all_tiles`, only the operands of matmuls become boxes, since those take shared memory anyway.
     """
@@ -85,13 +86,13 @@ class BoxPointersPass(KernelPass):
         return self.all_tiles and is_float(value) and size_in_bytes(value) >= _FEWEST_BYTES
 
     def _check_order(self, access: Access, kernel: tile.KernelOp) -> None:
-        """The copy engine keeps no order with the threads' own accesses, nor among its stores."""
+        """The copy engine keeps no order with the threads' own accesses, nor among different stores."""
         if isinstance(access, tile.LoadOp):
             is_ordered = may_see_write(access, kernel, self.overlapping)
         else:
             others = (op for op in kernel.walk() if isinstance(op, Load | Write) and op is not access)
             is_ordered = any(may_overlap(access, other, self.overlapping) for other in others)
-            is_ordered |= in_loop(access) or synchronises(kernel) or bool(find(kernel, tile.AtomicOp))
+            is_ordered |= synchronises(kernel) or bool(find(kernel, tile.AtomicOp))
         if is_ordered:
             raise DeclinedError(access, "this access must keep its order with others, so it stays with pointers")
 
@@ -186,7 +187,7 @@ def _rewrite(access: Access, box: _Box, kernel: tile.KernelOp) -> None:
         boxed, loaded = loaded.owner, b.transpose(loaded) if box.is_transposed else loaded
         replace(access, [b.select(access.mask, loaded, access.other) if needs_filling(access) else loaded])
     else:
-        boxed = b.create(tile.StoreBoxOp, descriptor, value, *corner)
+        boxed = b.create(tile.StoreBoxOp, descriptor, value, *corner, ordered=in_loop(access))
         erase(access)
     hoist(kernel, described, [boxed])
     not_negative = [box.stride.source] if box.stride.constant is None else []

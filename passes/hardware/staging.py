@@ -31,10 +31,11 @@ def stage_stores(kernel: tile.KernelOp, pieces_of: dict[Staging, int], top: Buil
         type_ = tensor(element_of(buffer), (rows, width), layout_of(store.value))
         for index in range(pieces):
             value = store.value if pieces == 1 else b.value(tile.PieceOp, type_, store.value, index=index)
-            b.create(hw.CopyOutWaitOp)
+            b.create(hw.CopyOutWaitOp, written=store.ordered if index == 0 else None)
             b.create(hw.WriteOp, slot, value)
             b.create(hw.FenceOp)
-            b.create(hw.CopyOutOp, slot, descriptor, *outer, b.add(column, index * width), kind=store.kind)
+            corner = *outer, b.add(column, index * width)
+            b.create(hw.CopyOutOp, slot, descriptor, *corner, kind=store.kind, ordered=store.ordered)
         erase(store)
     for role in dict.fromkeys(role for role, _ in pieces_of if role):
         Builder.at_end(role.body.block).create(hw.CopyOutWaitOp)

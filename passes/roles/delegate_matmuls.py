@@ -140,7 +140,7 @@ class _Delegation:
                 inputs = (x for x in op.operands if x in computed and x not in following)
                 return isinstance(op, tile.ElementwiseOp) and all(shape_of(x)[1:] in ((), (1,)) for x in inputs)
             rivals = [other for other in others if not (adds(op) and adds(other))]
-            ordered = any(may_overlap(op, other, self.router.overlapping) for other in rivals)
+            ordered = bool(op.ordered) or any(may_overlap(op, other, self.router.overlapping) for other in rivals)
             return op.descriptor.owner is self.kernel.body.block and computed.isdisjoint(op.coordinates) and not ordered
 
         return ops if all(map(suits, ops)) else []

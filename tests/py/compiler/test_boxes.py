@@ -9,6 +9,10 @@ import triton.language as tl
 from support.common import assert_close, nans, randn, remarks
 
 import attncc
+from attncc.dialects import hw
+from attncc.dialects.control import find
+from attncc.simulator.machine import simulate
+from attncc.simulator.settings import Settings
 
 
 def count(compiled, op):
@@ -178,6 +182,40 @@ def test_memory_that_is_written_and_read_stays_with_pointers(device):
     compiled = adds_to_its_output[(1,)](x, out, 3)
     assert (count(compiled, "load_box"), count(compiled, "store_box")) == (1, 0)
     assert_close(out, 3 * x.double() @ x.double(), torch.bfloat16)
+
+
+@attncc.jit(strict=True)
+def stores_each_state(X, STATES, steps, kept, rows):
+    """Runs of `kept` steps store to the same place, where the last of them must stay."""
+    r, c = tl.arange(0, 128)[:, None], tl.arange(0, 128)
+    state = tl.zeros([128, 128], tl.float32)
+    for step in range(steps):
+        x = tl.load(X + (step * 64 + tl.arange(0, 64))[:, None] * 128 + c)
+        state = tl.dot(x.T, x, state)
+        tl.store(STATES + ((tl.program_id(0) * steps + step) // kept * 128 + r) * 128 + c, state, r < rows)
+
+
+def states_for(device, kept):
+    x = randn(8 * 64, 128, device=device).round()
+    return x, nans(3 * 8 // kept, 128, 128, device=device, dtype=torch.float32), 8, kept, 100
+
+
+@pytest.mark.parametrize("kept", [1, 4])
+def test_a_store_in_a_loop_becomes_a_box_and_keeps_its_order(any_device, kept):
+    x, states, *_ = args = states_for(any_device, kept)
+    assert count(stores_each_state[(3,)](*args), "store_box") == 1
+    chunks = x.double().view(8, 64, 128)
+    expected = (chunks.mT @ chunks).cumsum(0)[kept - 1 :: kept].repeat(3, 1, 1)
+    assert torch.equal(states[:, :100].double(), expected[:, :100]) and states[:, 100:].isnan().all()
+
+
+def test_the_simulator_objects_if_such_stores_do_not_wait_for_each_other():
+    args = states_for("cpu", kept=4)
+    kernel = stores_each_state[(3,)](*args).lowered.kernel.clone()
+    for wait in find(kernel, hw.CopyOutWaitOp):
+        wait.properties.pop("written", None)
+    with pytest.raises(attncc.RaceError, match="an earlier copy may still be writing"):
+        simulate(kernel, args, (3, 1, 1), Settings())
 
 
 @attncc.jit(strict=True)

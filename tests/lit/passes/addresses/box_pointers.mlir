@@ -50,3 +50,26 @@ tile.kernel unaligned() <divisors = [16, 1, 1]> {
   %targets = tile.map offset(%to, %offsets) : tensor<64x32x!tile.ptr<f16>>
   tile.store(%targets, %x)
 } loc("unaligned.py":1:1)
+
+// -----
+
+// Each step may write over the last, so the store is ordered.
+// CHECK-LABEL: tile.kernel in_a_loop(
+// CHECK:       scf.for
+// CHECK:       tile.store_box({{.*}}) <ordered>
+tile.kernel in_a_loop() <divisors = [16, 1, 1]> {
+^bb0(%to: !tile.ptr<f16>, %n: i32, %x: tensor<64x32xf16>):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %stride = tile.constant 32 : i32
+  %r = tile.range() : tensor<64xi32>
+  %c = tile.range() : tensor<32xi32>
+  %rows = tile.expand(%r) <axis = 1> : tensor<64x1xi32>
+  %columns = tile.expand(%c) <axis = 0> : tensor<1x32xi32>
+  %starts = tile.map mul_wrap(%rows, %stride) : tensor<64x1xi32>
+  %offsets = tile.map add_wrap(%starts, %columns) : tensor<64x32xi32>
+  %targets = tile.map offset(%to, %offsets) : tensor<64x32x!tile.ptr<f16>>
+  scf.for %j = %zero to %n step %one : i32 {
+    tile.store(%targets, %x)
+  }
+} loc("in_a_loop.py":1:1)

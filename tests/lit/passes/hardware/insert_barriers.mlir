@@ -210,6 +210,23 @@ tile.kernel store() {
 
 // -----
 
+// An ordered store waits until the earlier ones have been written.
+// CHECK-LABEL: tile.kernel ordered_store
+// CHECK:      hw.copy_out_wait() <written>
+// CHECK-NEXT: hw.write(
+// CHECK:      hw.copy_out({{.*}}) <ordered>
+tile.kernel ordered_store() {
+^bb0(%out: !tile.descriptor<tensor<64x128xf16>>, %x: tensor<64x128xf16>, %i: i32):
+  pipe.role consumer0() <warps = 4> {
+    tile.store_box(%out, %x, %i, %i) <ordered>
+  }
+  pipe.role producer() <warps = 1> {
+  ^bb0:
+  }
+}
+
+// -----
+
 // A store of 256 KiB does not fit, so it goes in two pieces, through a descriptor with a narrower box.
 // CHECK-LABEL: tile.kernel store_in_pieces
 // CHECK:      %[[OUT:\w+]]: !tile.descriptor<tensor<256x128xf32>>
