@@ -6,16 +6,15 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
 
 import attncc
 from attncc.dialects import pipe, tile
-from attncc.dialects.control import find
 from attncc.dialects.syntax import source_line
 from attncc.dialects.types import shape_of
 from attncc.driver.lowering import run_pipeline
 from attncc.errors import SourceLine
+from attncc.passes.analysis.awaited_loads import awaited_loads
 from swap import sides
 from swap.cases import Case, Inputs, label
 from swap.launches import Launch, launches_of
@@ -23,11 +22,11 @@ from swap.outputs import Reference
 
 
 def _loads_not_prefetched(compiled: attncc.CompiledKernel) -> Iterator[str]:
-    """The loads that a remark names, and any other that a consumer makes in a loop."""
+    """The loads that a remark names, and any other that a consumer waits for in a loop."""
     shapes: dict[SourceLine | None, set[str]] = collections.defaultdict(set)
     for role in pipe.roles_of(compiled.lowered.kernel):
         if pipe.is_consumer(role):
-            for load in (load for loop in find(role, scf.ForOp) for load in find(loop, tile.LoadOp)):
+            for load in (load for load in awaited_loads(role) if isinstance(load, tile.LoadOp)):
                 shapes[source_line(load)].add("x".join(map(str, shape_of(load.result))) or "scalar")
     lines = {where: f"a consumer loads this in a loop ({', '.join(sorted(own))})" for where, own in shapes.items()}
     lines |= {r.where: r.text for r in compiled.report.remarks if not r.applied and "prefetch" in r.text}
