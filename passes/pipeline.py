@@ -19,6 +19,7 @@ from attncc.passes.fp8.promote_sums import PromoteSumsPass
 from attncc.passes.fp8.repack_operands import RepackOperandsPass
 from attncc.passes.grid.cluster_programs import ClusterProgramsPass
 from attncc.passes.grid.forecast_loss import ForecastLossPass
+from attncc.passes.grid.merge_programs import MergeProgramsPass
 from attncc.passes.grid.pair_programs import PairProgramsPass
 from attncc.passes.grid.persist_programs import PersistProgramsPass
 from attncc.passes.grid.share_sm import MOST_RESIDENTS, ShareSmPass
@@ -66,6 +67,7 @@ def pipeline(
     sm90 = [
         CleanUpPass(),
         RetypeMatmulsPass(),
+        MergeProgramsPass(arch),
         BoundIndicesPass(unbounded),
         ForwardStoresPass(overlapping),
         MergeBranchesPass(),
@@ -96,7 +98,7 @@ def pipeline(
         InterleaveMatmulsPass(schedule.ping_pong),
         SeparateUsualStepsPass(overlapping),
         EmulateExp2Pass(polynomial),
-        AssignLayoutsPass(arch),
+        AssignLayoutsPass(arch, overlapping),
         ShareSmPass(residents, reserve, arch),
         ForecastLossPass(),
         InsertBarriersPass(schedule.stages, reserve, arch),
@@ -137,11 +139,12 @@ def pipeline(
         AllocateTensorMemoryPass(),
         EmulateExp2Pass(polynomial),
         PackFloatsPass(),
-        AssignLayoutsPass(arch),
+        AssignLayoutsPass(arch, overlapping),
         InsertBarriersPass(schedule.stages, reserve, arch),
         AllocateRegistersPass(allow_spills, arch),
     ]
     switches = {
+        MergeProgramsPass: schedule.persistent,
         PersistProgramsPass: schedule.persistent,
         SkipEmptyTilesPass: schedule.mask_ranges,
         DropFullMasksPass: schedule.mask_ranges,

@@ -86,6 +86,7 @@ class KernelOp(Op):
 
     With `cluster`, two CTAs run each program, and the grid has half as many along that axis, rounded up.
     With `residents`, so many CTAs share an SM.
+    With `merged`, which is an axis and a count, a program does the work of so many, and the rest have none.
     The kernel is right only for launches at which none of its `limits` is negative.
     """
 
@@ -95,6 +96,7 @@ class KernelOp(Op):
     divisors = opt_prop_def(ArrayAttr)
     cluster = opt_prop_def(IntegerAttr)
     residents = opt_prop_def(IntegerAttr)
+    merged = opt_prop_def(ArrayAttr)
     limits = opt_prop_def(ArrayAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator(), IsolatedFromAbove())

@@ -16,7 +16,7 @@ from attncc.passes.addresses.vectors import as_row, is_awaited_vector, steering_
 from attncc.passes.analysis.contiguity import is_multiple
 from attncc.passes.analysis.linear import Linear, Prover
 from attncc.passes.analysis.match import is_matmul_operand, needs_filling, operands
-from attncc.passes.analysis.memory import Load, Write, in_loop, may_overlap, may_see_write, synchronises
+from attncc.passes.analysis.memory import Load, Write, in_loop, may_overlap, may_see_write, runs_once, synchronises
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.canonical.hoist_descriptors import GRANULE, hoist
 
@@ -46,8 +46,8 @@ class BoxPointersPass(KernelPass):
 
     The descriptor is made on the host, as in `attn-hoist-descriptors`. So the stride must follow from the launch's
     integers, and its range becomes a limit of the kernel's. The mask may cut off the last rows and the last columns.
-    Offsets that wrap around between two elements of one tile would be gigabytes apart, and are taken not to. A store in a loop
-    may write over an earlier step's, so it is `ordered`.
+    Offsets that wrap around between two elements of one tile would be gigabytes apart, and are taken not to.
+    A store in a loop may write over an earlier step's, so it is `ordered`.
 
     Unless `all_tiles`, only the operands of matmuls become boxes, since those take shared memory anyway.
     """
@@ -58,6 +58,9 @@ class BoxPointersPass(KernelPass):
     all_tiles: bool = True
 
     def run(self, kernel: tile.KernelOp) -> None:
+        if runs_once(kernel):
+            self.remark(kernel, "tiles stay with pointers, since one program would wait for their descriptors", False)
+            return
         steering = steering_loads(kernel)
         accesses = [op for op in kernel.walk() if isinstance(op, Access) and op not in steering]
         for access in [access for access in accesses if self._is_worth_it(access, kernel)]:

@@ -1,4 +1,4 @@
-"""Whether the addresses of a load through pointers run on contiguously, so that it can be copied in vectors."""
+"""Whether the addresses of an access through pointers run on contiguously, so that it can be copied in vectors."""
 
 import math
 from collections.abc import Sequence
@@ -30,13 +30,14 @@ class Run(NamedTuple):
     length: int
 
 
-def contiguous_run(load: tile.LoadOp) -> Run | None:
-    """The longest run of 4 to 16 bytes in which the load is contiguous, aligned and masked as one."""
-    size = element_bytes(load.result)
+def contiguous_run(access: tile.LoadOp | tile.StoreOp) -> Run | None:
+    """The longest run of 4 to 16 bytes in which the access is contiguous, aligned and masked as one."""
+    size = element_bytes(access.result if isinstance(access, tile.LoadOp) else access.value)
     for length in (width // size for width in (16, 8, 4) if width >= size):
         patterns = _Patterns(length)
-        for axis, extent in reversed(list(enumerate(shape_of(load.result)))):
-            pointers, mask = patterns.along(load.pointers, axis), patterns.along(load.mask, axis)
+        for axis, extent in reversed(list(enumerate(shape_of(access.pointers)))):
+            pointers = patterns.along(access.pointers, axis)
+            mask = patterns.along(access.mask, axis) if access.mask else _Pattern(0, 1)
             contiguous = pointers and pointers.step == 1 and pointers.divisor % length == 0 and extent >= length
             if contiguous and (length == 1 or (mask and mask.step == 0)):
                 return Run(axis, length)

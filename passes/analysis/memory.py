@@ -82,6 +82,11 @@ def in_loop(op: Operation) -> bool:
     return bool(_loops_in_program(op))
 
 
+def runs_once(kernel: tile.KernelOp) -> bool:
+    """Whether it has no loop, and cannot tell one program from another. Then only its latency counts."""
+    return not any(isinstance(op, Loop | tile.ProgramIdOp | tile.AtomicOp) for op in kernel.walk())
+
+
 def may_see_write(load: Operation, kernel: tile.KernelOp, overlapping: Collection[int]) -> bool:
     """Whether `load` may have to see a write of its own program, or of one that an atomic has synchronised with.
 

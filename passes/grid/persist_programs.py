@@ -13,7 +13,7 @@ from attncc.dialects.functions import WRAPPING, unwrapped
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import PointerType, is_tile, size_in_bytes
 from attncc.passes.analysis.match import kind_of, number, operands
-from attncc.passes.analysis.memory import Load, adds, in_loop, is_program_loop, origins
+from attncc.passes.analysis.memory import Load, adds, in_loop, is_program_loop, origins, runs_once
 from attncc.passes.analysis.slices import dependents
 from attncc.passes.base import KernelPass
 from attncc.passes.grid.align_programs import program_ids
@@ -58,6 +58,9 @@ class PersistProgramsPass(KernelPass):
         if kernel.cluster is not None:
             self.remark(kernel, "the CTAs of a cluster cannot share a queue, so each runs one program", False)
             return
+        if runs_once(kernel):
+            self.remark(kernel, "the kernel is one program without a loop, so it needs no queue", False)
+            return
         for loop in find(kernel, scf.WhileOp):
             if any(op.result.first_use for op in find(loop, tile.AtomicOp)):
                 self.remark(loop, "this loop may wait for another program, which must not be queued behind it", False)
@@ -80,6 +83,9 @@ class PersistProgramsPass(KernelPass):
         for axis in (from_attribute(op.attributes[tile.PAIR]) for op in body if tile.PAIR in op.attributes):
             if axis >= 0:
                 grid[axis] = named(b.map("shr", b.add(grid[axis], 1), 1), "pairs")
+        if kernel.merged:
+            axis, count = from_attribute(kernel.merged)
+            grid[axis] = named(b.add(b.map("divu", b.sub(grid[axis], 1), count), 1), "merged")
         cta, ctas = named(b.value(tile.ProgramIdOp, i32, axis=0), "cta"), b.value(tile.NumProgramsOp, i32, axis=0)
         programs = named(b.mul(b.mul(grid[0], grid[1]), grid[2]), "programs")
         inner, outer = (size for axis, size in enumerate(grid) if axis != sweep)

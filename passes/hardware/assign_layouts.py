@@ -37,6 +37,7 @@ from attncc.passes.analysis.slices import has_effect
 from attncc.passes.base import KernelPass
 from attncc.passes.fp8 import byte_layouts
 from attncc.passes.hardware import in_place
+from attncc.passes.hardware.wide_stores import wide_run
 from attncc.passes.rewriting.on_demand import OnDemand
 from attncc.target import target_named
 
@@ -57,7 +58,8 @@ class AssignLayoutsPass(KernelPass):
     arithmetic and loads are repeated in each layout that is wanted. Anything else is converted. So is long arithmetic
     on the columns' indices, of which each thread would otherwise do a quarter or more.
 
-    A tile that is rearranged on its way to shared memory stays where it is, and only the addresses change.
+    A tile that is rearranged on its way to shared memory stays where it is, and only the addresses change. One that
+    is stored through pointers may be converted first, so that each thread writes 16 bytes at once.
 
     Tensor memory gives each thread a whole row, if there are enough rows.
 
@@ -67,10 +69,11 @@ class AssignLayoutsPass(KernelPass):
 
     name = "attn-assign-layouts"
     arch: str = "sm90"
+    overlapping: tuple[int, ...] = ()
 
     def run(self, kernel: tile.KernelOp) -> None:
         for role in pipe.roles_of(kernel):
-            _Assigner(role, whole_rows=target_named(self.arch).tensor_columns > 0).assign()
+            _Assigner(role, self.overlapping, whole_rows=target_named(self.arch).tensor_columns > 0).assign()
 
 
 def _blocked(shape: Shape, warps: int, fastest: int, run: int) -> BlockedLayout:
@@ -123,8 +126,9 @@ def _is_long_row(value: SSAValue) -> bool:
 
 
 class _Assigner(OnDemand[Layout]):
-    def __init__(self, role: pipe.RoleOp, whole_rows: bool):
+    def __init__(self, role: pipe.RoleOp, overlapping: tuple[int, ...], whole_rows: bool):
         super().__init__()
+        self.overlapping = overlapping
         self.role, self.warps, self.whole_rows = role, role.warps.value.data, whole_rows
         self.in_thread_order = {tile_of(op.a): op for op in reversed(find(role, hw.MmaOp)) if op.thread_order}
         """For each type of left operand, the first matmul that takes it in thread order."""
@@ -247,6 +251,8 @@ class _Assigner(OnDemand[Layout]):
                 return _blocked(shape_of(op.pointers), self.warps, op.axis.value.data, op.run.value.data)
             case tile.PieceOp() if len(shape := shape_of(op.source)) != 2 or shape[0] == 1:
                 return _blocked(shape, self.warps, len(shape) - 1, shape[-1])
+            case tile.StoreOp() if not self.whole_rows and (run := wide_run(op, self.role, self.overlapping)):
+                return _blocked(shape_of(op.value), self.warps, *run)
             case tile.StoreOp():
                 return self._usual(op.value)
             case attn.AnyAboveOp():

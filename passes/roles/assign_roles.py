@@ -15,7 +15,7 @@ from attncc.passes.analysis.memory import may_see_write
 from attncc.passes.analysis.pressure import WARPGROUP, registers_for, room_for_tiles
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.canonical.tidy import tidy
-from attncc.passes.roles.choose_cuts import choose_cuts
+from attncc.passes.roles.choose_cuts import Cuts, choose_cuts
 from attncc.passes.roles.cut_matmuls import cut_matmuls
 from attncc.passes.roles.delegate_matmuls import delegate_matmuls
 from attncc.passes.roles.route_tiles import Router
@@ -23,6 +23,9 @@ from attncc.passes.roles.separate_roles import separate_roles
 from attncc.target import Target, target_named
 
 _SHARING = {COLUMNS: "the consumers share this matmul by columns", None: "each consumer computes all of this matmul"}
+
+_NARROWEST_PART = 64
+"""A matmul of fewer columns is bound by reading its left operand, so to halve it saves little."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +79,8 @@ class AssignRolesPass(KernelPass):
         for parts in range(self.consumers, 1, -1):
             with self.unless_declined():
                 cuts = choose_cuts(kernel, parts, target.mma_rows)
-                if cuts.handed and _suits_one_consumer(kernel, target):
-                    (dot, *_), *_ = cuts.handed
-                    reason = "two consumers would hand each other this operand, which costs more than one of them saves"
-                    raise DeclinedError(dot, reason)
+                if _suits_one_consumer(kernel, target):
+                    _check_worth_it(cuts)
                 cut_matmuls(kernel, cuts, self.overlapping, as_consumers=True)
                 for dot, axis in cuts.products:
                     if axis != ROWS:
@@ -96,6 +97,16 @@ def _suits_one_consumer(kernel: tile.KernelOp, target: Target) -> bool:
     room = room_for_tiles(target.shared_by(2), WARPGROUP)
     is_short = all(shape_of(dot.result)[0] == target.mma_rows for dot in dots)
     return is_short and all(registers_for(products) <= room for products in steps.values())
+
+
+def _check_worth_it(cuts: Cuts) -> None:
+    """For a kernel that could have one consumer, and more CTAs on each SM."""
+    for dot, *_ in cuts.handed:
+        reason = "two consumers would hand each other this operand, which costs more than one of them saves"
+        raise DeclinedError(dot, reason)
+    widest = max(cuts.chosen, key=lambda dot: shape_of(dot.result)[COLUMNS])
+    if (columns := shape_of(widest.result)[COLUMNS] // cuts.parts) < _NARROWEST_PART:
+        raise DeclinedError(widest, f"each consumer would have only {columns} columns, but read all the left operand")
 
 
 def _check_supported(kernel: tile.KernelOp, target: Target) -> None:

@@ -89,7 +89,7 @@ def shifted_product(X, W, OUT, origin, shift, stride, MASK: tl.constexpr):
         keep = rows < 1000
     x = tl.load(X + origin + rows * stride + columns, keep, 0.0)
     square = tl.arange(0, 64)[:, None] * 64 + columns
-    tl.store(OUT + square, tl.dot(x, tl.load(W + square)))
+    tl.store(OUT + tl.program_id(0) * 4096 + square, tl.dot(x, tl.load(W + square)))
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_the_simulator_objects_if_such_stores_do_not_wait_for_each_other():
 
 @attncc.jit(strict=True)
 def many_terms(X, terms, OUT):
-    at = tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)
+    at = (tl.program_id(0) * 128 + tl.arange(0, 128))[:, None] * 128 + tl.arange(0, 128)
     x = tl.load(X + at)
     total = tl.dot(x, x) + tl.load(terms[0] + at)
     for index in tl.static_range(1, 4):

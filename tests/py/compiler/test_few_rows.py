@@ -28,7 +28,8 @@ def sigmoid_weights(Q, K, O, keys, ROWS: tl.constexpr):
 @pytest.mark.parametrize("rows", [16, 32])
 def test_the_copies_stay_out_of_memory(rows, any_device):
     q, k = randn(3 * rows, 128, device=any_device) / 8, randn(96, 128, device=any_device, seed=1)
-    compiled = sigmoid_weights[(3,)](q, k, o := nans(3 * rows + 64, 128, device=any_device), 96, rows)
+    o, unmerged = nans(3 * rows + 64, 128, device=any_device), attncc.Schedule(persistent=False)
+    compiled = sigmoid_weights[(3,)](q, k, o, 96, rows, schedule=unmerged)
     assert_close(o[: 3 * rows], (q.double() @ k.double().T).sigmoid() @ k.double())
     assert o[3 * rows :].isnan().all()
     assert f"{rows} row(s) are repeated to make 64" in remarks(compiled)

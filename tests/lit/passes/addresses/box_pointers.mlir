@@ -29,7 +29,10 @@ tile.kernel rows() <divisors = [16, 16, 16, 1]> {
   %zeros = tile.broadcast(%zero) : tensor<64x32xf16>
   %sources = tile.map offset(%from, %offsets) : !at
   %x = tile.load(%sources, %mask, %zeros) : tensor<64x32xf16>
-  %targets = tile.map offset(%to, %offsets) : !at
+  %program = tile.program_id() <axis = 0> : i32
+  %first = tile.map mul_wrap(%program, %stride) : i32
+  %own = tile.map offset(%to, %first) : !tile.ptr<f16>
+  %targets = tile.map offset(%own, %offsets) : !at
   tile.store(%targets, %x, %mask)
 } loc("rows.py":1:1)
 
@@ -47,9 +50,30 @@ tile.kernel unaligned() <divisors = [16, 1, 1]> {
   %columns = tile.expand(%c) <axis = 0> : tensor<1x32xi32>
   %starts = tile.map mul_wrap(%rows, %stride) : tensor<64x1xi32>
   %offsets = tile.map add_wrap(%starts, %columns) : tensor<64x32xi32>
-  %targets = tile.map offset(%to, %offsets) : tensor<64x32x!tile.ptr<f16>>
+  %program = tile.program_id() <axis = 0> : i32
+  %first = tile.map mul_wrap(%program, %stride) : i32
+  %own = tile.map offset(%to, %first) : !tile.ptr<f16>
+  %targets = tile.map offset(%own, %offsets) : tensor<64x32x!tile.ptr<f16>>
   tile.store(%targets, %x)
 } loc("unaligned.py":1:1)
+
+// -----
+
+// Nothing could run while the copy engine fetches a descriptor.
+// CHECK-LABEL: tile.kernel once(
+// CHECK-NOT:   store_box
+// REMARK:      one program would wait for their descriptors
+tile.kernel once() <divisors = [16, 16, 1]> {
+^bb0(%to: !tile.ptr<f16>, %stride: i32, %x: tensor<64x32xf16>):
+  %r = tile.range() : tensor<64xi32>
+  %c = tile.range() : tensor<32xi32>
+  %rows = tile.expand(%r) <axis = 1> : tensor<64x1xi32>
+  %columns = tile.expand(%c) <axis = 0> : tensor<1x32xi32>
+  %starts = tile.map mul_wrap(%rows, %stride) : tensor<64x1xi32>
+  %offsets = tile.map add_wrap(%starts, %columns) : tensor<64x32xi32>
+  %targets = tile.map offset(%to, %offsets) : tensor<64x32x!tile.ptr<f16>>
+  tile.store(%targets, %x)
+} loc("once.py":1:1)
 
 // -----
 
