@@ -209,6 +209,11 @@ def test_a_store_in_a_loop_becomes_a_box_and_keeps_its_order(any_device, kept):
     assert torch.equal(states[:, :100].double(), expected[:, :100]) and states[:, 100:].isnan().all()
 
 
+def test_a_step_that_stores_its_one_product_gets_two_slots():
+    channels = stores_each_state.compile(*states_for("cpu", kept=1)).report.channels
+    assert [channel.stages for channel in channels if channel.name == "x"] == [2]
+
+
 def test_the_simulator_objects_if_such_stores_do_not_wait_for_each_other():
     args = states_for("cpu", kept=4)
     kernel = stores_each_state[(3,)](*args).lowered.kernel.clone()
@@ -241,6 +246,14 @@ def wide_product(X, W, OUT):
     rows, depth, columns = tl.arange(0, 64)[:, None], tl.arange(0, 16), tl.arange(0, 128)
     product = tl.dot(tl.load(X + rows * 16 + depth), tl.load(W + depth[:, None] * 128 + columns))
     tl.store(OUT + rows * 128 + columns, product)
+
+
+def test_one_program_without_a_loop_has_no_queue_and_no_boxes(device):
+    x, w = randn(64, 16, device=device), randn(16, 128, device=device, seed=1)
+    compiled = wide_product[(1,)](x, w, out := nans(64, 128, device=device))
+    assert_close(out, x.double() @ w.double())
+    assert not compiled.binary.persistent and "cp.async.bulk" not in compiled.ptx
+    assert "st.global.v4" in compiled.ptx
 
 
 def test_each_cta_starts_with_the_registers_for_its_widest_matmul():

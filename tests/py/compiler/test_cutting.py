@@ -121,6 +121,21 @@ def test_a_box_that_is_needed_both_in_parts_and_whole(any_device):
 
 
 @attncc.jit(strict=True)
+def short_product(X, W, O, COLUMNS: tl.constexpr):
+    x, w = X.load([0, 0, 0]).reshape(64, 64), W.load([0, 0, 0]).reshape(64, COLUMNS)
+    O.store([0, 0, 0], tl.dot(x, w).to(x.dtype).reshape(1, 64, COLUMNS))
+
+
+@pytest.mark.parametrize(("columns", "consumers"), [(64, 1), (128, 2)])
+def test_64_rows_are_shared_only_by_parts_of_64_columns(columns, consumers, device):
+    x, w = randn(1, 64, 64, device=device), randn(1, 64, columns, device=device, seed=1)
+    out = nans(1, 64, columns, device=device)
+    compiled = short_product[(1,)](box(x, 64), box(w, 64), box(out, 64), columns)
+    assert_close(out, x.double() @ w.double())
+    assert f"{consumers} consumer(s)" in remarks(compiled)
+
+
+@attncc.jit(strict=True)
 def gram(X, O):
     x = X.load([0, 0, 0]).reshape(256, 64)
     O.store([0, 0, 0], tl.dot(x, x.T).to(x.dtype).reshape(1, 256, 256))

@@ -123,3 +123,13 @@ tile.kernel prefix() {
     tile.store(%places, %x, %keep)
   }
 } loc("prefix.py":1:1)
+
+// -----
+
+// CHECK-LABEL: tile.kernel once
+// CHECK-NOT:   tile.claim
+// REMARK:      one program without a loop, so it needs no queue
+tile.kernel once() {
+^bb0(%x: f32, %out: !tile.ptr<f32>):
+  tile.store(%out, %x)
+} loc("once.py":1:1)

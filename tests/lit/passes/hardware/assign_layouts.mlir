@@ -166,3 +166,35 @@ tile.kernel in_place() {
     pipe.release(%channel, %slot)
   }
 }
+
+// -----
+
+// Each thread stores 16 bytes of a product. A store that a load may meet stays with the threads that load.
+// CHECK-LABEL: tile.kernel wide_store
+// CHECK:      %[[WIDE:.*]] = layout.convert(%s) : tensor<64x32xf32, #layout.blocked<[1 : i64, 4 : i64],
+// CHECK:      tile.store(%{{.*}}, %[[WIDE]])
+// CHECK-NOT:  layout.convert
+// CHECK:      tile.store(%{{.*}}, %sum)
+!s = tensor<64x32xf32>
+!at = tensor<64x32x!tile.ptr<f32>>
+tile.kernel wide_store() <divisors = [1, 1, 16, 16, 16, 1, 1]> {
+^bb0(%q: !pipe.slot<tensor<64x16xf16>>, %k: !pipe.slot<tensor<16x32xf16>>, %out: !tile.ptr<f32>, %sums: !tile.ptr<f32>, %stride: i32, %zero: f32, %on: i1):
+  pipe.role consumer0() <warps = 4> {
+    %zeros = tile.broadcast(%zero) : !s
+    %future = hw.mma(%q, %k, %zeros) : !hw.future<!s>
+    %s = hw.mma_wait(%future) <pending = 0> : !s
+    %r = tile.range() : tensor<64xi32>
+    %c = tile.range() : tensor<32xi32>
+    %rows = tile.expand(%r) <axis = 1> : tensor<64x1xi32>
+    %columns = tile.expand(%c) <axis = 0> : tensor<1x32xi32>
+    %starts = tile.map mul(%rows, %stride) : tensor<64x1xi32>
+    %offsets = tile.map add(%starts, %columns) : tensor<64x32xi32>
+    %targets = tile.map offset(%out, %offsets) : !at
+    tile.store(%targets, %s)
+    %places = tile.map offset(%sums, %offsets) : !at
+    %mask = tile.broadcast(%on) : tensor<64x32xi1>
+    %old = tile.load(%places, %mask, %zeros) : !s
+    %sum = tile.map add(%old, %s) : !s
+    tile.store(%places, %sum)
+  }
+}
