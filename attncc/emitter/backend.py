@@ -29,6 +29,7 @@ from attncc.dialects.hw import MmaOp
 from attncc.dialects.syntax import from_attribute, source_line
 from attncc.dialects.tile import AssertOp, KernelOp
 from attncc.dialects.types import DescriptorType, PointerType, element_bytes, numpy_type, shape_of
+from attncc.emitter.dropped_matmuls import drops_used_matmuls
 from attncc.emitter.gluon import GluonModule
 from attncc.emitter.lines import relocate
 from attncc.emitter.plain import TritonModule, emit_triton
@@ -71,9 +72,6 @@ Job = Callable[[], Assembly]
 """What remains of a compilation after Triton's front end. It can be run once."""
 
 _NO_WGMMA, _CHOOSING_MATMULS = "DISABLE_MMA_V3", threading.Lock()
-
-_DROPPED_MATMUL = (0x3FFF79F0).to_bytes(8, "little")
-"""`HGMMA.64x8x16.F16 RZ, gdesc[URZ]`, which ptxas leaves in place of the matmuls of a group that it has emptied."""
 
 _WRITING_PTX = threading.Lock()
 """That stage is steered by flags of LLVM's, which belong to the whole process."""
@@ -187,9 +185,8 @@ def _check_reloads(kernel: KernelOp, cubin: bytes) -> None:
         raise UnsupportedError(message, source_line(narrow), "give its right operand at least 16 columns")
 
 
-def _check_matmuls_kept(kernel: KernelOp, cubin: bytes) -> None:
-    """The passes leave no matmul whose result is unused, so ptxas has no right to drop one."""
-    if _DROPPED_MATMUL in cubin and (matmuls := find(kernel, MmaOp)):
+def _check_matmuls_kept(kernel: KernelOp, ptx: str, cubin: bytes) -> None:
+    if (matmuls := find(kernel, MmaOp)) and drops_used_matmuls(ptx, cubin):
         message = "ptxas has miscompiled this kernel: it has dropped a matmul whose result is used"
         way_out = "do the arithmetic on a product's bits after the last matmul that adds to it"
         raise UnsupportedError(message, source_line(matmuls[0]), way_out)
@@ -221,7 +218,7 @@ def gluon_job(module: GluonModule, kernel: KernelOp, target: Target) -> Job:
             ptx = relocate(ptx, module, lambda op: source_line(op or kernel) or SourceLine(module.file, 0))
             cubin, log = run_ptxas(ptx, target)
         _check_reloads(kernel, cubin)
-        _check_matmuls_kept(kernel, cubin)
+        _check_matmuls_kept(kernel, ptx, cubin)
         binary = _binary(metadata, target, parameters_of(kernel, metadata["tensordesc_meta"]))
         binary = replace(binary, limits=kernel.limit_sources, residents=kernel.ctas_per_sm)
         if (axis := kernel.properties.get("cluster")) is not None:
