@@ -185,8 +185,9 @@ def _check_reloads(kernel: KernelOp, cubin: bytes) -> None:
         raise UnsupportedError(message, source_line(narrow), "give its right operand at least 16 columns")
 
 
-def _check_matmuls_kept(kernel: KernelOp, ptx: str, cubin: bytes) -> None:
-    if (matmuls := find(kernel, MmaOp)) and drops_used_matmuls(ptx, cubin):
+def _check_matmuls_kept(kernel: KernelOp, ptx: str, cubin: bytes, target: Target) -> None:
+    matmuls = find(kernel, MmaOp)
+    if matmuls and drops_used_matmuls(ptx, cubin, lambda probe: run_ptxas(probe, target)[0]):
         message = "ptxas has miscompiled this kernel: it has dropped a matmul whose result is used"
         way_out = "do the arithmetic on a product's bits after the last matmul that adds to it"
         raise UnsupportedError(message, source_line(matmuls[0]), way_out)
@@ -218,7 +219,7 @@ def gluon_job(module: GluonModule, kernel: KernelOp, target: Target) -> Job:
             ptx = relocate(ptx, module, lambda op: source_line(op or kernel) or SourceLine(module.file, 0))
             cubin, log = run_ptxas(ptx, target)
         _check_reloads(kernel, cubin)
-        _check_matmuls_kept(kernel, ptx, cubin)
+        _check_matmuls_kept(kernel, ptx, cubin, target)
         binary = _binary(metadata, target, parameters_of(kernel, metadata["tensordesc_meta"]))
         binary = replace(binary, limits=kernel.limit_sources, residents=kernel.ctas_per_sm)
         if (axis := kernel.properties.get("cluster")) is not None:

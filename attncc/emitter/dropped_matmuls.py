@@ -1,25 +1,43 @@
-"""Whether ptxas has dropped matmuls whose results are used, as it may after integer arithmetic on a product."""
+"""Whether ptxas has dropped matmuls whose results are used, as it may after integer arithmetic on a product.
+
+The passes leave no unused matmul. But the back end may find that a mask hides a whole product, as at a length of 1.
+So where ptxas has emptied a group of matmuls, it is shown a probe: the same code, with ordinary arithmetic in their
+place. What it keeps of that tells which groups are used.
+"""
 
 import re
-from collections import Counter
+from collections.abc import Callable
 
-EMPTIED_GROUP = (0x3FFF79F0).to_bytes(8, "little")
+_EMPTIED_GROUP = (0x3FFF79F0).to_bytes(8, "little")
 """`HGMMA.64x8x16.F16 RZ, gdesc[URZ]`, which ptxas leaves in place of the matmuls of a group that it has emptied."""
 
-_COMMENT_OR_MOVE_TO = re.compile(r"//.*|\bmov\.\w+\s+%r\d+")
-_ACCUMULATOR = re.compile(r"wgmma\.mma_async\S*\s+\{([^}]*)\}")
-_REGISTER = re.compile(r"%r\d+")
+_MATMUL = re.compile(r"wgmma\.mma_async\S*\s+\{(?P<sums>[^}]*)\},\s*(?:\{(?P<left>[^}]*)\})?[^;]*;")
+_END_OF_GROUP = "wgmma.commit_group.sync.aligned;"
+
+_REACHED, _USED = 0x5EAC0000, 0x05ED0000
+"""With a group's number added, constants that a cubin is unlikely to hold by chance."""
 
 
-def drops_used_matmuls(ptx: str, cubin: bytes) -> bool:
-    emptied = cubin.count(EMPTIED_GROUP)
-    return emptied > 0 and emptied > _unused_groups(ptx)
+def drops_used_matmuls(ptx: str, cubin: bytes, assemble: Callable[[str], bytes]) -> bool:
+    if not (emptied := cubin.count(_EMPTIED_GROUP)):
+        return False
+    *groups, rest = ptx.split(_END_OF_GROUP)
+    probe = assemble("".join(_probe(code, number) for number, code in enumerate(groups)) + rest)
+
+    def holds(constant: int) -> bool:
+        return constant.to_bytes(4, "little") in probe
+
+    return emptied > sum(holds(_REACHED + number) and not holds(_USED + number) for number in range(len(groups)))
 
 
-def _unused_groups(ptx: str) -> int:
-    """The passes leave no unused matmul. But LLVM may find that a mask hides a whole product, as at a length of 1."""
-    code = _COMMENT_OR_MOVE_TO.sub("", ptx)
-    mentions = Counter(_REGISTER.findall(code))
-    groups = (" ".join(_ACCUMULATOR.findall(part)) for part in code.split("wgmma.commit_group"))
-    results = (Counter(_REGISTER.findall(group)) for group in groups if group)
-    return sum(all(mentions[register] == count for register, count in own.items()) for own in results)
+def _probe(code: str, number: int) -> str:
+    """One constant stays if the group can run, and another if a result of it is read."""
+
+    def arithmetic(matmul: re.Match[str]) -> str:
+        sums, left = (re.findall(r"%\w+", matmul[name] or "") for name in ("sums", "left"))
+        lines = [".reg .b32 term;", "mov.u32 term, %clock;", f"xor.b32 term, term, {_USED + number};"]
+        lines += [f"add.f32 term, term, {register};" for register in left]
+        lines += [f"add.f32 {register}, {register}, term;" for register in sums]
+        return f"{{ {' '.join(lines)} }}"
+
+    return f"{_MATMUL.sub(arithmetic, code)}nanosleep.u32 {_REACHED + number};"
