@@ -43,7 +43,7 @@ import sys, torch, triton.language as tl, attncc
 def square(x, y, offset):
     at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
     product = tl.dot(tl.load(x + at), tl.load(x + at))
-    tl.store(y + offset + at, product)
+    tl.store(y + offset + tl.program_id(0) * 4096 + at, product)
 
 square[(1,)](torch.ones(64, 64, dtype=torch.half).cuda(), torch.ones(64, 64).cuda(), int(sys.argv[1]))
 torch.cuda.synchronize()
