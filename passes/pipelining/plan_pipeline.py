@@ -53,7 +53,7 @@ class PlanPipelinePass(KernelPass):
                         self.remark(loop, f"a step issues {plan}")
 
     def _check(self, step: Step) -> None:
-        """Decline a loop whose ops cannot be reordered."""
+        """Decline a loop whose ops cannot be reordered, or would gain nothing by it."""
         loop, in_tensor_memory = step.loop, isinstance(step, TensorMemoryStep)
         for op in (op for op in step.graph.ops if op.regions):
             targets = {multiply.target for multiply in find(op, pipe.MultiplyOp)}
@@ -68,6 +68,8 @@ class PlanPipelinePass(KernelPass):
             raise DeclinedError(loop, "the loop does not count from 0 in steps of 1")
         if meetings := find(loop, pipe.MeetOp):
             raise DeclinedError(meetings[0], "the consumers wait for each other here, so the steps do not overlap")
+        if len(find(loop, tile.DotOp)) == 1 and any(store.ordered for store in find(loop, tile.StoreBoxOp)):
+            raise DeclinedError(loop, "a step stores a tile and has one matmul, so memory bounds it in any order")
         writes = [op for op in loop.walk() if isinstance(op, Write | tile.SyncOp)]
         for load in find(loop, tile.LoadOp):
             if any(isinstance(write, tile.SyncOp) or may_overlap(load, write, self.overlapping) for write in writes):

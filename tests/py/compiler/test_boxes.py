@@ -209,9 +209,10 @@ def test_a_store_in_a_loop_becomes_a_box_and_keeps_its_order(any_device, kept):
     assert torch.equal(states[:, :100].double(), expected[:, :100]) and states[:, 100:].isnan().all()
 
 
-def test_a_step_that_stores_its_one_product_gets_two_slots():
-    channels = stores_each_state.compile(*states_for("cpu", kept=1)).report.channels
-    assert [channel.stages for channel in channels if channel.name == "x"] == [2]
+def test_a_step_that_stores_its_one_product_keeps_its_order_and_gets_two_slots():
+    compiled = stores_each_state.compile(*states_for("cpu", kept=1))
+    assert "memory bounds it in any order" in remarks(compiled)
+    assert [channel.stages for channel in compiled.report.channels if channel.name == "x"] == [2]
 
 
 def test_the_simulator_objects_if_such_stores_do_not_wait_for_each_other():
