@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from attncc.dialects import pipe, tile
+from attncc.dialects import hw, pipe, tile
 from attncc.dialects.control import Loop, ancestors, defining_op, find, variable_of
 from attncc.dialects.types import DescriptorType, PointerType, element_of
 
@@ -85,6 +85,12 @@ def in_loop(op: Operation) -> bool:
 def runs_once(kernel: tile.KernelOp) -> bool:
     """Whether it has no loop, and cannot tell one program from another. Then only its latency counts."""
     return not any(isinstance(op, Loop | tile.ProgramIdOp | tile.AtomicOp) for op in kernel.walk())
+
+
+def is_bound_by_memory(scope: Operation) -> bool:
+    """Whether a role or a loop stores a tile in each step, and has only one matmul to show for it."""
+    matmuls = [op for op in scope.walk() if isinstance(op, tile.DotOp | hw.MmaOp)]
+    return len(matmuls) == 1 and any(store.ordered for store in find(scope, tile.StoreBoxOp))
 
 
 def may_see_write(load: Operation, kernel: tile.KernelOp, overlapping: Collection[int]) -> bool:

@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
 from attncc.dialects.control import defining_op, erase, find, inputs_of, variables_of
-from attncc.dialects.types import is_tile, shape_of
+from attncc.dialects.types import is_tile
 from attncc.passes.analysis.match import number, operands
 from attncc.passes.analysis.memory import Write, in_loop
 from attncc.passes.analysis.slices import first_effect, recompute
@@ -23,6 +23,7 @@ from attncc.passes.gradients.sums import move_to_memory
 from attncc.passes.gradients.sweeps import choose_axis, shared_along, trend, varying
 from attncc.passes.grid.align_programs import program_ids
 from attncc.passes.masks.skip_empty_tiles import bisect
+from attncc.passes.rewriting.masking import narrow_mask
 from attncc.target import target_named
 
 
@@ -114,13 +115,7 @@ class _Exchange:
         self.b.insert(op)
         for access in op.walk() if self.may_be_idle else ():
             if isinstance(access, tile.LoadOp | tile.AtomicOp):
-                b = Builder.before(access)
-                is_live = b.broadcast(b.map("lt", self.first, self.end), shape_of(access.pointers))
-                mask = b.map("and", access.mask, is_live) if access.mask else is_live
-                if isinstance(access, tile.LoadOp):
-                    access.operands[1] = mask
-                else:
-                    access.operands = [access.pointers, access.value, mask]
+                narrow_mask(access, Builder.before(access).map("lt", self.first, self.end))
 
     def _in_program(self, b: Builder, value: SSAValue, program: SSAValue) -> SSAValue:
         return recompute(b, value, dict.fromkeys(self.ids, program), lambda op: op.results[0] in self.differs)

@@ -34,6 +34,7 @@ from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.grid.align_programs import align, best_axis, check_lockstep, program_ids
 from attncc.passes.grid.lockstep import common_steps
 from attncc.passes.rewriting.cutting import move_box
+from attncc.passes.rewriting.masking import narrow_mask
 
 _NARROWEST = 32
 """The fewest columns of a matmul that two CTAs can share."""
@@ -240,9 +241,7 @@ class _Cluster:
 
 def _mask(write: Write, on: SSAValue) -> None:
     """A branch would keep the write from the roles that finish accumulators."""
-    b = Builder.before(write)
     if isinstance(write, tile.StoreBoxOp):
-        write.operands[len(write.operands) - 1] = b.select(on, write.coordinates[-1], _OUTSIDE)
+        write.operands[len(write.operands) - 1] = Builder.before(write).select(on, write.coordinates[-1], _OUTSIDE)
     else:
-        mask = b.map("and", write.mask, on) if write.mask else b.broadcast(on, shape_of(write.value))
-        write.operands = [write.pointers, write.value, mask]
+        narrow_mask(write, on)

@@ -14,7 +14,8 @@ from attncc.passes.analysis.match import either_order, number
 from attncc.passes.analysis.memory import adds
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.grid.align_programs import program_ids
-from attncc.passes.rewriting.padding import Padder, following_by_row, keep_first_rows, row_axes
+from attncc.passes.rewriting.masking import keep_first_rows
+from attncc.passes.rewriting.padding import Padder, following_by_row, row_axes
 from attncc.target import target_named
 
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation
 
-from attncc.dialects import hw, pipe, tile
+from attncc.dialects import pipe, tile
 from attncc.dialects.control import ancestors, find, users
 from attncc.dialects.layout import ConvertOp, Layout, LinearLayout, SliceLayout
 from attncc.dialects.syntax import source_line
 from attncc.dialects.types import element_bytes, layout_of, shape_of, size_in_bytes
 from attncc.errors import ResourceError
-from attncc.passes.analysis.memory import in_loop, is_program_loop
+from attncc.passes.analysis.memory import in_loop, is_bound_by_memory, is_program_loop
 from attncc.passes.hardware.staging import Staging, staging_of
 
 _OVERHEAD_PER_BUFFER, _LEAST_OVERHEAD = 67, 1016
@@ -102,7 +102,8 @@ def plan_memory(kernel: tile.KernelOp, stages: int, capacity: int) -> MemoryPlan
         message = f"the kernel needs {capacity + excess} bytes of shared memory, and {capacity} are available"
         raise SharedMemoryError(message, source_line(largest), f"shrink this tile of shape {shape_of(largest.result)}")
 
-    stages = min(stages, _STAGES_IF_BOUND_BY_MEMORY) if _is_bound_by_memory(kernel) else stages
+    if any(map(is_bound_by_memory, pipe.roles_of(kernel))):
+        stages = min(stages, _STAGES_IF_BOUND_BY_MEMORY)
     loaded, streamed = _loaded_channels(plan), streamed_channels(plan)
     per_program = [x for x in loaded if x not in streamed and any(map(is_program_loop, ancestors(_puts(x)[0])))]
     plan.deepen(streamed, stages)
@@ -118,12 +119,6 @@ def plan_memory(kernel: tile.KernelOp, stages: int, capacity: int) -> MemoryPlan
         plan.deepen(large, stages)
         plan.deepen(small, min(stages, max((slots[channel] for channel in large), default=stages)))
     return plan
-
-
-def _is_bound_by_memory(kernel: tile.KernelOp) -> bool:
-    """Whether each step stores a tile, and has only one matmul to show for it."""
-    matmuls = max(len(find(role, hw.MmaOp)) for role in pipe.roles_of(kernel))
-    return matmuls == 1 and any(store.ordered for store in find(kernel, tile.StoreBoxOp))
 
 
 def _loaded_channels(plan: MemoryPlan) -> list[pipe.ChannelOp]:

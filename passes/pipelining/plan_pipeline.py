@@ -6,7 +6,7 @@ from attncc.dialects import pipe, tile
 from attncc.dialects.control import Loop, ancestors, defined_in, find, inputs_of, variables_of
 from attncc.dialects.types import is_fp8, is_slot, is_tile
 from attncc.passes.analysis import pressure
-from attncc.passes.analysis.memory import Write, may_overlap
+from attncc.passes.analysis.memory import Write, is_bound_by_memory, may_overlap
 from attncc.passes.analysis.recurrence import counts_from_zero
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.hardware.plan_memory import least_memory
@@ -68,7 +68,7 @@ class PlanPipelinePass(KernelPass):
             raise DeclinedError(loop, "the loop does not count from 0 in steps of 1")
         if meetings := find(loop, pipe.MeetOp):
             raise DeclinedError(meetings[0], "the consumers wait for each other here, so the steps do not overlap")
-        if len(find(loop, tile.DotOp)) == 1 and any(store.ordered for store in find(loop, tile.StoreBoxOp)):
+        if is_bound_by_memory(loop):
             raise DeclinedError(loop, "a step stores a tile and has one matmul, so memory bounds it in any order")
         writes = [op for op in loop.walk() if isinstance(op, Write | tile.SyncOp)]
         for load in find(loop, tile.LoadOp):

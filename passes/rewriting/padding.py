@@ -1,7 +1,6 @@
 """Giving more rows to tiles that are computed row by row, by repeating what they are computed from."""
 
 from collections.abc import Collection
-from typing import TypeGuard
 
 from xdsl.dialects import scf
 from xdsl.ir import Operation, OpResult, SSAValue
@@ -87,21 +86,3 @@ def _is_best_done_again(op: Operation) -> bool:
     if isinstance(op, tile.LoadOp):
         return len(shape_of(op.result)) == 1 or not in_loop(op) or any(map(is_matmul_operand, op.result.uses))
     return isinstance(op, tile.ElementwiseOp | tile.BroadcastOp | tile.ExpandOp)
-
-
-def is_maskable(op: Operation) -> TypeGuard[tile.StoreOp | tile.AtomicOp]:
-    if isinstance(op, tile.AtomicOp):
-        return op.expected is None and op.result.first_use is None
-    return isinstance(op, tile.StoreOp)
-
-
-def keep_first_rows(access: tile.LoadOp | tile.StoreOp | tile.AtomicOp, count: SSAValue) -> None:
-    b, shape = Builder.before(access), shape_of(access.pointers)
-    keep = b.map("lt", b.range(shape[ROWS]), count)
-    for axis in range(1, len(shape)):
-        keep = b.expand(keep, axis)
-    mask = b.map("and", access.mask, keep) if access.mask else b.broadcast(keep, shape)
-    if isinstance(access, tile.LoadOp):
-        access.operands[1] = mask
-    else:
-        access.operands = [access.pointers, access.value, mask]

@@ -101,7 +101,8 @@ def _suits_one_consumer(kernel: tile.KernelOp, target: Target) -> bool:
 
 def _check_worth_it(cuts: Cuts) -> None:
     """For a kernel that could have one consumer, and more CTAs on each SM."""
-    for dot, *_ in cuts.handed:
+    if cuts.handed:
+        dot, *_ = next(iter(cuts.handed))
         reason = "two consumers would hand each other this operand, which costs more than one of them saves"
         raise DeclinedError(dot, reason)
     widest = max(cuts.chosen, key=lambda dot: shape_of(dot.result)[COLUMNS])

@@ -6,7 +6,8 @@ from attncc.dialects.control import find
 from attncc.dialects.types import shape_of
 from attncc.passes.analysis.axes import ROWS
 from attncc.passes.base import KernelPass
-from attncc.passes.rewriting.padding import Padder, following_by_row, is_maskable, keep_first_rows
+from attncc.passes.rewriting.masking import is_maskable, keep_first_rows
+from attncc.passes.rewriting.padding import Padder, following_by_row
 from attncc.target import target_named
 
 
