@@ -2,6 +2,7 @@
 
 from attncc.abi import Source
 from attncc.passes.addresses.box_pointers import BoxPointersPass
+from attncc.passes.addresses.prefetch_scales import PrefetchScalesPass
 from attncc.passes.base import KernelPass
 from attncc.passes.canonical.bound_indices import BoundIndicesPass
 from attncc.passes.canonical.clean_up import CleanUpPass
@@ -14,7 +15,6 @@ from attncc.passes.canonical.merge_branches import MergeBranchesPass
 from attncc.passes.canonical.retype_matmuls import RetypeMatmulsPass
 from attncc.passes.canonical.unsign_addresses import UnsignAddressesPass
 from attncc.passes.fp8.find_interleaving import FindInterleavingPass
-from attncc.passes.fp8.prefetch_scales import PrefetchScalesPass
 from attncc.passes.fp8.promote_sums import PromoteSumsPass
 from attncc.passes.fp8.repack_operands import RepackOperandsPass
 from attncc.passes.grid.cluster_programs import ClusterProgramsPass
@@ -83,13 +83,13 @@ def pipeline(
         SkipEmptyTilesPass(),
         ReverseKeysPass(),
         BoxPointersPass(overlapping, unbounded, all_tiles=not frugal),
-        PrefetchScalesPass(),
         FoldRowSumsPass(),
         LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
         DropFullMasksPass(),
         PadRowsPass(arch),
         RepackOperandsPass(arch),
         SeedMatmulsPass(),
+        PrefetchScalesPass(overlapping),
         AssignRolesPass(schedule.consumers, overlapping, arch),
         OrientOperandsPass(),
         PromoteSumsPass(),
@@ -121,7 +121,6 @@ def pipeline(
         SkipEmptyTilesPass(),
         ReverseKeysPass(),
         BoxPointersPass(overlapping, unbounded, all_tiles=not frugal),
-        PrefetchScalesPass(),
         FoldRowSumsPass(),
         LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
         DropFullMasksPass(),
@@ -131,6 +130,7 @@ def pipeline(
         RepackOperandsPass(arch),
         PairProgramsPass(overlapping),
         PersistProgramsPass(),
+        PrefetchScalesPass(overlapping),
         AssignRolesPass(schedule.consumers, overlapping, arch),
         StreamColumnsPass(overlapping),
         PlanPipelinePass(overlapping, arch),

@@ -16,9 +16,9 @@ from attncc.driver.compiled import CompiledKernel
 from attncc.driver.report import tile_name
 from attncc.emitter.role_spills import RoleSpills, spills_by_role
 from attncc.errors import SourceLine
+from attncc.passes.addresses.prefetch_scales import PrefetchScalesPass
 from attncc.passes.analysis.awaited_loads import awaited_loads
 from attncc.passes.base import Remark
-from attncc.passes.fp8.prefetch_scales import PrefetchScalesPass
 from attncc.passes.masks.drop_full_masks import DropFullMasksPass
 from attncc.passes.roles.assign_roles import AssignRolesPass
 from attncc.simulator.timeline import TENSOR_CORES, Timeline

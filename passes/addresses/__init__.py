@@ -1,1 +1,1 @@
-"""Give the copy engine the tiles that a kernel addresses by pointers."""
+"""Get early what a kernel addresses by pointers: tiles through the copy engine, and scalars a step ahead."""

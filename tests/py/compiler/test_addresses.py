@@ -120,3 +120,35 @@ def test_a_negative_divisor(device):
 def test_each_arm_keeps_its_fill(device):
     load = branch("j == 64", "tl.load(at + j * 64, n[:, None] < 7, 2.0)", "tl.load(at + j * 64, inside, -1.0)")
     assert "serves both of its arms" in remarks(launch(load, device))
+
+
+SCALARS = """
+import triton.language as tl
+
+def kernel(Q, K, O, pages, gates, written, steps):
+    n = tl.arange(0, 64)
+    at = n[:, None] * 64 + n
+    q, o = tl.load(Q + at), tl.zeros([64, 64], tl.float32)
+    for j in range(steps):
+        k, gate = tl.load(K + tl.load(pages + j) * 4096 + at), tl.load(gates + j)
+        o = tl.dot(q, k, o * gate)
+        tl.store(written + j + 1, gate * 0.5)
+    tl.store(O + tl.program_id(0) * 4096 + at, o)
+"""
+
+
+@pytest.mark.parametrize("steps", [0, 1, 3])
+@pytest.mark.parametrize("writes_gates", [False, True])
+def test_scalars_are_loaded_a_step_ahead_unless_the_loop_writes_them(steps, writes_gates, any_device):
+    """`pages` ends with the last step, and the simulator objects to a read beyond it."""
+    kernel, q, k = attncc.jit(define(SCALARS)["kernel"], strict=True), randn(64, 64), randn(3, 64, 64, seed=1)
+    pages, gates = torch.tensor([2, 0, 1][: max(steps, 1)], dtype=torch.int32), torch.tensor([3.0, -1.0, 2.0, 7.0])
+    expected = torch.zeros(64, 64)
+    for j in range(steps):
+        expected = expected * (3.0 * 0.5**j if writes_gates else gates[j]) + q.float() @ k[pages[j]].float()
+    *inputs, out, pages, gates = (x.to(any_device) for x in (q, k, nans(64, 64), pages, gates))
+    compiled = kernel[(1,)](*inputs, out, pages, gates, gates if writes_gates else gates.clone(), steps)
+    assert_close(out.cpu(), expected.to(out.dtype), ulps=2)
+    if steps > 1:
+        assert "this scalar is loaded a step ahead" in remarks(compiled)
+        assert ("it may read what the program has written" in remarks(compiled)) == writes_gates

@@ -12,7 +12,7 @@
 // CHECK:        %[[NEXT:.*]] = tile.load(
 // CHECK-NEXT:   %s = tile.map mul(%x, %[[SCALE]])
 // CHECK:        scf.yield %new, %next, %[[NEXT]]
-// REMARK: attn-prefetch-scales: this scale is loaded a step ahead
+// REMARK: attn-prefetch-scales: this scalar is loaded a step ahead
 !tile = tensor<8x8xf32>
 !rows = tensor<8xf32>
 tile.kernel ahead() {
@@ -20,7 +20,8 @@ tile.kernel ahead() {
   %zero = tile.constant 0 : i32
   %one = tile.constant 1 : i32
   %max, %total = scf.for %j = %zero to %n step %one iter_args(%m = %floors, %sum = %floors) -> (!rows, !rows) : i32 {
-    %x = tile.load_box(%d, %j, %zero) : !tile
+    %box = tile.load_box(%d, %j, %zero) : !tile
+    %x = tile.dot(%box, %box, %box) : !tile
     %place = tile.map offset(%scales, %j) : !tile.ptr<f32>
     %scale = tile.load(%place, %on, %k) : f32
     %s = tile.map mul(%x, %scale) : !tile
@@ -35,10 +36,13 @@ tile.kernel ahead() {
 
 // -----
 
-// The address is itself loaded.
+// An index is loaded ahead too, but not what it leads to.
 // CHECK-LABEL: tile.kernel indirect
-// CHECK:      %scale = tile.load(%place, %on, %k)
-// CHECK-NEXT: %s = tile.map mul(%x, %scale)
+// CHECK:      scf.for %j = {{.*}}, %[[PAGE:[a-z_0-9]*]] = %{{[a-z_0-9]*}}) ->
+// CHECK:        %place = tile.map offset(%scales, %[[PAGE]])
+// CHECK-NEXT:   %scale = tile.load(%place, %on, %k)
+// CHECK-NEXT:   %s = tile.map mul(%x, %scale)
+// REMARK: declined: this load is not prefetched: its address does not follow from the number of the step
 !tile = tensor<8x8xf32>
 !rows = tensor<8xf32>
 tile.kernel indirect() {
@@ -46,7 +50,8 @@ tile.kernel indirect() {
   %zero = tile.constant 0 : i32
   %one = tile.constant 1 : i32
   %max, %total = scf.for %j = %zero to %n step %one iter_args(%m = %floors, %sum = %floors) -> (!rows, !rows) : i32 {
-    %x = tile.load_box(%d, %j, %zero) : !tile
+    %box = tile.load_box(%d, %j, %zero) : !tile
+    %x = tile.dot(%box, %box, %box) : !tile
     %entry = tile.map offset(%table, %j) : !tile.ptr<i32>
     %page = tile.load(%entry, %on, %zero) : i32
     %place = tile.map offset(%scales, %page) : !tile.ptr<f32>
@@ -67,6 +72,7 @@ tile.kernel indirect() {
 // CHECK-LABEL: tile.kernel writes
 // CHECK:      %scale = tile.load(%place, %on, %k)
 // CHECK-NEXT: %s = tile.map mul(%x, %scale)
+// REMARK: declined: this load is not prefetched: it may read what the program has written
 !tile = tensor<8x8xf32>
 !rows = tensor<8xf32>
 tile.kernel writes() {
@@ -74,12 +80,14 @@ tile.kernel writes() {
   %zero = tile.constant 0 : i32
   %one = tile.constant 1 : i32
   %max, %total = scf.for %j = %zero to %n step %one iter_args(%m = %floors, %sum = %floors) -> (!rows, !rows) : i32 {
-    %x = tile.load_box(%d, %j, %zero) : !tile
+    %box = tile.load_box(%d, %j, %zero) : !tile
+    %x = tile.dot(%box, %box, %box) : !tile
     %place = tile.map offset(%scales, %j) : !tile.ptr<f32>
     %scale = tile.load(%place, %on, %k) : f32
     %s = tile.map mul(%x, %scale) : !tile
     %new, %p, %alpha = attn.softmax(%s, %k, %k, %m) : !rows, !tile, !rows
-    tile.store_box(%d, %p, %j, %zero)
+    %after = tile.map offset(%place, %one) : !tile.ptr<f32>
+    tile.store(%after, %k)
     %next = tile.reduce add(%p) <axis = 1> : !rows
     scf.yield %new, %next : !rows, !rows
   }
