@@ -93,6 +93,12 @@ def is_bound_by_memory(scope: Operation) -> bool:
     return len(matmuls) == 1 and any(store.ordered for store in find(scope, tile.StoreBoxOp))
 
 
+def reads_fixed_memory(load: Operation, kernel: tile.KernelOp, overlapping: Collection[int]) -> bool:
+    """Whether it gives the same at any time. A kernel that reads an atomic may be waiting for another's writes."""
+    is_written = any(isinstance(op, Write) and may_overlap(load, op, overlapping) for op in kernel.walk())
+    return not is_written and all(op.result.first_use is None for op in find(kernel, tile.AtomicOp))
+
+
 def may_see_write(load: Operation, kernel: tile.KernelOp, overlapping: Collection[int]) -> bool:
     """Whether `load` may have to see a write of its own program, or of one that an atomic has synchronised with.
 

@@ -11,9 +11,9 @@ from attncc.dialects.builder import Builder, Values, named
 from attncc.dialects.control import defined_in, defining_op, find, is_innermost, ops_after, replace, terminator
 from attncc.dialects.types import FutureType, is_tile
 from attncc.passes.analysis.match import number
-from attncc.passes.analysis.memory import Write, may_overlap, origins
+from attncc.passes.analysis.memory import origins, reads_fixed_memory
 from attncc.passes.analysis.recurrence import has_steps
-from attncc.passes.analysis.slices import is_pure, needed_by, recompute
+from attncc.passes.analysis.slices import dependents, is_pure, needed_by, recompute
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.rewriting.workarounds import keep_inside
 
@@ -52,18 +52,19 @@ class SeparateUsualStepsPass(KernelPass):
     def _check(self, kernel: tile.KernelOp, loop: scf.ForOp, branches: Sequence[scf.IfOp]) -> None:
         if number(loop.step) != 1 or any(isinstance(value.type, FutureType) for value in loop.iter_args):
             raise DeclinedError(loop, "the steps of this loop cannot be told apart, so its branches stay")
-        writes = [op for op in kernel.walk() if isinstance(op, Write)]
 
         def is_foreseeable(op: Operation) -> bool:
-            is_fixed = isinstance(op, tile.LoadOp) and not any(may_overlap(op, x, self.overlapping) for x in writes)
+            is_fixed = isinstance(op, tile.LoadOp) and reads_fixed_memory(op, kernel, self.overlapping)
             return (is_pure(op) or is_fixed) and op.parent is loop.body.block and not any(map(is_tile, op.results))
 
+        carried = dependents(loop.body.block.args[1:], within=loop)
         for branch in branches:
             if not any(map(_is_idle, branch.regions)):
                 raise DeclinedError(branch, "both arms of this branch do work, so the loop keeps its branches")
-            for source in origins([branch.cond], lambda op: op.operands if is_foreseeable(op) else ()):
-                if defined_in(source, loop) and source is not loop.body.block.args[0] and number(source) is None:
-                    raise DeclinedError(branch, "this branch cannot be foreseen, so the loop keeps its branches")
+            sources = origins([branch.cond], lambda op: op.operands if is_foreseeable(op) else ())
+            unknown = [x for x in sources - {loop.body.block.args[0]} if defined_in(x, loop) and number(x) is None]
+            if unknown or branch.cond in carried:
+                raise DeclinedError(branch, "this branch cannot be foreseen, so the loop keeps its branches")
 
 
 def _is_idle(arm: Region) -> bool:

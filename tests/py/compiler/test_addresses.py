@@ -140,15 +140,16 @@ def kernel(Q, K, O, pages, gates, written, steps):
 @pytest.mark.parametrize("steps", [0, 1, 3])
 @pytest.mark.parametrize("writes_gates", [False, True])
 def test_scalars_are_loaded_a_step_ahead_unless_the_loop_writes_them(steps, writes_gates, any_device):
-    """`pages` ends with the last step, and the simulator objects to a read beyond it."""
+    """Gates that are only read end with the last step, and the simulator objects to a read beyond it."""
     kernel, q, k = attncc.jit(define(SCALARS)["kernel"], strict=True), randn(64, 64), randn(3, 64, 64, seed=1)
-    pages, gates = torch.tensor([2, 0, 1][: max(steps, 1)], dtype=torch.int32), torch.tensor([3.0, -1.0, 2.0, 7.0])
+    pages, gates = torch.tensor([2, 0, 1], dtype=torch.int32), torch.tensor([3.0, -1.0, 2.0, 7.0])
     expected = torch.zeros(64, 64)
     for j in range(steps):
         expected = expected * (3.0 * 0.5**j if writes_gates else gates[j]) + q.float() @ k[pages[j]].float()
     *inputs, out, pages, gates = (x.to(any_device) for x in (q, k, nans(64, 64), pages, gates))
-    compiled = kernel[(1,)](*inputs, out, pages, gates, gates if writes_gates else gates.clone(), steps)
+    read = gates if writes_gates else gates[: max(steps, 1)].clone()
+    compiled = kernel[(1,)](*inputs, out, pages, read, gates, steps)
     assert_close(out.cpu(), expected.to(out.dtype), ulps=2)
     if steps > 1:
-        assert "this scalar is loaded a step ahead" in remarks(compiled)
-        assert ("it may read what the program has written" in remarks(compiled)) == writes_gates
+        assert ("this scalar is loaded a step ahead" in remarks(compiled)) != writes_gates
+        assert ("it may read what is written" in remarks(compiled)) == writes_gates

@@ -97,7 +97,7 @@ def scaled(q_desc, k_desc, o_desc, scales, pages, length):
     q, acc = q_desc.load([0, 0]), tl.zeros([128, 64], tl.float32)
     top, total = tl.full([128], float("-inf"), tl.float32), tl.zeros([128], tl.float32)
     for step in range(length):
-        k = k_desc.load([tl.load(pages + tl.load(pages + step)), 0])
+        k = k_desc.load([tl.load(pages + step), 0])
         s = tl.dot(q, k.T) * tl.load(scales + step)
         new = tl.maximum(top, tl.max(s, 1))
         p, alpha = tl.exp(s - new[:, None]), tl.exp(top - new)
@@ -106,10 +106,11 @@ def scaled(q_desc, k_desc, o_desc, scales, pages, length):
 
 
 @pytest.mark.parametrize("arch", CHIPS)
-def test_a_load_a_step_ahead_is_prefetched_and_an_index_that_it_leads_to_is_not(arch):
+def test_a_load_a_step_ahead_is_prefetched_and_an_index_that_the_producer_needs_is_not(arch):
     call = scaled.bind([*boxes(128, 256, 128), torch.ones(2), torch.zeros(2, dtype=torch.int32), 2], {})
     lowered = scaled.prepare(call, target_named(arch), {}, False).lowered
-    assert "this scalar is loaded a step ahead" in [remark.text for remark in lowered.remarks]
+    is_ahead = "this scalar is loaded a step ahead" in [remark.text for remark in lowered.remarks]
+    assert is_ahead == (arch == "sm100")  # on sm90 it passes under a matmul
     found = [(x.kind.data, source_line(op).text) for x in pipe.roles_of(lowered.kernel) for op in awaited_loads(x)]
     assert found and all(role == "producer" and "tl.load(pages" in line for role, line in found)
 

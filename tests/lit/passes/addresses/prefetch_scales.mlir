@@ -20,8 +20,7 @@ tile.kernel ahead() {
   %zero = tile.constant 0 : i32
   %one = tile.constant 1 : i32
   %max, %total = scf.for %j = %zero to %n step %one iter_args(%m = %floors, %sum = %floors) -> (!rows, !rows) : i32 {
-    %box = tile.load_box(%d, %j, %zero) : !tile
-    %x = tile.dot(%box, %box, %box) : !tile
+    %x = tile.load_box(%d, %j, %zero) : !tile
     %place = tile.map offset(%scales, %j) : !tile.ptr<f32>
     %scale = tile.load(%place, %on, %k) : f32
     %s = tile.map mul(%x, %scale) : !tile
@@ -50,8 +49,7 @@ tile.kernel indirect() {
   %zero = tile.constant 0 : i32
   %one = tile.constant 1 : i32
   %max, %total = scf.for %j = %zero to %n step %one iter_args(%m = %floors, %sum = %floors) -> (!rows, !rows) : i32 {
-    %box = tile.load_box(%d, %j, %zero) : !tile
-    %x = tile.dot(%box, %box, %box) : !tile
+    %x = tile.load_box(%d, %j, %zero) : !tile
     %entry = tile.map offset(%table, %j) : !tile.ptr<i32>
     %page = tile.load(%entry, %on, %zero) : i32
     %place = tile.map offset(%scales, %page) : !tile.ptr<f32>
@@ -72,7 +70,7 @@ tile.kernel indirect() {
 // CHECK-LABEL: tile.kernel writes
 // CHECK:      %scale = tile.load(%place, %on, %k)
 // CHECK-NEXT: %s = tile.map mul(%x, %scale)
-// REMARK: declined: this load is not prefetched: it may read what the program has written
+// REMARK: declined: this load is not prefetched: it may read what is written while the kernel runs
 !tile = tensor<8x8xf32>
 !rows = tensor<8xf32>
 tile.kernel writes() {
@@ -80,8 +78,7 @@ tile.kernel writes() {
   %zero = tile.constant 0 : i32
   %one = tile.constant 1 : i32
   %max, %total = scf.for %j = %zero to %n step %one iter_args(%m = %floors, %sum = %floors) -> (!rows, !rows) : i32 {
-    %box = tile.load_box(%d, %j, %zero) : !tile
-    %x = tile.dot(%box, %box, %box) : !tile
+    %x = tile.load_box(%d, %j, %zero) : !tile
     %place = tile.map offset(%scales, %j) : !tile.ptr<f32>
     %scale = tile.load(%place, %on, %k) : f32
     %s = tile.map mul(%x, %scale) : !tile

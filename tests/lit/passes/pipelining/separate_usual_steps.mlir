@@ -123,3 +123,37 @@ tile.kernel by_results() {
   ^bb0:
   }
 }
+
+// -----
+
+// Nor can one on what the loop carries.
+// CHECK-LABEL: tile.kernel by_carried
+// CHECK-NOT:  scf.while
+// CHECK:      scf.for
+!s = tensor<64x64xf32>
+!slot = !pipe.slot<tensor<64x64xf16>>
+tile.kernel by_carried() {
+^bb0(%a: !slot, %start: !s, %out: !tile.descriptor<!s>, %n: i32, %edge: i32):
+  pipe.role consumer0() <warps = 4> {
+    %zero = tile.constant 0 : i32
+    %one = tile.constant 1 : i32
+    %total, %last = scf.for %j = %zero to %n step %one iter_args(%sum = %start, %before = %edge) -> (!s, i32) : i32 {
+      %first = hw.mma(%a, %a, %sum) : !hw.future<!s>
+      %second = hw.mma(%a, %a, %first) : !hw.future<!s>
+      %third = hw.mma(%a, %a, %second) : !hw.future<!s>
+      %s = hw.mma_wait(%third) <pending = 0> : !s
+      %whole = tile.map lt(%before, %edge) : i1
+      %next = scf.if %whole -> (!s) {
+        scf.yield %s : !s
+      } else {
+        %masked = tile.map mul(%s, %s) : !s
+        scf.yield %masked : !s
+      }
+      scf.yield %next, %j : !s, i32
+    }
+    tile.store_box(%out, %total, %zero, %zero)
+  }
+  pipe.role producer() <warps = 1> {
+  ^bb0:
+  }
+}
