@@ -83,6 +83,7 @@ FUNCTIONS = {
     "shl": Function(2, np.left_shift),
     "shr": Function(2, np.right_shift),
     "shru": Function(2, np.right_shift, unsigned=True),
+    "popcount": Function(1, np.bitwise_count, unsigned=True),  # of 32 bits
     "offset": Function(2, np.add),  # a pointer plus a number of elements
     "select": Function(3, np.where),
     "fma": Function(3, lambda a, b, c: a.astype(np.float64) * b + c),

@@ -68,6 +68,7 @@ _TEMPLATES = {
     "max_nan": "gl.maximum({}, {}, tl.PropagateNan.ALL)",
     "select": "gl.where({}, {}, {})",
     "mul_rn": 'gl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [{}, {}], gl.float32, True, 1)',
+    "popcount": 'gl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [{}], gl.int32, True, 1)',
     "rcp": 'gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [{}], gl.float32, True, 1)',
 }
 """Gluon has the other functions under our names."""

@@ -1,3 +1,4 @@
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from attncc.passes.analysis.recurrence import counts_from_zero, reindex
 from attncc.passes.analysis.slices import has_effect
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.canonical.simplify import SimplifyingBuilder
+from attncc.passes.masks.gaps import MayHold, keep_signs, repeats, rough_range, skip_gaps
 from attncc.passes.masks.idle_steps import is_idle_without, only_adds
 from attncc.passes.masks.intervals import Intervals, masks_in
 
@@ -33,23 +35,36 @@ class SkipEmptyTilesPass(KernelPass):
     any index arithmetic works without being solved. Each alternative of an `or` gets its own range, which skips the
     gap between a prefix and a window. A step is skipped only if it changes nothing, so the numbers stay the same.
     Adding zeros to memory counts as nothing.
+
+    With `gaps`, a mask that repeats has the empty steps within its ranges skipped too. Neighbouring programs then
+    take different tiles, so they cannot be paired.
     """
 
     name = "attn-skip-empty-tiles"
+    gaps: bool = True
 
     def run(self, kernel: tile.KernelOp) -> None:
         for loop in find(kernel, scf.ForOp):
             selects = [op for op in masks_in(loop) if op.parent is loop.body.block]
             if selects and counts_from_zero(loop):
                 with self.unless_declined():
-                    masks = _decisive_masks(loop, selects)
-                    select = next((op for op in selects if op.args[0] in masks), selects[0])
-                    ranges = [_live_range(loop, term) for term in _alternatives(masks)]
-                    _visit_only(loop, ranges)
-                    self.remark(select, f"tiles that the mask empties are skipped, leaving {len(ranges)} range(s)")
+                    self._skip(loop, selects)
+
+    def _skip(self, loop: scf.ForOp, selects: Sequence[tile.MapOp]) -> None:
+        masks = _decisive_masks(loop, selects)
+        select = next((op for op in selects if op.args[0] in masks), selects[0])
+        if has_gaps := self.gaps and repeats(loop, masks):
+            keep_signs(loop)
+        find_range = rough_range if has_gaps else _live_range
+        ranges = [find_range(loop, functools.partial(_may_hold, loop, term)) for term in _alternatives(masks)]
+        _visit_only(loop, ranges)
+        self.remark(select, f"tiles that the mask empties are skipped, leaving {len(ranges)} range(s)")
+        if has_gaps:
+            skip_gaps(loop, functools.partial(_may_hold, loop, masks))
+            self.remark(select, "the mask repeats, so empty tiles within a range are skipped too")
 
 
-def _may_hold(b: Builder, loop: scf.ForOp, masks: Values, first: SSAValue, last: SSAValue) -> SSAValue:
+def _may_hold(loop: scf.ForOp, masks: Values, b: Builder, first: SSAValue, last: SSAValue) -> SSAValue:
     """Whether all the masks may hold somewhere in the steps from `first` to `last`."""
     intervals = Intervals(b, lambda value: not defined_in(value, loop), {loop.body.block.args[0]: (first, last)})
     result = b.constant(True, i1)
@@ -68,7 +83,7 @@ def _decisive_masks(loop: scf.ForOp, selects: Sequence[tile.MapOp]) -> Values:
 
     masks = list(dict.fromkeys(op.args[0] for op in decisive))
     step = loop.body.block.args[0]
-    if number(_may_hold(SimplifyingBuilder.at_start(loop.body.block), loop, masks, step, step)) == 1:
+    if number(_may_hold(loop, masks, SimplifyingBuilder.at_start(loop.body.block), step, step)) == 1:
         raise DeclinedError(decisive[0], "no tile that the loop visits is known to be empty")
     return masks
 
@@ -100,12 +115,12 @@ def bisect(b: Builder, steps: Range, guess: SSAValue, holds: Callable[[Builder, 
     return b.while_([*steps, guess], lambda b, carried: b.map("lt", carried[0], carried[1]), halve)[0]
 
 
-def _live_range(loop: scf.ForOp, masks: Values) -> Range:
+def _live_range(loop: scf.ForOp, may_hold: MayHold) -> Range:
     """Often the loop's own bounds are right. Then one try at each end shows that."""
     b = Builder.before(loop)
     zero, last = b.constant(0), b.sub(loop.ub, 1)
-    first = bisect(b, (zero, loop.ub), zero, lambda b, step: _may_hold(b, loop, masks, zero, step))
-    end = bisect(b, (first, loop.ub), last, lambda b, step: b.negate(_may_hold(b, loop, masks, step, last)))
+    first = bisect(b, (zero, loop.ub), zero, lambda b, step: may_hold(b, zero, step))
+    end = bisect(b, (first, loop.ub), last, lambda b, step: b.negate(may_hold(b, step, last)))
     return named(first, "first"), named(end, "end")
 
 

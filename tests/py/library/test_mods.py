@@ -182,6 +182,18 @@ def test_index_arithmetic_needs_no_search_and_skips_tiles(device, monkeypatch):
     assert_attention(attncc.attention(q, k, v, return_lse=True, **options), expected)
 
 
+@pytest.mark.parametrize(("tiles", "period", "skipped"), [(11, 3, range(2)), (151, 37, range(4, 36))])
+def test_a_mask_that_repeats_skips_the_tiles_between_its_runs(tiles, period, skipped, device, monkeypatch):
+    """In the longer loop, steps are tested in twos. Those beside a run or the end of a period may then be visited."""
+    monkeypatch.delattr(plan, "search_for")
+    q, k, v = qkv(128, 128 * tiles - 7, device, heads=1)
+    options = dict(mask_mod=lambda b, h, i, j: (j // 128 % period == 2) & (j % 128 <= i))
+    expected = references(q, k, v, **options)
+    phase = torch.arange(v.shape[2], device=device) // 128 % period
+    v[:, :, (phase >= skipped.start) & (phase < skipped.stop)] = math.nan
+    assert_attention(attncc.attention(q, k, v, return_lse=True, **options), expected)
+
+
 def documents(owner):
     return lambda b, h, i, j: (owner[b, i] == owner[b, j]) & (i >= j)
 

@@ -215,3 +215,35 @@ tile.kernel adding() {
     tile.store_box(%d, %masked, %i, %zero)
   }
 } loc("adding":1:0)
+
+// -----
+
+// A remainder leaves gaps. The lanes of a warp test the steps, and the loop counts the bits that they set.
+// CHECK-LABEL: tile.kernel repeats
+// CHECK:      %first, %end = scf.if
+// CHECK:      %live_steps{{.*}} = scf.while
+// CHECK:        %is_live{{.*}} = tile.map and({{.*}}) : tensor<32xi1>
+// CHECK:        tile.reduce or(
+// CHECK:      scf.for %j = %zero to %live_steps
+// CHECK:        tile.map popcount(
+// CHECK:        tile.load_box(
+// REMARK: the mask repeats, so empty tiles within a range are skipped too
+!tile = tensor<4x8xf32>
+tile.kernel repeats() {
+^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile, %period: i32):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %fill = tile.constant 0.0 : f32
+  %range = tile.range() : tensor<8xi32>
+  %columns = tile.expand(%range) <axis = 0> : tensor<1x8xi32>
+  %total = scf.for %j = %zero to %n step %one iter_args(%acc = %init) -> (!tile) : i32 {
+    %x = tile.load_box(%d, %j, %zero) : !tile
+    %keys = tile.map add(%columns, %j) : tensor<1x8xi32>
+    %phases = tile.map rem(%keys, %period) : tensor<1x8xi32>
+    %keep = tile.map eq(%phases, %one) : tensor<1x8xi1>
+    %masked = tile.map select(%keep, %x, %fill) : !tile
+    %next = tile.map add(%acc, %masked) : !tile
+    scf.yield %next : !tile
+  }
+  tile.store_box(%d, %total, %zero, %zero)
+}
