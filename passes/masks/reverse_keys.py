@@ -7,8 +7,8 @@ from xdsl.ir import SSAValue
 from attncc.dialects import attn, tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import Variable, find, variables_of
-from attncc.dialects.types import e4m3, element_of
-from attncc.passes.analysis.match import either_order
+from attncc.dialects.types import e4m3, element_of, shape_of
+from attncc.passes.analysis.match import either_order, unbroadcast
 from attncc.passes.analysis.recurrence import as_sum, counts_from_zero, reindex
 from attncc.passes.analysis.slices import dependents, first_effect
 from attncc.passes.base import DeclinedError, KernelPass
@@ -21,9 +21,11 @@ class ReverseKeysPass(KernelPass):
 
     Before:  scf.for %j = 0 to %n { f(%j) }       After:  scf.for %j = 0 to %n { f(%n - 1 - %j) }
 
-    The diagonal of a causal mask and the ragged end of a sequence then fall in the first step, which
-    `attn-interleave-matmuls` peels. In language models the diagonal also tends to hold a row's largest scores.
-    Sums are reassociated.
+    The diagonal of a causal mask then falls in the first step, which `attn-expand-pipeline` peels. In language models
+    it also tends to hold a row's largest scores. Sums are reassociated.
+
+    A softmax whose masks hide the same keys from every row keeps its order. Its last tile may have only one key, and
+    so would give every row a poor first maximum.
 
     Weights in e4m3 are fitted to the first tile, and the few keys of a diagonal would leave too little room for the
     others. So there the first two steps change places.
@@ -41,11 +43,18 @@ class ReverseKeysPass(KernelPass):
                         raise DeclinedError(effect, "the loop writes to memory, so its order is kept")
                     if not all(_is_order_free(loop, variable) for variable in variables_of(loop)):
                         raise DeclinedError(loop, "a carried value depends on the order of the keys, which is kept")
+                    if any(isinstance(op, attn.SoftmaxOp) for op in body) and _masks_only_keys(loop):
+                        raise DeclinedError(loop, "the mask has no diagonal, so the order of the keys is kept")
                     reindex(loop, lambda b, step, loop=loop: b.sub(b.sub(loop.ub, 1), step))
                     self.remark(loop, "keys are visited from last to first")
                     if any(isinstance(op, attn.SoftmaxOp) and _is_fitted(op) for op in body) and masks_in(loop):
                         reindex(loop, functools.partial(_second_first, loop))
                         self.remark(loop, "the last tile is visited second, so that weights are fitted to a whole one")
+
+
+def _masks_only_keys(loop: scf.ForOp) -> bool:
+    conditions = [unbroadcast(op.args[0]) for op in masks_in(loop)]
+    return bool(conditions) and all(shape_of(keep)[:1] in ((), (1,)) for keep in conditions)
 
 
 def _is_fitted(op: attn.SoftmaxOp) -> bool:

@@ -160,3 +160,28 @@ tile.kernel fitted() {
   }
   tile.store_box(%d, %total, %zero, %zero)
 }
+
+// -----
+
+// The last tile may have only one key, which would be a poor first maximum for every row.
+// CHECK-LABEL: tile.kernel ragged_end
+// CHECK:      scf.for %j
+// CHECK-NEXT:   tile.load_box(%d, %j, %zero)
+// REMARK: declined: the mask has no diagonal, so the order of the keys is kept
+!tile = tensor<8x8xf32>
+!rows = tensor<8xf32>
+tile.kernel ragged_end() {
+^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile, %floors: !rows, %k: f32, %keep: tensor<1x8xi1>):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %max, %total = scf.for %j = %zero to %n step %one iter_args(%m = %floors, %acc = %init) -> (!rows, !tile) : i32 {
+    %x = tile.load_box(%d, %j, %zero) : !tile
+    %s = tile.map select(%keep, %x, %k) : !tile
+    %new, %p, %alpha = attn.softmax(%s, %k, %k, %m) : !rows, !tile, !rows
+    %column = tile.expand(%alpha) <axis = 1> : tensor<8x1xf32>
+    %kept = tile.map mul(%acc, %column) : !tile
+    %next = tile.dot(%p, %x, %kept) : !tile
+    scf.yield %new, %next : !rows, !tile
+  }
+  tile.store_box(%d, %total, %zero, %zero)
+}
