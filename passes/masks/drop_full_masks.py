@@ -135,10 +135,11 @@ def _share_branch(masking: scf.IfOp) -> None:
     if not isinstance(following, scf.IfOp) or len(following.false_region.block.ops) > 1:
         return
     unmasked, unchanged = (terminator(r.block).operands for r in (masking.true_region, following.false_region))
-    if masked in unchanged:
-        return
     b, results = Builder.after(following), [masked, *following.results]
     uses = [{use for use in x.uses if not following.is_ancestor(use.operation)} for x in results]
+    if masked in unchanged and uses[0]:  # the shared branch would give two copies of the tile
+        return
+    skipped = [unmasked[0] if value is masked else value for value in (masked, *unchanged)]
 
     def both(b: Builder) -> Values:
         b.insert(masking)
@@ -146,7 +147,7 @@ def _share_branch(masking: scf.IfOp) -> None:
         return results
 
     rare = named(b.map("or", b.negate(masking.cond), following.cond), "rare")
-    for old, new, own in zip(results, b.if_(rare, both, lambda _: [*unmasked, *unchanged]), uses, strict=True):
+    for old, new, own in zip(results, b.if_(rare, both, lambda _: skipped), uses, strict=True):
         old.replace_uses_with_if(named(new, old.name_hint), own.__contains__)
 
 

@@ -29,7 +29,7 @@ class LowerSoftmaxPass(KernelPass):
     A step has four stages:
 
     1. Check the scores. If one is too far above its row's maximum, move that.
-    2. Exponentiate, by one multiply-add. A huge maximum would make that inexact, and is subtracted first.
+    2. Exponentiate, by one multiply-add. A huge maximum would make that inexact, so stage 1 subtracts it.
     3. Redo stages 1 and 2, if the check was skipped and the weights are so large that it might have done something.
     4. Rescale the sums, if a maximum may have moved.
 
@@ -44,7 +44,8 @@ class LowerSoftmaxPass(KernelPass):
     give. Without them, a row moves before a weight can dominate it.
 
     Weights that are rounded to e4m3 have little room above them. They are fitted to the first tile, and again to any
-    that far outweighs it. There all the rows of a warp move together, which makes that rarer.
+    that far outweighs it. There all the rows of a warp move together. Such a tile is a sign of outliers, so the warp
+    checks its scores from then on.
     """
 
     name = "attn-lower-softmax"
@@ -84,6 +85,10 @@ class _Checked(NamedTuple):
     may_have_moved: SSAValue
     any_huge: SSAValue
     errors: SSAValue
+    raw: SSAValue
+    """With the next two, the operands of `Rows.exponents`. A huge row has had its maximum subtracted."""
+    scale: SSAValue
+    offset: SSAValue
 
 
 class _Redone(NamedTuple):
@@ -92,8 +97,8 @@ class _Redone(NamedTuple):
     maximum: SSAValue
     any_huge: SSAValue
     errors: SSAValue
-    over_limit: SSAValue
-    """Whether a thread's weights add up to more than any `sum_limit` allows."""
+    expects_more: SSAValue
+    """Whether later tiles are likely to be redone too, whatever `sum_limit` is."""
     sum_limit: SSAValue
     packed: Values
     """The casts and the folds of the weights. A redo replaces these, so the weights need not stay in registers."""
@@ -154,14 +159,14 @@ class _Step:
         op, state, b = self.op, self.state, Builder.before(self.op)
         no, rescalings = b.constant(False, i1), [users(total)[0] for total in self.sums]
 
-        unchecked = _Checked(op.maximum, op.maximum, may_have_moved=no, any_huge=no, errors=state.errors.argument)
-        checked = b.choose(b.any_of(state.checks_scores.argument, not self.optimistic), self._check, unchecked)
+        plain = self.rows.plain_operands(b, op.maximum)
+        unchecked = _Checked(op.maximum, op.maximum, no, no, state.errors.argument, *plain)
+        checks = b.any_of(state.checks_scores.argument, not self.optimistic)
+        checked = b.choose(checks, self._check, unchecked)
 
-        # A step that can be redone leaves huge rows to the redo, which saves a branch.
-        can_redo = b.any_of(b.negate(state.is_first.argument), self.limits.fitted) if self.optimistic else no
-        weights = self._exponentiate(b, checked.finite_maximum, b.map("and", checked.any_huge, b.negate(can_redo)))
+        weights = self._exponentiate(b, checked)
         added = b.fold("add", weights)
-        redoes = named(b.map("and", self._needs_redo(b, checked, added), can_redo), "redoes")
+        redoes = named(b.map("and", self._needs_redo(b, added), b.negate(checks)), "redoes")
 
         usual = _Outcome(
             maximum=op.maximum,
@@ -190,32 +195,36 @@ class _Step:
         def move(b: Builder) -> Values:
             peaks, largest = rows.peaks(b)
             maximum = self._new_maximum(b, largest)
-            errors = self.errors.after_moving(b, peaks, maximum)
-            return [maximum, finite(b, maximum), self._any_huge(b, maximum), errors, peaks]
+            shift, is_huge = finite(b, maximum), self._any_huge(b, maximum)
+            errors, plain = self.errors.after_moving(b, peaks, maximum), rows.plain_operands(b, shift)
+            subtracts = b.map("and", is_huge, self.in_registers)
+            operands = b.if_(subtracts, lambda b: rows.exact_operands(b, shift), lambda _: plain)
+            return [maximum, shift, is_huge, errors, peaks, *operands]
 
         is_negative, peaks = b.map("lt", rows.gain, 0.0), b.fold("max", rows.raw)
         tested = named(peaks, "peaks") if self.in_registers else b.expand(b.reduce("max", peaks, 1), 1)
         exponents = rows.exponents(b, tested, rows.scale, rows.offset(b, old))
-        kept = [old, old, any_huge, self.errors.after_keeping(b, peaks), peaks]
+        kept = [old, old, any_huge, self.errors.after_keeping(b, peaks), peaks, *rows.plain_operands(b, old)]
         too_far = _any_above(b, exponents, self.limits.slack)
         moves = named(b.any_of(too_far, self.state.is_first.argument, any_huge, is_negative, self.eager), "moves")
-        maximum, finite_maximum, any_huge, errors, peaks = b.if_(moves, move, lambda _: kept)
+        maximum, finite_maximum, any_huge, errors, peaks, *operands = b.if_(moves, move, lambda _: kept)
         if not self.in_registers:  # Another role waits for the weights, and out of the branch this can follow them.
             errors = self.errors.after_moving(b, peaks, maximum)
-        return _Checked(maximum, finite_maximum, moves, any_huge, errors)
+        return _Checked(maximum, finite_maximum, moves, any_huge, errors, *operands)
 
-    def _exponentiate(self, b: Builder, maximum: SSAValue, any_huge: SSAValue) -> SSAValue:
-        """Stage 2. The multiply-add is best left after the branch, where it runs beside the exponentials.
+    def _exponentiate(self, b: Builder, checked: _Checked) -> SSAValue:
+        """Stage 2. The multiply-add is best left after the branches, where it runs beside the exponentials.
 
         But scores from tensor memory land in fixed registers, and ptxas would copy those that pass through a branch.
+        So there stage 1 has left a huge maximum in them.
         """
-        rows = self.rows
-        plain = [rows.raw, b.broadcast(rows.scale, shape_of(maximum)), rows.offset(b, maximum)]
+        rows, maximum = self.rows, checked.finite_maximum
         if self.in_registers:
-            exponents = rows.exponents(b, *b.if_(any_huge, lambda b: rows.exact_operands(b, maximum), lambda _: plain))
+            exponents = rows.exponents(b, checked.raw, checked.scale, checked.offset)
         else:
+            plain = rows.plain_operands(b, maximum)
             (exponents,) = b.if_(
-                any_huge,
+                checked.any_huge,
                 lambda b: [rows.exponents(b, *rows.exact_operands(b, maximum))],
                 lambda b: [rows.exponents(b, *plain)],
             )
@@ -224,36 +233,37 @@ class _Step:
             defining_op(weights).attributes[attn.BOUNDED] = UnitAttr()
         return weights
 
-    def _needs_redo(self, b: Builder, checked: _Checked, sums: SSAValue) -> SSAValue:
-        """The vote for stage 3. Fitting goes by the sum of the weights, which a check of the scores does not see."""
-        state = self.state
+    def _needs_redo(self, b: Builder, sums: SSAValue) -> SSAValue:
+        """The vote for stage 3. Fitting goes by the sum of the weights, so it needs those of the first tile."""
         if self.limits.fitted:
-            return b.any_of(_any_above(b, sums, self.limits.thread_sum), checked.any_huge, state.is_first.argument)
-        unchecked = b.negate(state.checks_scores.argument)
-        return b.any_of(b.map("and", _any_above(b, sums, state.sum_limit.argument), unchecked), checked.any_huge)
+            return b.any_of(_any_above(b, sums, self.limits.thread_sum), self.state.is_first.argument)
+        return _any_above(b, sums, self.state.sum_limit.argument)
 
-    def _redo(self, b: Builder) -> _Redone:
-        """Stage 3. So that more tiles like this one are not redone too, it raises the limit, or turns on the check."""
-        rows, limit = self.rows, self.limits.thread_sum
+    def _redo(self, b: Builder, raw: SSAValue) -> _Redone:
+        """Stage 3. So that more tiles like this one are not redone too, it raises the limit, or turns on the check.
+
+        Stage 1 was skipped, so `raw` is as it was. To take it from there keeps one copy of it in registers.
+        """
+        rows, limit = self.rows.with_raw(raw), self.limits.thread_sum
         peaks, largest = rows.peaks(b)
         maximum = self._new_maximum(b, largest)
         weights = b.map("exp2", rows.exponents(b, *rows.exact_operands(b, finite(b, maximum))))
         if self.limits.fitted:
             maximum, weights = rows.fit(b, largest, maximum, weights)
         errors, sums = self.errors.after_moving(b, peaks, maximum), b.fold("add", weights)
-        over_limit = b.map("and", _any_above(b, sums, limit), not self.limits.fitted)
+        more = b.negate(self.state.is_first.argument) if self.limits.fitted else _any_above(b, sums, limit)
         sum_limit = self._sum_limit(b, sums)
-        return _Redone(maximum, self._any_huge(b, maximum), errors, over_limit, sum_limit, self._pack(b, weights))
+        return _Redone(maximum, self._any_huge(b, maximum), errors, more, sum_limit, self._pack(b, weights))
 
     def _rescale(self, b: Builder, checked: _Checked, added: SSAValue, redoes: SSAValue, usual: _Outcome) -> _Outcome:
         """Stages 3 and 4, which share a branch. The next step checks its scores if a row is now wide."""
         # A maximum that started from a sink may be far below the first scores, whose like should not be redone.
         limit = b.constant(2.0**DOMINANT, added.type) if self.starts_empty else self._sum_limit(b, added)
-        no = b.constant(False, i1)
-        as_checked = _Redone(checked.maximum, checked.any_huge, checked.errors, no, limit, usual.packed)
-        new = b.choose(redoes, self._redo, as_checked)
+        goes_on = b.constant(self.limits.fitted, i1)
+        as_checked = _Redone(checked.maximum, checked.any_huge, checked.errors, goes_on, limit, usual.packed)
+        new = b.choose(redoes, lambda b: self._redo(b, checked.raw), as_checked)
         rescale = self.rows.rescale(b, new.maximum)
-        checks_scores = b.any_of(self._any_wide(b, new.maximum), new.over_limit)
+        checks_scores = b.any_of(self._any_wide(b, new.maximum), new.expects_more)
         sums = [times_rows(b, total, rescale) for total in self.sums]
         return _Outcome(new.maximum, rescale, checks_scores, new.any_huge, new.errors, new.sum_limit, new.packed, sums)
 

@@ -3,6 +3,7 @@
 Nothing here depends on another row, and multiply-adds are spelt out, so a row gets the same bits on every path.
 """
 
+import copy
 import math
 
 from xdsl.dialects.builtin import f32
@@ -57,6 +58,11 @@ class Rows:
         self.scale = named(b.mul(self.gain, op.unit), "scale")
         self.wide_from = b.map("div", float(WIDE), op.unit)
 
+    def with_raw(self, raw: SSAValue) -> "Rows":
+        rows = copy.copy(self)
+        rows.raw = raw
+        return rows
+
     def magnitude(self, b: Builder, maximum: SSAValue) -> SSAValue:
         return b.map("abs", b.mul(maximum, self.unit))
 
@@ -68,6 +74,10 @@ class Rows:
 
     def exponents(self, b: Builder, raw: SSAValue, scale: SSAValue, offset: SSAValue) -> SSAValue:
         return b.map("fma", raw, b.expand(scale, 1) if is_tile(scale) else scale, b.expand(offset, 1))
+
+    def plain_operands(self, b: Builder, maximum: SSAValue) -> Values:
+        """Operands for `exponents`, if no row is huge."""
+        return [self.raw, b.broadcast(self.scale, shape_of(maximum)), self.offset(b, maximum)]
 
     def exact_operands(self, b: Builder, maximum: SSAValue) -> Values:
         """Operands for `exponents` with which a huge row subtracts its maximum first. Other rows keep their bits."""
