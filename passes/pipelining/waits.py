@@ -15,7 +15,12 @@ from attncc.passes.pipelining.futures import issue, wait
 from attncc.passes.pipelining.plan import Plan
 from attncc.passes.pipelining.step import Product, is_exchange, ops_of
 from attncc.passes.pipelining.turns import Turn
-from attncc.passes.rewriting.workarounds import pack_left_operand, pin_packing, start_exponentials
+from attncc.passes.rewriting.workarounds import (
+    is_busy_before_branch,
+    pack_left_operand,
+    pin_packing,
+    start_exponentials,
+)
 
 
 def issue_in_batches(plan: Plan, turn: Turn | None) -> None:
@@ -101,7 +106,8 @@ class _Waits(Reordering):
         # The first piece should last about as long as the matmuls. On an H100, a half is 4% faster than a quarter at
         # head dim 128, and 10% slower at 64. In FP8 there are registers for only an eighth.
         columns = sum(shape_of(self.in_flight[dot])[1] for dot in dots)
-        split = start_exponentials(work, pieces=8 if self.is_fp8 else 2 if columns >= 128 else 4)
+        pieces = 8 if self.is_fp8 else 2 if columns >= 128 else 4
+        split = start_exponentials(work, pieces) if self.is_fp8 or not is_busy_before_branch(work) else None
         if split:
             for release in released:  # each has a barrier, which passes unnoticed among the exponentials
                 Builder.before(split).insert(release)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import i32
 from xdsl.ir import Operation, SSAValue
 
@@ -11,6 +12,11 @@ from attncc.dialects.control import defined_in, defining_op, find, users
 from attncc.dialects.types import element_bytes, is_float, is_tile, shape_of
 from attncc.passes.analysis.match import kind_of, number, operands
 from attncc.passes.analysis.memory import origins
+
+_WIDE = 32
+"""A narrower matrix holds partial sums or statistics, and takes no time."""
+
+_OPS_TO_OUTLAST_MATMUL = 3
 
 
 def pinned(b: Builder, value: SSAValue) -> SSAValue:
@@ -69,6 +75,13 @@ def pin_rounded_products(kernel: tile.KernelOp) -> None:
             pin(Builder.after_definition(operand), operand, lambda _: True)
 
 
+def is_busy_before_branch(work: Sequence[Operation]) -> bool:
+    """Whether enough of the work lies before a branch to outlast a matmul. ptxas cannot hoist a wait past that."""
+    last = max((index for index, op in enumerate(work) if isinstance(op, scf.IfOp)), default=0)
+    shapes = [shape_of(op.result) for op in work[:last] if isinstance(op, tile.ElementwiseOp)]
+    return sum(len(shape) == 2 and min(shape) >= _WIDE for shape in shapes) >= _OPS_TO_OUTLAST_MATMUL
+
+
 def start_exponentials(work: Sequence[Operation], pieces: int) -> Operation | None:
     """Put the first of `pieces` of the work's exponentials in a basic block of its own, and return the block's end.
 
@@ -76,8 +89,8 @@ def start_exponentials(work: Sequence[Operation], pieces: int) -> Operation | No
     gives the warp work to do first. LLVM shares the piece with the whole tile's exponentials.
     """
     results = [op.results[0] for op in work if op.results]
-    value = next((x for x in results if kind_of(x) == "exp2" and len(shape_of(x)) == 2 and shape_of(x)[1] >= 32), None)
-    if value is None:
+    exponentials = (x for x in results if kind_of(x) == "exp2" and len(shape_of(x)) == 2 and shape_of(x)[1] >= _WIDE)
+    if (value := next(exponentials, None)) is None:
         return None
     b, width, ops = Builder.before(defining_op(value)), shape_of(value)[1] // pieces, []
     while (args := operands(value, "exp2", "add", "sub", "mul", "fma")) and (not ops or value.has_one_use()):
