@@ -26,10 +26,19 @@ from attncc.library.planning.specs import (
     types_of,
 )
 from attncc.library.planning.tables import ListShape, Order, Search, Sorting, order_for, search_for, sorting_for
+from attncc.schedule import Schedule
 
 DECODE_ROWS = 64
 _FEWEST_STEPS = 4
 """A split of fewer tiles would not repay the merge."""
+
+_NARROW_BAND = 2 * BLOCK
+_FOR_NARROW_BANDS = Schedule(softmax="eager", interleave=False)
+"""Where a query sees at most `_NARROW_BAND` keys beside its own, a program has too few steps to fill a pipeline, and
+most are masked. On sm90 the plainest code is then the fastest."""
+
+_WITHOUT_QUEUE, _LONGEST_AXIS = Schedule(persistent=False), 2**16 - 1
+"""Decoding is over in microseconds, of which a queue takes one or two. Without one, the grid must fit CUDA's axes."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +96,7 @@ def scalars_for(inputs: Inputs, options: AttentionOptions) -> Scalars:
 def plan_for(
     options: AttentionOptions,
     sms: int,
-    may_cut: bool,
+    is_usual: bool,
     bits: Shape,
     probing: bool,
     lists: int,
@@ -95,8 +104,8 @@ def plan_for(
 ) -> ForwardPlan | list[str]:
     """The plan, or else the names of the inputs that must first be copied. `bits` are those of the mods' integers.
 
-    `may_cut` allows head dims in two pieces. With `probing`, the mods make way for their probes, and the kernel is run
-    as it is written.
+    `is_usual` says that the call is in 16 bits, on sm90, where head dims may lie in two pieces. With `probing`, the
+    mods make way for their probes, and the kernel is run as it is written.
     """
     inputs, listed, captured = split_specs(lists, specs)
     named = {f"`{name}`": spec for name, spec in inputs._asdict().items() if spec}
@@ -115,7 +124,7 @@ def plan_for(
     if listed:
         n = n._replace(lists=(sorting.lists if sorting else ListShape.of(listed)).layout)
     decodes = not inputs.q_offsets and (n.q_len <= DECODE_ROWS or (options.splits or 1) > 1)
-    planner = functools.partial(_decode, sms=sms) if decodes else functools.partial(_prefill, may_cut=may_cut)
+    planner = functools.partial(_decode, sms=sms) if decodes else functools.partial(_prefill, is_usual=is_usual)
     plan = planner(inputs, options, helpers, layouts_of(captured), n)
     if probing:
         plan = replace(plan, attend=Launch(_as_written(plan.attend.kernel), plan.attend.grid, *plan.attend.fixed))
@@ -135,7 +144,7 @@ def _output(inputs: Inputs) -> tuple[Shape, Shape]:
 
 
 def _prefill(
-    inputs: Inputs, options: AttentionOptions, helpers: Helpers, layouts: Shape, n: Scalars, may_cut: bool
+    inputs: Inputs, options: AttentionOptions, helpers: Helpers, layouts: Shape, n: Scalars, is_usual: bool
 ) -> ForwardPlan:
     (batch, heads, *_), order, search = inputs.q.shape, order_for(inputs, n.q_len, n.kv_len), None
     grid = order.slots if order else cdiv(n.q_len, BLOCK), heads, batch
@@ -144,10 +153,10 @@ def _prefill(
         n = n._replace(lists=search.lists.layout)
     out, strides = _output(inputs)
     n = n._replace(out=strides_for(out, strides), lse=contiguous_strides((*out[:3], 1)))
-    constants = helpers.score_mod, helpers.mask_mod, _tiling(inputs, options, helpers, BLOCK, may_cut)
-    return ForwardPlan(
-        Launch(attention.prefill, grid, layouts, n, *constants), out, strides, inputs.q.dtype, order, search
-    )
+    constants = helpers.score_mod, helpers.mask_mod, _tiling(inputs, options, helpers, BLOCK, may_cut=is_usual)
+    is_narrow = is_usual and n.before is not None and n.after is not None and n.before + n.after <= _NARROW_BAND
+    attend = Launch(attention.prefill, grid, layouts, n, *constants, schedule=_FOR_NARROW_BANDS if is_narrow else None)
+    return ForwardPlan(attend, out, strides, inputs.q.dtype, order, search)
 
 
 def _decode(
@@ -168,5 +177,6 @@ def _decode(
     n = n._replace(batch=batch, stacked=stacked, splits=splits, lse=contiguous_strides((*written[:3], 1)))
     n = n._replace(out=contiguous_strides(written) if merge else final)
     grid = tiles * splits, heads // stacked, batch
-    attend = Launch(attention.decode, grid, layouts, n, helpers.score_mod, helpers.mask_mod, tiling)
+    schedule = _WITHOUT_QUEUE if max(grid[1:]) <= _LONGEST_AXIS else None
+    attend = Launch(attention.decode, grid, layouts, n, helpers.score_mod, helpers.mask_mod, tiling, schedule=schedule)
     return ForwardPlan(attend, out, strides, inputs.q.dtype, splits=splits, merge=merge)

@@ -27,8 +27,8 @@ def stage(
     specs = list(map(spec_of, (*inputs, *lists, *captured)))
     if fp8_as is not None:
         specs[:3] = [(*x[:2], fp8_as, *x[3:]) if x and x[2].itemsize == 1 else x for x in specs[:3]]
-    may_cut = fp8_as is None and not target_for(device).tensor_columns
-    plan = plan_for(options, sms_of(device), may_cut, bits_of(integers), probing, len(lists), *specs)
+    is_usual = fp8_as is None and not target_for(device).tensor_columns
+    plan = plan_for(options, sms_of(device), is_usual, bits_of(integers), probing, len(lists), *specs)
     if isinstance(plan, list):
         copies = {name: addressable_copy(name, getattr(inputs, name)) for name in plan}
         return stage(request._replace(inputs=inputs._replace(**copies)), fp8_as, probing)

@@ -29,7 +29,7 @@ def test_lengths_and_causal_alignment(q_len, kv_len, causal, device):
     check(*qkv(q_len, kv_len, device, batch=2, heads=4, kv_heads=2), causal=causal)
 
 
-@pytest.mark.parametrize("window", [1, 100, 129, 2**40])
+@pytest.mark.parametrize("window", [1, 100, 129, 258, 2**40])
 def test_window_softcap_and_sinks_in_float16(window, device):
     sinks = torch.tensor([2.0, -math.inf], device=device)
     check(*qkv(330, 400, device, dtype=torch.float16), window=window, softcap=3.0, sinks=sinks, scale=0.3)
