@@ -118,16 +118,22 @@ def packed_attention(
     return_lse: bool = False,
     page_table: torch.Tensor | None = None,
     deterministic: bool = False,
+    precision: Literal["fp8"] | None = None,
+    q_scale: torch.Tensor | float | None = None,
+    k_scale: torch.Tensor | float | None = None,
+    v_scale: torch.Tensor | float | None = None,
 ) -> Any:
     """`attention` on sequences that lie end to end in [tokens, heads, dim] tensors. The LSE is [heads, tokens].
 
     Sequence b has the queries from `q_offsets[b]` up to `q_offsets[b + 1]`, and likewise its keys. The mods' indices
-    count from its start. With `page_table`, k and v are pools, and `kv_offsets` gives only the lengths.
+    count from its start. With `page_table`, k and v are pools, and `kv_offsets` gives only the lengths. The
+    scale of an FP8 input is a number, or one per [sequences, heads].
     """
     inputs = packed_inputs(q, k, v, q_offsets, q_offsets if kv_offsets is None else kv_offsets, page_table, sinks)
-    check_softmax(softmax, return_lse, sinks)
-    band = band_of(causal, window)
-    out, lse = attend(inputs, band, scale, softcap, score_mod, mask_mod, None, deterministic, softmax=softmax)
+    scales = (q_scale, k_scale, v_scale)
+    band, fp8_scales = band_of(causal, window), scales if fp8_ops.is_wanted(precision, inputs, scales) else None
+    check_softmax(softmax, return_lse, sinks, fp8=fp8_scales is not None)
+    out, lse = attend(inputs, band, scale, softcap, score_mod, mask_mod, None, deterministic, fp8_scales, softmax)
     return (out[0].transpose(0, 1), lse[0]) if return_lse else out[0].transpose(0, 1)
 
 

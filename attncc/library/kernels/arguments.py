@@ -123,6 +123,8 @@ class Scalars(NamedTuple):
     lse: Strides | Any = None
     scales: Trio | Any = None
     """Their `Strides`, in which a row is a block."""
+    blocks: Value = None
+    """How many a head has of a V that is laid out."""
     grid: Value = None
     """For a kernel that is launched on one axis: the three that it stands for."""
 

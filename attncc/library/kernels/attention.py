@@ -60,7 +60,8 @@ def _attend(
     scale = n.scale
     if t.scales is not None:
         row_of_scale = work.first_row if split is None else q_idx  # a tile of one head lies within one block
-        scale *= tiles.scale_of(t.scales.q, n.scales.q, work.b, h, row_of_scale, None)
+        has_scale = True if t.work is None else work.kv_len > 0  # tokens outside every sequence have none
+        scale *= tiles.scale_of(t.scales.q, n.scales.q, work.b, h, work.q_start + row_of_scale, has_scale)
     kv_head, m = first_head // n.group, tl.full([T.rows], NEVER, tl.float32)
     l, acc = tl.full([T.rows], 0.0, tl.float32), pieces.zeros(T.rows, T.value_dim, T.cut)
     for count in range(first, end, T.keys):
@@ -70,9 +71,9 @@ def _attend(
         kv_idx = start + tl.arange(0, T.keys)[None, :]
         gain = scale
         if t.scales is not None:
-            length = None if t.lists is None else work.kv_len  # a list may name a block past the end
-            gain = scale * tiles.scale_of(t.scales.k, n.scales.k, work.b, kv_head, start, length)
-            v_scale = tiles.scale_of(t.scales.v, n.scales.v, work.b, kv_head, start, length)
+            present = True if t.lists is None else start < work.kv_len  # a list may name a block past the end
+            gain = scale * tiles.scale_of(t.scales.k, n.scales.k, work.b, kv_head, work.kv_start + start, present)
+            v_scale = tiles.scale_of(t.scales.v, n.scales.v, work.b, kv_head, work.kv_start + start, present)
         k = tiles.load_keys(t.k, n.k, T.head_dim, t, n, work, kv_head, start, T)
         s = pieces.inner_products(query, k) * gain
         if n.softcap is not None:
@@ -139,9 +140,10 @@ def prefill(
     """A tile's rows are consecutive queries of one head. The grid is (tiles, heads, batch), or (work, heads)."""
     work, h = tiles.locate(t, n, tl.program_id(0) * T.rows), tl.program_id(1)
     rows, captured = work.first_row + tl.arange(0, T.rows), (t.captured, layouts, numbers)
-    queries = tiles.address(t.q, n.q, work.b, h, work.q_start)
+    read = tiles.as_read(t, n, work)
+    queries = tiles.address(t.q, n.q, work.b, h, read.q_start)
     query = pieces.load(queries, n.q, work.q_len, work.first_row, T.rows, T.head_dim, T.cut)
-    state = _attend(query, h, rows[:, None], h, None, work, t, n, captured, score_mod, mask_mod, T)
+    state = _attend(query, h, rows[:, None], h, None, read, t, n, captured, score_mod, mask_mod, T)
     out, lse, residue = state[2], None, None
     if T.softmax:
         out, lse, residue = _normalise(state, None if t.sinks is None else tl.load(t.sinks + h).to(tl.float32))

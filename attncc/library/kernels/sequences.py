@@ -13,7 +13,7 @@ SORTED_TOGETHER = tl.constexpr(1024)
 
 
 @helper
-def _span(offsets: Value, sequence: Value, sequences: Value, total: Value) -> Value:
+def span(offsets: Value, sequence: Value, sequences: Value, total: Value) -> Value:
     """The start and length of a packed sequence, clamped so that wrong offsets cannot lead outside the tensors.
 
     Numbers -1 and `sequences` stand for the tokens before the first sequence and after the last.
@@ -26,7 +26,7 @@ def _span(offsets: Value, sequence: Value, sequences: Value, total: Value) -> Va
 
 @helper
 def _keys_of(offsets: Value, sequence: Value, sequences: Value, total: Value) -> Value:
-    start, length = _span(offsets, sequence, sequences, total)
+    start, length = span(offsets, sequence, sequences, total)
     return start, tl.where((sequence >= 0) & (sequence < sequences), length, 0)
 
 
@@ -48,14 +48,14 @@ def order_work(work: Value, q_offsets: Value, kv_offsets: Value, sizes: Value, R
     b, lanes = tl.program_id(0) - 1, tl.arange(0, _SCANNED)
     in_order = _is_in_order(q_offsets, b, sequences, queries) & _is_in_order(kv_offsets, b, sequences, keys)
     tl.device_assert(in_order, "attncc: offsets must not fall, and must lie between 0 and the number of tokens")
-    q_start, q_len = _span(q_offsets, b, sequences, queries)
+    q_start, q_len = span(q_offsets, b, sequences, queries)
     kv_start, kv_len = _keys_of(kv_offsets, b, sequences, keys)
 
     before = tl.program_id(0) // SORTED_TOGETHER * SORTED_TOGETHER
-    ahead = _span(q_offsets, before - 1, sequences, queries)[0] // ROWS + before
+    ahead = span(q_offsets, before - 1, sequences, queries)[0] // ROWS + before
     for first in range(before - 1, tl.minimum(before - 1 + SORTED_TOGETHER, sequences + 1), _SCANNED):
         other = first + lanes
-        other_queries = _span(q_offsets, other, sequences, queries)[1]
+        other_queries = span(q_offsets, other, sequences, queries)[1]
         other_keys = _keys_of(kv_offsets, other, sequences, keys)[1]
         earlier = (other_keys > kv_len) | ((other_keys == kv_len) & (other < b))
         ahead += tl.sum(tl.where(earlier, tl.cdiv(other_queries, ROWS), 0))

@@ -56,6 +56,22 @@ def locate(t: Tensors, n: Scalars, first_row: Value) -> Work:
 
 
 @helper
+def first_block(start: Value, b: Value, capacity: Value) -> Value:
+    """Where FP8's pre-pass puts a packed sequence, each of which begins a block. A `capacity` is that of paged keys."""
+    return start // SCALED_ROWS + b if capacity is None else b * tl.cdiv(capacity, SCALED_ROWS)
+
+
+@helper
+def as_read(t: Tensors, n: Scalars, work: Work) -> Work:
+    """The same work, with the starts of the inputs that the attention kernel reads."""
+    if t.work is not None and t.scales is not None:
+        q_start = first_block(work.q_start, work.b, None) * SCALED_ROWS
+        kv_start = first_block(work.kv_start, work.b, None if t.page_table is None else n.kv_len) * SCALED_ROWS
+        work = Work(work.b, work.first_row, q_start, work.q_len, kv_start, work.kv_len)
+    return work
+
+
+@helper
 def in_band(n: Scalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
     """Whether a key exists, and is within `before` and `after` of the query. The last query faces the last key."""
     position = q_idx + (work.kv_len - work.q_len)
@@ -169,14 +185,14 @@ def load_keys(
 def load_laid_out(t: Tensors, n: Scalars, work: Work, h: Value, start: Value, T: Value) -> Value:
     """The tile of V that begins at key `start`. Each block is stored transposed, with each 16 keys interleaved."""
     DIM: Constant = padded(T.value_dim)
-    shape = [tl.cdiv(n.kv_len, SCALED_ROWS) * DIM, SCALED_ROWS]
+    shape = [n.blocks * DIM, SCALED_ROWS]
     blocks = tl.make_tensor_descriptor(address(t.v, n.v, work.b, h, 0), shape, [SCALED_ROWS, 1], [DIM, T.keys])  # pyright: ignore[reportArgumentType]
-    stored = blocks.load([start // SCALED_ROWS * DIM, start % SCALED_ROWS])
+    stored = blocks.load([(work.kv_start + start) // SCALED_ROWS * DIM, start % SCALED_ROWS])
     return (stored.reshape(DIM, T.keys // 16, 4, 2, 2).permute(1, 3, 2, 4, 0).reshape(T.keys, DIM),)
 
 
 @helper
-def scale_of(scales: Value, strides: Strides, b: Value, h: Value, row: Value, length: Value) -> Value:
-    """The scale of a row of an FP8 input. `length` is None if the row is sure to exist."""
+def scale_of(scales: Value, strides: Strides, b: Value, h: Value, row: Value, present: Value) -> Value:
+    """The scale of a row of an FP8 input, or 1 if that is not `present`."""
     head = scales + (b.to(tl.int64) * strides.batch + h.to(tl.int64) * strides.head)
-    return tl.load(head + row // SCALED_ROWS * strides.row, length is None or row < length, 1.0)
+    return tl.load(head + row // SCALED_ROWS * strides.row, present, 1.0)

@@ -43,7 +43,9 @@ def stage(request: Request, scales: Sequence[torch.Tensor | None]) -> tuple[Forw
     targets = Trio(*(shape and tensors.q.new_empty(shape, dtype=E4M3) for shape in own.targets))
     written = Trio(*(shape and tensors.q.new_empty(shape, dtype=torch.float32) for shape in own.scales))
     needed = Tensors(*tensors[:3], kv_lengths=tensors.kv_lengths, page_table=tensors.page_table, scales=written)
-    own.prepass(tensors.q.device, needed, targets)
+    q_offsets, kv_offsets = request.inputs.q_offsets, request.inputs.kv_offsets
+    offsets = None if q_offsets is None else Trio(q_offsets.contiguous(), *[kv_offsets.contiguous()] * 2)
+    own.prepass(tensors.q.device, needed, offsets, targets)
     q, k, v = _either(targets, tensors[:3])
     return own.plan, tensors._replace(q=q, k=k, v=v, scales=Trio(*_either(written, given))), numbers
 

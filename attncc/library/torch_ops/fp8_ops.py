@@ -38,9 +38,12 @@ def _attention(
     list_rows: int,
     list_keys: int,
     searched: bool = False,
+    q_offsets: torch.Tensor | None = None,
+    kv_offsets: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     options = AttentionOptions(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched)
-    request = Request(Inputs(q, k, v, sinks, kv_lengths, page_table), options, lists, captured, integers, floats)
+    inputs = Inputs(q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets)
+    request = Request(inputs, options, lists, captured, integers, floats)
     out, lse, residue = forward_in_fp8(request, (q_scale, k_scale, v_scale))
     return out, lse, residue
 
@@ -104,5 +107,5 @@ def attention(request: Request, scales: Sequence[Scale]) -> Sequence[torch.Tenso
         _refuse()
     if is_watched(tensors):
         *others, _softmax = options  # in FP8 there always is one
-        return _attention(*inputs[:6], *given, list(lists), captured, integers, floats, *others)
+        return _attention(*inputs[:6], *given, list(lists), captured, integers, floats, *others, *inputs[6:])
     return forward_in_fp8(request, given)
