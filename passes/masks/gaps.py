@@ -16,7 +16,7 @@ from attncc.dialects.control import users, wrap_uses
 from attncc.dialects.types import is_tile
 from attncc.passes.analysis.linear import Prover, is_index
 from attncc.passes.analysis.match import kind_of
-from attncc.passes.analysis.recurrence import has_steps, reindex
+from attncc.passes.analysis.recurrence import reindex
 from attncc.passes.analysis.slices import dependents, needed_by
 
 _BITS = 32
@@ -50,15 +50,10 @@ def keep_signs(loop: scf.ForOp) -> None:
 def rough_range(loop: scf.ForOp, may_hold: MayHold) -> tuple[SSAValue, SSAValue]:
     """Steps that include all the live ones. One test by each lane is quicker than bisection on so long a mask."""
     b = Builder.before(loop)
-
-    def find(b: Builder) -> Values:
-        group = b.add(b.map("divu", b.sub(loop.ub, 1), _BITS), 1)
-        is_live, first, last = _test_groups(b, b.range(_BITS), group, loop.ub, may_hold)
-        end = b.reduce("max", b.select(is_live, b.add(last, 1), 0), 0)
-        return [b.reduce("min", b.select(is_live, first, end), 0), end]
-
-    first, end = b.if_(has_steps(b, loop), find, lambda b: [b.constant(0)] * 2)
-    return named(first, "first"), named(end, "end")
+    group = b.add(b.map("divu", b.map("max", b.sub(loop.ub, 1), 0), _BITS), 1)
+    is_live, first, last = _test_groups(b, b.range(_BITS), group, loop.ub, may_hold)
+    end = named(b.reduce("max", b.select(is_live, b.add(last, 1), 0), 0), "end")
+    return named(b.reduce("min", b.select(is_live, first, end), 0), "first"), end
 
 
 def _test_groups(b: Builder, numbers: SSAValue, group: SSAValue, steps: SSAValue, may_hold: MayHold) -> Values:

@@ -15,7 +15,7 @@ from attncc.passes.pipelining.plan import Peeled, Plan
 from attncc.passes.pipelining.step import TensorMemoryStep, goes_to_consumer, is_closing, ops_of
 from attncc.passes.pipelining.turns import Turn, add_idle_turns, ordered_by_turns, turns_of
 from attncc.passes.pipelining.waits import issue_in_batches
-from attncc.passes.rewriting.workarounds import pin_rounded_products
+from attncc.passes.rewriting.workarounds import keep_reductions_branched, pin_rounded_products
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class InterleaveMatmulsPass(KernelPass):
         for dot in find(kernel, tile.DotOp):
             issue_alone(dot)
         pin_rounded_products(kernel)
+        keep_reductions_branched(kernel)
 
     def _carry_out(self, plan: Plan, turn: Turn | None) -> None:
         loop, got_late = plan.step.loop, plan.step.graph.before(ops_of(plan.late))

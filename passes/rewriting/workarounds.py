@@ -8,8 +8,8 @@ from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import defined_in, defining_op, find, users
-from attncc.dialects.types import element_bytes, is_float, is_tile, shape_of
+from attncc.dialects.control import Control, defined_in, defining_op, find, users
+from attncc.dialects.types import element_bytes, is_float, is_integer, is_tile, shape_of
 from attncc.passes.analysis.match import kind_of, number, operands
 from attncc.passes.analysis.memory import origins
 
@@ -73,6 +73,16 @@ def pin_rounded_products(kernel: tile.KernelOp) -> None:
         rounded = operands(operand, "cast")
         if rounded and isinstance(rounded[0].owner, hw.MmaWaitOp):
             pin(Builder.after_definition(operand), operand, lambda _: True)
+
+
+def keep_reductions_branched(kernel: tile.KernelOp) -> None:
+    """Keep ptxas from putting a reduction of integers under a predicate, in place of the branch that it is in.
+
+    Where the condition is uniform, ptxas can give the instruction the wrong predicate. A loop may become a branch too.
+    """
+    for op in find(kernel, tile.ReduceOp):
+        if is_integer(op.result) and not is_tile(op.result) and isinstance(op.parent_op(), Control):
+            end_block(Builder.before(op))
 
 
 def is_busy_before_branch(work: Sequence[Operation]) -> bool:

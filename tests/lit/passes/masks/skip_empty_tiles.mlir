@@ -220,7 +220,7 @@ tile.kernel adding() {
 
 // A remainder leaves gaps. The lanes of a warp test the steps, and the loop counts the bits that they set.
 // CHECK-LABEL: tile.kernel repeats
-// CHECK:      %first, %end = scf.if
+// CHECK:      %first = tile.reduce min(
 // CHECK:      %live_steps{{.*}} = scf.while
 // CHECK:        %is_live{{.*}} = tile.map and({{.*}}) : tensor<32xi1>
 // CHECK:        tile.reduce or(
