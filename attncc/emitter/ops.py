@@ -410,8 +410,10 @@ def _hardware(f: Function, op: Operation) -> str | None:
             register = "ctaid" if isinstance(grid, tile.ProgramIdOp) else "nctaid"
             return f'ptx("mov.u32 $0, %{register}.{"xyz"[grid.axis.value.data]};")'
         case hw.PinOp():
-            pack = 4 // element_bytes(op.result)
-            return f'gl.inline_asm_elementwise("", "=r,0", [{f[op.source]}], {dtype(op.result)}, False, {pack})'
+            register, pack = ("l", 1) if element_bytes(op.result) == 8 else ("r", 4 // element_bytes(op.result))
+            return (
+                f'gl.inline_asm_elementwise("", "={register},0", [{f[op.source]}], {dtype(op.result)}, False, {pack})'
+            )
         case hw.SplitBlockOp():
             return "split_block()"
         case hw.TurnOp():

@@ -7,7 +7,7 @@ from attncc.dialects.syntax import source_line, to_attribute
 from attncc.errors import ResourceError
 from attncc.passes.analysis.pressure import MOST, SCALARS, WARPGROUP, Peak, equal_share, register_pool
 from attncc.passes.base import KernelPass
-from attncc.passes.rewriting.workarounds import pin_sizes
+from attncc.passes.rewriting.workarounds import pin_carried_bounds, pin_sizes
 from attncc.target import target_named
 
 _MOST_FOR_HELPERS = 88
@@ -59,6 +59,7 @@ class AllocateRegistersPass(KernelPass):
                 role.properties["registers"] = to_attribute(needs[index])
         for role in roles if find(kernel, tmem.MmaOp) else ():
             pin_sizes(kernel, role)
+        pin_carried_bounds(kernel)
 
 
 def helper_need(role: pipe.RoleOp) -> int:

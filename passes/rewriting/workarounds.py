@@ -12,6 +12,7 @@ from attncc.dialects.control import Control, defined_in, defining_op, find, user
 from attncc.dialects.types import element_bytes, is_float, is_integer, is_tile, shape_of
 from attncc.passes.analysis.match import kind_of, number, operands
 from attncc.passes.analysis.memory import origins
+from attncc.passes.analysis.slices import dependents
 
 _WIDE = 32
 """A narrower matrix holds partial sums or statistics, and takes no time."""
@@ -83,6 +84,20 @@ def keep_reductions_branched(kernel: tile.KernelOp) -> None:
     for op in find(kernel, tile.ReduceOp):
         if is_integer(op.result) and not is_tile(op.result) and isinstance(op.parent_op(), Control):
             end_block(Builder.before(op))
+
+
+def pin_carried_bounds(kernel: tile.KernelOp) -> None:
+    """Pin the bounds of an inner loop that follow from what an outer one carries.
+
+    Triton does not count a bound as a use, and so would keep such a variable at its first value.
+    """
+    for outer in find(kernel, scf.ForOp):
+        inner_loops = [loop for loop in find(outer, scf.ForOp) if loop is not outer]
+        carried = dependents(outer.body.block.args[1:], within=outer) if inner_loops else set()
+        for loop in inner_loops:
+            for index, bound in enumerate((loop.lb, loop.ub, loop.step)):
+                if bound in carried and not isinstance(bound.owner, hw.PinOp):
+                    loop.operands[index] = pinned(Builder.before(loop), bound)
 
 
 def is_busy_before_branch(work: Sequence[Operation]) -> bool:
