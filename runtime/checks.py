@@ -8,6 +8,9 @@ import torch
 
 from attncc.errors import LaunchError
 
+LONGEST_AXIS = 2**16 - 1
+"""Of the second and third axes of CUDA's grid, which bound a kernel that has no queue."""
+
 _MAX_PROGRAMS = 2**31 - 2**16
 """Tickets are 32-bit, and run past the last program by the number of CTAs."""
 

@@ -15,7 +15,7 @@ from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
 from attncc import abi
 from attncc.errors import LaunchError
 from attncc.runtime import cuda
-from attncc.runtime.checks import check_descriptor, tensor_behind
+from attncc.runtime.checks import LONGEST_AXIS, check_descriptor, tensor_behind
 
 _CELL = 8
 """Every parameter but a tensor map gets this many bytes. The driver reads as many as its type has."""
@@ -162,7 +162,7 @@ class Launcher:
         if self.persistent:
             most = device.sms * binary.residents // binary.cluster
             queue, ctas = _queue(index, stream), (min(most, grid[0] * grid[1] * grid[2]), 1, 1)
-        elif max(grid[1:]) < 2**16:
+        elif max(grid[1:]) <= LONGEST_AXIS:
             queue, ctas = None, binary.clusters(grid)
         else:
             raise LaunchError(

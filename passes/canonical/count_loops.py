@@ -15,6 +15,7 @@ from attncc.passes.analysis.recurrence import has_steps, increment_of
 from attncc.passes.analysis.slices import first_effect
 from attncc.passes.base import KernelPass
 from attncc.passes.canonical.tidy import tidy
+from attncc.passes.rewriting.masking import narrow_mask
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,8 @@ def _hoist_loads(loop: scf.ForOp) -> bool:
         return False
     for load in invariant:
         b = Builder.before(loop)
-        load.operands[1] = b.map("and", load.mask, has_steps(b, loop))
-        b.insert(load)
+        runs = has_steps(b, loop)
+        narrow_mask(b.insert(load), runs)
     return bool(invariant)
 
 

@@ -13,6 +13,7 @@ from attncc.dialects.control import erase, inputs_of, terminator, users
 from attncc.dialects.types import SlotType
 from attncc.passes.analysis.slices import has_effect
 from attncc.passes.analysis.uniformity import varying
+from attncc.passes.rewriting.masking import narrow_mask
 
 Channels = Mapping[SSAValue, SSAValue]
 
@@ -126,7 +127,7 @@ def _masked(b: Builder, op: Operation, values: dict[SSAValue, SSAValue], on: SSA
     """Arithmetic is harmless for a program that is not running, but its addresses may be anything."""
     copy = b.insert(op.clone(values))
     if isinstance(copy, tile.LoadOp):
-        copy.operands[1] = Builder.before(copy).map("and", copy.mask, on)
+        narrow_mask(copy, on)
     return copy
 
 

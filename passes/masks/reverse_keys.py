@@ -36,25 +36,25 @@ class ReverseKeysPass(KernelPass):
     def run(self, kernel: tile.KernelOp) -> None:
         for loop in find(kernel, scf.ForOp):
             body = list(loop.body.block.ops)
-            attends = any(isinstance(op, attn.SoftmaxOp) or op in masks_in(loop) for op in body)
+            softmaxes, masks = [op for op in body if isinstance(op, attn.SoftmaxOp)], masks_in(loop)
+            attends = softmaxes or any(op in masks for op in body)
             if attends and counts_from_zero(loop) and any(isinstance(op, tile.DotOp) for op in body):
                 with self.unless_declined():
                     if effect := first_effect(loop):
                         raise DeclinedError(effect, "the loop writes to memory, so its order is kept")
                     if not all(_is_order_free(loop, variable) for variable in variables_of(loop)):
                         raise DeclinedError(loop, "a carried value depends on the order of the keys, which is kept")
-                    if any(isinstance(op, attn.SoftmaxOp) for op in body) and _masks_only_keys(loop):
+                    if softmaxes and masks and all(map(_is_same_for_all_rows, masks)):
                         raise DeclinedError(loop, "the mask has no diagonal, so the order of the keys is kept")
                     reindex(loop, lambda b, step, loop=loop: b.sub(b.sub(loop.ub, 1), step))
                     self.remark(loop, "keys are visited from last to first")
-                    if any(isinstance(op, attn.SoftmaxOp) and _is_fitted(op) for op in body) and masks_in(loop):
+                    if masks and any(map(_is_fitted, softmaxes)):
                         reindex(loop, functools.partial(_second_first, loop))
                         self.remark(loop, "the last tile is visited second, so that weights are fitted to a whole one")
 
 
-def _masks_only_keys(loop: scf.ForOp) -> bool:
-    conditions = [unbroadcast(op.args[0]) for op in masks_in(loop)]
-    return bool(conditions) and all(shape_of(keep)[:1] in ((), (1,)) for keep in conditions)
+def _is_same_for_all_rows(select: tile.MapOp) -> bool:
+    return shape_of(unbroadcast(select.args[0]))[:1] in ((), (1,))
 
 
 def _is_fitted(op: attn.SoftmaxOp) -> bool:

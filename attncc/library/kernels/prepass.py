@@ -18,14 +18,11 @@ from attncc.library.kernels.arguments import (
     helper,
     unrolled,
 )
-from attncc.library.kernels.sequences import span
+from attncc.library.kernels.sequences import MOST_PAGED_KEYS, span
 
 _LARGEST = tl.constexpr(448.0)
 _LEAST_PEAK = tl.constexpr(2.0**-118)
 """Stands in for a smaller peak, such as that of a block of zeros, so that its inverse is finite."""
-
-_MOST_TOKENS = tl.constexpr(2**31 - 1)
-"""The offsets of paged keys give only lengths, so no tensor bounds them."""
 
 _MOST_ROTATED = tl.constexpr(128)
 """Wider heads are rotated by halves."""
@@ -84,7 +81,7 @@ def _source_of(INDEX: Constant, block: Value, t: Tensors, offsets: Trio, n: Scal
         tokens = n.q_len if INDEX == 0 else n.kv_len
         capacity = n.kv_len if INDEX > 0 and W.page_size is not None else None
         b = _sequence_of(block, offsets[INDEX], n.batch, capacity)
-        start, length = span(offsets[INDEX], b, n.batch, tokens if capacity is None else _MOST_TOKENS)
+        start, length = span(offsets[INDEX], b, n.batch, tokens if capacity is None else MOST_PAGED_KEYS)
         length = tl.where(b < n.batch, tl.minimum(length, tokens), 0)
         block -= tiles.first_block(start, b, capacity)
     return Work(b, block * SCALED_ROWS, start, length, start, length)

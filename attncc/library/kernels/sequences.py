@@ -8,6 +8,9 @@ from attncc.library.kernels.arguments import Constant, Scalars, Value, helper, u
 
 _SCANNED = tl.constexpr(256)
 
+MOST_PAGED_KEYS = tl.constexpr(2**31 - 1)
+"""The offsets of paged keys give only lengths, so no tensor bounds them."""
+
 SORTED_TOGETHER = tl.constexpr(1024)
 """How many neighbouring sequences are sorted by length. A fixed number keeps the time linear in the batch."""
 

@@ -26,6 +26,7 @@ from attncc.library.planning.specs import (
     types_of,
 )
 from attncc.library.planning.tables import ListShape, Order, Search, Sorting, order_for, search_for, sorting_for
+from attncc.runtime.checks import LONGEST_AXIS
 from attncc.schedule import Schedule
 
 DECODE_ROWS = 64
@@ -37,8 +38,8 @@ _FOR_NARROW_BANDS = Schedule(softmax="eager", interleave=False)
 """Where a query sees at most `_NARROW_BAND` keys beside its own, a program has too few steps to fill a pipeline, and
 most are masked. On sm90 the plainest code is then the fastest."""
 
-_WITHOUT_QUEUE, _LONGEST_AXIS = Schedule(persistent=False), 2**16 - 1
-"""Decoding is over in microseconds, of which a queue takes one or two. Without one, the grid must fit CUDA's axes."""
+_WITHOUT_QUEUE = Schedule(persistent=False)
+"""Decoding is over in microseconds, of which a queue takes one or two."""
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,6 @@ def _decode(
     n = n._replace(batch=batch, stacked=stacked, splits=splits, lse=contiguous_strides((*written[:3], 1)))
     n = n._replace(out=contiguous_strides(written) if merge else final)
     grid = tiles * splits, heads // stacked, batch
-    schedule = _WITHOUT_QUEUE if max(grid[1:]) <= _LONGEST_AXIS else None
+    schedule = _WITHOUT_QUEUE if max(grid[1:]) <= LONGEST_AXIS else None
     attend = Launch(attention.decode, grid, layouts, n, helpers.score_mod, helpers.mask_mod, tiling, schedule=schedule)
     return ForwardPlan(attend, out, strides, inputs.q.dtype, splits=splits, merge=merge)

@@ -163,5 +163,5 @@ def order_for(inputs: Inputs, held: int, others: int, rows: int = BLOCK) -> Orde
         return None
     count = inputs.q_offsets.shape[0] - 1
     slots = held // rows + count + 2 if held else 0
-    sizes = count, slots, held, 2**31 - 1 if inputs.page_table else others, others
+    sizes = count, slots, held, sequences.MOST_PAGED_KEYS.value if inputs.page_table else others, others
     return Order(Launch(sequences.order_work, (count + 2,), sizes, rows), slots, count)
