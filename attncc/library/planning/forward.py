@@ -7,10 +7,11 @@ import torch
 
 from attncc.driver.kernel import Kernel
 from attncc.driver.unscheduled import unscheduled
-from attncc.library.kernels import attention, pieces
-from attncc.library.kernels.arguments import Scalars, Tiling
+from attncc.library.kernels import attention
+from attncc.library.kernels.arguments import Scalars
 from attncc.library.kernels.splits import MOST_SPLITS, merge_splits
 from attncc.library.mods.helpers import Helpers, helpers_for
+from attncc.library.planning.forward_tiles import schedule_for, tiling_for
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.ranges import Guard, check_plain_reads, extents_of, guard_for
 from attncc.library.planning.request import BLOCK, LONGEST, AttentionOptions, Inputs, check, check_devices, split_specs
@@ -32,11 +33,6 @@ from attncc.schedule import Schedule
 DECODE_ROWS = 64
 _FEWEST_STEPS = 4
 """A split of fewer tiles would not repay the merge."""
-
-_NARROW_BAND = 2 * BLOCK
-_FOR_NARROW_BANDS = Schedule(softmax="eager", interleave=False)
-"""Where a query sees at most `_NARROW_BAND` keys beside its own, a program has too few steps to fill a pipeline, and
-most are masked. On sm90 the plainest code is then the fastest."""
 
 _WITHOUT_QUEUE = Schedule(persistent=False)
 """Decoding is over in microseconds, of which a queue takes one or two."""
@@ -64,16 +60,6 @@ def _choose_splits(programs: int, steps: int, sms: int) -> int:
     candidates = range(1, max(min(steps // _FEWEST_STEPS, MOST_SPLITS.value), 1) + 1)
     filled = [programs * splits / max(cdiv(programs * splits, sms), 1) for splits in candidates]
     return next(splits for splits, share in zip(candidates, filled, strict=True) if share >= 0.85 * max(filled))
-
-
-def _tiling(inputs: Inputs, options: AttentionOptions, helpers: Helpers, rows: int, may_cut: bool = False) -> Tiling:
-    head_dim, value_dim = inputs.q.shape[3], inputs.v.shape[3]
-    page_size = max(inputs.k.shape[2], 1) if inputs.page_table else None
-    cut = may_cut and page_size is None
-    fits = pieces.columns(head_dim, cut) <= 192 and value_dim <= 128
-    keys = 128 if fits and not helpers.reads_tiles and (page_size or 128) % 128 == 0 else 64
-    listed = options.list_rows, options.list_keys
-    return Tiling(head_dim, value_dim, rows, keys, page_size, *listed, cut, softmax=options.softmax)
 
 
 def scalars_for(inputs: Inputs, options: AttentionOptions) -> Scalars:
@@ -154,16 +140,15 @@ def _prefill(
         n = n._replace(lists=search.lists.layout)
     out, strides = _output(inputs)
     n = n._replace(out=strides_for(out, strides), lse=contiguous_strides((*out[:3], 1)))
-    constants = helpers.score_mod, helpers.mask_mod, _tiling(inputs, options, helpers, BLOCK, may_cut=is_usual)
-    is_narrow = is_usual and n.before is not None and n.after is not None and n.before + n.after <= _NARROW_BAND
-    attend = Launch(attention.prefill, grid, layouts, n, *constants, schedule=_FOR_NARROW_BANDS if is_narrow else None)
+    constants = helpers.score_mod, helpers.mask_mod, tiling_for(inputs, options, helpers, BLOCK, may_cut=is_usual)
+    attend = Launch(attention.prefill, grid, layouts, n, *constants, schedule=schedule_for(n) if is_usual else None)
     return ForwardPlan(attend, out, strides, inputs.q.dtype, order, search)
 
 
 def _decode(
     inputs: Inputs, options: AttentionOptions, helpers: Helpers, layouts: Shape, n: Scalars, sms: int
 ) -> ForwardPlan:
-    (batch, heads, *_), tiling = inputs.q.shape, _tiling(inputs, options, helpers, DECODE_ROWS)
+    (batch, heads, *_), tiling = inputs.q.shape, tiling_for(inputs, options, helpers, DECODE_ROWS)
     one_list = n.lists is None or (n.lists.head_stride == 0 and n.q_len <= options.list_rows)
     stacked = max(n.group, 1) if one_list else 1
     tiles = cdiv(n.q_len * stacked, tiling.rows)
