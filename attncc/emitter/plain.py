@@ -9,8 +9,7 @@ import math
 import re
 from dataclasses import dataclass
 
-import numpy as np
-from xdsl.dialects.builtin import bf16, f32, f64, i1, i32, i64
+from xdsl.dialects.builtin import f32, f64, i1, i32, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import tile
@@ -24,7 +23,6 @@ from attncc.dialects.types import (
     is_float,
     is_fp8,
     is_tile,
-    numpy_type,
     shape_of,
 )
 from attncc.emitter import spelling
@@ -82,19 +80,9 @@ class _PlainModule(Module):
         type_ = op.result.type
         if isinstance(type_, PointerType):
             return f"tl.full([], {int(op.number)}, tl.int64).to({dtype(type_)})"
-        if _is_negative_zero(op) or type_ == bf16 or is_fp8(type_):
-            # Triton would drop the sign of a zero, round a bfloat16 to 6 decimals, and refuse an FP8 number.
-            size = element_bytes(type_)
-            bits = int(np.asarray(op.number, numpy_type(type_)).view(f"u{size}"))
-            return f"tl.full([], {bits:#x}, tl.uint{8 * size}).to({dtype(type_)}, bitcast=True)"
+        if spelling.needs_bits(op):
+            return spelling.from_bits(op, "tl", dtype(type_))
         return f"tl.full([], {spelling.literal(op)}, {dtype(type_)})"
-
-    def literal(self, op: tile.ConstantOp) -> str | None:
-        return None if _is_negative_zero(op) else super().literal(op)
-
-
-def _is_negative_zero(op: tile.ConstantOp) -> bool:
-    return op.number == 0 and math.copysign(1, op.number) < 0
 
 
 def _assume(f: Function, op: tile.AssumeOp) -> None:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from xdsl.dialects.builtin import f32, i1, i32
+import numpy as np
+from xdsl.dialects.builtin import bf16, f32, i1, i32
 from xdsl.ir import Attribute, SSAValue
 
 from attncc.dialects.functions import COMPARISONS, FUNCTIONS, PACKED
@@ -30,6 +31,7 @@ from attncc.dialects.types import (
     is_fp8,
     is_integer,
     layout_of,
+    numpy_type,
     shape_of,
     triton_name,
 )
@@ -102,7 +104,21 @@ def literal(op: ConstantOp) -> str:
 
 def has_natural_type(op: ConstantOp) -> bool:
     """Whether Triton would give the literal the constant's type."""
-    return op.result.type in (i1, i32) or (op.result.type == f32 and not 0 < abs(op.number) < 2.0**-126)
+    is_normal = not needs_bits(op) and not 0 < abs(op.number) < 2.0**-126
+    return op.result.type in (i1, i32) or (op.result.type == f32 and is_normal)
+
+
+def needs_bits(op: ConstantOp) -> bool:
+    """Triton would drop the sign of a zero, round a bfloat16 to 6 decimals, and refuse an FP8 number."""
+    if op.number == 0:
+        return math.copysign(1, op.number) < 0
+    return op.result.type == bf16 or is_fp8(op.result)
+
+
+def from_bits(op: ConstantOp, language: str, type_: str) -> str:
+    size = element_bytes(op.result)
+    bits = int(np.asarray(op.number, numpy_type(op.result)).view(f"u{size}"))
+    return f"{language}.full([], {bits:#x}, {language}.uint{8 * size}).to({type_}, bitcast=True)"
 
 
 def _unsigned(text: str, thing: Typed) -> str:

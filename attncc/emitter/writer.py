@@ -59,6 +59,8 @@ class Module:
         """A constant as an expression of its own type."""
         if spelling.has_natural_type(op):
             return f"gl.to_tensor({spelling.literal(op)})"
+        if spelling.needs_bits(op):
+            return spelling.from_bits(op, "gl", spelling.dtype(op.result))
         return f"gl.full([], {spelling.literal(op)}, {spelling.dtype(op.result)})"
 
     def literal(self, op: ConstantOp) -> str | None:
