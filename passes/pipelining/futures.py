@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
-from attncc.dialects import hw, pipe, tile
+from attncc.dialects import attn, hw, pipe, tile
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import defining_op, replace, terminator, variables_of
 from attncc.dialects.types import FutureType, element_of, is_fp8, is_tile, shape_of, tensor
@@ -37,12 +37,19 @@ def wait(b: Builder, futures: Sequence[SSAValue], pending: int) -> None:
 
 
 def issue_alone(dot: tile.DotOp) -> None:
-    """Issue a matmul where it stands, and wait for it once the arithmetic that follows needs it."""
+    """Issue a matmul where it stands, and wait for it once the arithmetic that follows needs it.
+
+    Row sums take less time than a wait, so they share that of the next matmul.
+    """
     mma = issue(Builder.before(dot), dot)
     blocked, following, anchor = {mma.result}, mma.next_op, None
-    while following is not None and not isinstance(following, tile.DotOp):
+    shares_wait = shape_of(mma.result)[1] <= attn.FOLDED_COLUMNS and is_tile(mma.a)
+    while following is not None and (shares_wait or not isinstance(following, tile.DotOp)):
         op, following = following, following.next_op
-        if isinstance(op, pipe.ReleaseOp):
+        if shares_wait and isinstance(op, pipe.GetOp | tile.DotOp):
+            independent = blocked.isdisjoint(op.operands)
+            shares_wait = independent and isinstance(op, pipe.GetOp)
+        elif isinstance(op, pipe.ReleaseOp):
             independent = op.slot not in mma.operands
         elif is_pure(op):
             independent = blocked.isdisjoint(op.operands)

@@ -12,11 +12,11 @@ from attncc.passes.analysis import pressure
 from attncc.passes.analysis.dependences import Reordering
 from attncc.passes.analysis.slices import has_effect
 from attncc.passes.pipelining.futures import issue, wait
+from attncc.passes.pipelining.pacing import pace_for
 from attncc.passes.pipelining.plan import Plan
 from attncc.passes.pipelining.step import Product, is_exchange, ops_of
 from attncc.passes.pipelining.turns import Turn
 from attncc.passes.rewriting.workarounds import (
-    is_busy_before_branch,
     pack_left_operand,
     pin_packing,
     start_exponentials,
@@ -42,6 +42,9 @@ class _Waits(Reordering):
         self.is_fp8 = any(is_fp8(dot.operands[0]) for dot in self.dots)
         self.in_flight: dict[Operation, SSAValue] = {}
         """The futures of the matmuls that have not been waited for, oldest first."""
+        self.issued: dict[Operation, hw.MmaOp] = {}
+        self.only_turn: Operation | None = None
+        """The op that gives the turn up, if a step has just one and the consumers exchange nothing."""
 
     def _place_one(self, op: Operation) -> None:
         own = self.product_of[op].ops if op in self.product_of else ()
@@ -49,7 +52,8 @@ class _Waits(Reordering):
             self._retire(awaited[-1])
         if isinstance(op, tile.DotOp):
             self.placed.add(op)
-            self.in_flight[op] = issue(self.b, op).result
+            self.issued[op] = issue(self.b, op)
+            self.in_flight[op] = self.issued[op].result
         elif op not in self.placed:
             super()._place_one(op)
 
@@ -74,7 +78,9 @@ class _Waits(Reordering):
         for product in batch:
             self.place(product.ops)
         if turn:
-            self.b.create(hw.GiveTurnOp, consumer=turn.following)
+            gives = self.b.create(hw.GiveTurnOp, consumer=turn.following)
+            if len(ops_of(batch)) == len(self.dots) and not any(map(is_exchange, self.ops)):
+                self.only_turn = gives
         self.place(loads)
 
     def finish(self) -> None:
@@ -103,11 +109,13 @@ class _Waits(Reordering):
         left = [op for op in self.ops if op not in self.after(self.in_flight) | self.placed]
         work = [op for op in left if has_effect(op) or any(map(is_tile, op.results))]
         self.place(work)
-        # The first piece should last about as long as the matmuls. On an H100, a half is 4% faster than a quarter at
-        # head dim 128, and 10% slower at 64. In FP8 there are registers for only an eighth.
-        columns = sum(shape_of(self.in_flight[dot])[1] for dot in dots)
-        pieces = 8 if self.is_fp8 else 2 if columns >= 128 else 4
-        split = start_exponentials(work, pieces) if self.is_fp8 or not is_busy_before_branch(work) else None
+        late = [self.issued[dot] for dot in dots]
+        pace = pace_for(work, late, list(self.issued.values()) if self.only_turn else [])
+        if pace.keeps_turn and self.only_turn and (branches := [op for op in work if op.regions]):
+            Builder.after(branches[-1]).insert(self.only_turn)
+        split = start_exponentials(work, pace.eighths) if pace.eighths else None
+        if pace.keeps_turn_for_eighths and self.only_turn and split:
+            Builder.after(split).insert(self.only_turn)
         if split:
             for release in released:  # each has a barrier, which passes unnoticed among the exponentials
                 Builder.before(split).insert(release)

@@ -10,14 +10,12 @@ from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder, named
 from attncc.dialects.control import Control, defined_in, defining_op, find, users
 from attncc.dialects.types import element_bytes, is_float, is_integer, is_tile, shape_of
-from attncc.passes.analysis.match import kind_of, number, operands
+from attncc.passes.analysis.match import number, operands
 from attncc.passes.analysis.memory import origins
 from attncc.passes.analysis.slices import dependents
 
 _WIDE = 32
 """A narrower matrix holds partial sums or statistics, and takes no time."""
-
-_OPS_TO_OUTLAST_MATMUL = 3
 
 
 def pinned(b: Builder, value: SSAValue) -> SSAValue:
@@ -100,24 +98,25 @@ def pin_carried_bounds(kernel: tile.KernelOp) -> None:
                     loop.operands[index] = pinned(Builder.before(loop), bound)
 
 
-def is_busy_before_branch(work: Sequence[Operation]) -> bool:
-    """Whether enough of the work lies before a branch to outlast a matmul. ptxas cannot hoist a wait past that."""
-    last = max((index for index, op in enumerate(work) if isinstance(op, scf.IfOp)), default=0)
-    shapes = [shape_of(op.result) for op in work[:last] if isinstance(op, tile.ElementwiseOp)]
-    return sum(len(shape) == 2 and min(shape) >= _WIDE for shape in shapes) >= _OPS_TO_OUTLAST_MATMUL
+def is_wide(value: SSAValue) -> bool:
+    return len(shape_of(value)) == 2 and min(shape_of(value)) >= _WIDE
 
 
-def start_exponentials(work: Sequence[Operation], pieces: int) -> Operation | None:
-    """Put the first of `pieces` of the work's exponentials in a basic block of its own, and return the block's end.
+def is_exponential(op: Operation) -> bool:
+    """Of a whole tile."""
+    return isinstance(op, tile.MapOp) and op.kind.data == "exp2" and is_wide(op.result)
+
+
+def start_exponentials(work: Sequence[Operation], eighths: int) -> Operation | None:
+    """Put the first `eighths` of the work's exponentials in a basic block of its own, and return the block's end.
 
     ptxas hoists a wait for a matmul to the top of its block, where the warp would idle until that has finished. This
     gives the warp work to do first. LLVM shares the piece with the whole tile's exponentials.
     """
     results = [op.results[0] for op in work if op.results]
-    exponentials = (x for x in results if kind_of(x) == "exp2" and len(shape_of(x)) == 2 and shape_of(x)[1] >= _WIDE)
-    if (value := next(exponentials, None)) is None:
+    if (value := next((op.results[0] for op in work if is_exponential(op)), None)) is None:
         return None
-    b, width, ops = Builder.before(defining_op(value)), shape_of(value)[1] // pieces, []
+    b, width, ops = Builder.before(defining_op(value)), shape_of(value)[1] * eighths // 8, []
     while (args := operands(value, "exp2", "add", "sub", "mul", "fma")) and (not ops or value.has_one_use()):
         matrices = [arg for arg in args if shape_of(arg)[1:] not in ((), (1,))]
         if value not in results or matrices != [args[0]]:
