@@ -1,15 +1,15 @@
 from dataclasses import dataclass
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import find, users, wrap_uses
+from attncc.dialects.control import find, replace, users, wrap_uses
 from attncc.dialects.syntax import to_attribute
 from attncc.dialects.types import element_of, is_fp8, shape_of, tensor
 from attncc.passes.analysis import pressure
 from attncc.passes.analysis.dependences import Dependences
-from attncc.passes.analysis.match import number
+from attncc.passes.analysis.match import number, operands
 from attncc.passes.analysis.slices import is_pure
 from attncc.passes.base import KernelPass
 from attncc.passes.rewriting.cutting import Piece
@@ -25,6 +25,7 @@ class PromoteSumsPass(KernelPass):
                                                         %new = fma(%step, 1, %acc)
 
     In place, a sum of 16k like terms would come out a quarter too small. Clean-up would merge a plain `add` back in.
+    If the sum is first rescaled, the multiply-add does that too.
     A product that would not fit beside its sum is computed and added one half after the other.
     """
 
@@ -45,6 +46,8 @@ class PromoteSumsPass(KernelPass):
                         continue
                     _promote(dot)
                     self.remark(dot, "each product is added to the sum in float32")
+                if ops := _way_into_sum(dot):
+                    _rescale_in_addition(ops[-1], (dot, *ops)[-2].results[0])
                 if can_halve and (ops := _way_into_sum(dot)):
                     self.remark(dot, "this product is computed one half at a time")
                     _halve(dot, ops)
@@ -68,6 +71,16 @@ def _way_into_sum(dot: tile.DotOp) -> list[Operation]:
             break
         value = op.result
     return []
+
+
+def _rescale_in_addition(addition: Operation, product: SSAValue) -> None:
+    """Have the multiply-add rescale the sum too. That saves an op, or at least keeps it among the exponentials."""
+    terms = operands(addition.results[0], "add", "fma")
+    is_plain = len(terms) == 2 or (terms[0] is product and number(terms[1]) == 1)
+    total = terms[0] if terms[-1] is product else terms[-1]
+    if is_plain and total.has_one_use() and (factors := operands(total, "mul")):
+        fused = Builder.before(addition).map("fma", *factors, product)
+        replace(addition, [named(fused, addition.results[0].name_hint)])
 
 
 def _halve(dot: tile.DotOp, ops: list[Operation]) -> None:

@@ -1,13 +1,10 @@
-import functools
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
-from xdsl.ir import SSAValue
 
 from attncc.dialects import attn, tile
-from attncc.dialects.builder import Builder
 from attncc.dialects.control import Variable, find, variables_of
-from attncc.dialects.types import e4m3, element_of, shape_of
+from attncc.dialects.types import shape_of
 from attncc.passes.analysis.match import either_order, unbroadcast
 from attncc.passes.analysis.recurrence import as_sum, counts_from_zero, reindex
 from attncc.passes.analysis.slices import dependents, first_effect
@@ -26,9 +23,6 @@ class ReverseKeysPass(KernelPass):
 
     A softmax whose masks hide the same keys from every row keeps its order. Its last tile may have only one key, and
     so would give every row a poor first maximum.
-
-    Weights in e4m3 are fitted to the first tile, and the few keys of a diagonal would leave too little room for the
-    others. So there the first two steps change places.
     """
 
     name = "attn-reverse-keys"
@@ -48,21 +42,10 @@ class ReverseKeysPass(KernelPass):
                         raise DeclinedError(loop, "the mask has no diagonal, so the order of the keys is kept")
                     reindex(loop, lambda b, step, loop=loop: b.sub(b.sub(loop.ub, 1), step))
                     self.remark(loop, "keys are visited from last to first")
-                    if masks and any(map(_is_fitted, softmaxes)):
-                        reindex(loop, functools.partial(_second_first, loop))
-                        self.remark(loop, "the last tile is visited second, so that weights are fitted to a whole one")
 
 
 def _is_same_for_all_rows(select: tile.MapOp) -> bool:
     return shape_of(unbroadcast(select.args[0]))[:1] in ((), (1,))
-
-
-def _is_fitted(op: attn.SoftmaxOp) -> bool:
-    return any(element_of(value) == e4m3 for value in dependents([op.weights], within=op.parent_op()))
-
-
-def _second_first(loop: scf.ForOp, b: Builder, step: SSAValue) -> SSAValue:
-    return b.select(b.map("lt", step, 2), b.sub(b.map("min", b.sub(loop.ub, 1), 1), step), step)
 
 
 def _is_order_free(loop: scf.ForOp, variable: Variable) -> bool:

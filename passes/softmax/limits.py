@@ -30,8 +30,11 @@ value exactly, which the gradients rely on. So its rounding is undone, or else t
 _ROOM = {f16: 14, bf16: 40}
 """How large a weight may grow if its rounding is undone. For bf16 the limit is the float32 sums."""
 
-_E4M3_LARGEST, _E4M3_PEAK, _E4M3_SUM = 448.0, 256.0, 320.0
-"""e4m3 spans only 2^18, so all of it is used: the largest weight is put at the peak, or a row's total under the sum."""
+_E4M3_PEAK = 256.0
+"""e4m3 spans only 2^18, so all of it is used: the largest weight is put at its highest power of 2."""
+
+FITTING_RANGE = 16
+"""How far below a row's largest score its maximum may fall to fit a tile. The sums grow by as much meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Limits:
     overstates: bool = False
     """Whether a very wide row gets `HEADROOM`."""
     fitted: bool = False
-    """Whether the weights are fitted to e4m3, by understating the maximum by `lift`."""
+    """Whether each tile's weights are fitted to e4m3, by a maximum that is `lift` under the tile's largest score."""
     lift: float = 0.0
 
     @property
@@ -58,9 +61,8 @@ def limits_for(op: attn.SoftmaxOp, undoes_rounding: bool) -> Limits:
     narrowings = _narrowings(op)
     narrowest = min(map(element_of, narrowings), key=lambda type_: _ROOM.get(type_, 0), default=bf16)
     multiples = [_multiple(value, op.weights) for value in narrowings if element_of(value) == e4m3]
-    if multiples and op.stale is not None and (most := max(multiples)) <= _E4M3_LARGEST:
-        slack, lift = math.log2(_E4M3_LARGEST / most), math.log2(_E4M3_PEAK / most)
-        return Limits(narrowest, slack, thread_sum=_E4M3_SUM / most, fitted=True, lift=lift)
+    if multiples and op.stale is not None and math.isfinite(most := max(multiples)):
+        return Limits(narrowest, DOMINANT, thread_sum=2.0**DOMINANT, fitted=True, lift=math.log2(_E4M3_PEAK / most))
     if undoes_rounding and narrowest in _ROOM:
         return Limits(narrowest, _ROOM[narrowest], thread_sum=2.0 ** _ROOM[narrowest], overstates=narrowest == bf16)
     return Limits(narrowest, DOMINANT, thread_sum=2.0**DOMINANT)
@@ -70,8 +72,10 @@ def laziest_mode(op: attn.SoftmaxOp, in_registers: bool) -> tuple[Rescale, str]:
     """The mode that moves the maximum least often and is still right, and what rules out a lazier one."""
     if op.stale is None:
         return "eager", "the true maximum is needed"
+    if limits_for(op, undoes_rounding=False).fitted:
+        return "eager", "each tile's weights are fitted to e4m3"
     for value in _narrowings(op):
-        most = {bf16: math.inf, f16: 1.0, e4m3: _E4M3_LARGEST}.get(element_of(value), 0.0)
+        most = {bf16: math.inf, f16: 1.0}.get(element_of(value), 0.0)
         if _multiple(value, op.weights) > most:
             return "eager", f"a larger weight could overflow {element_of(value)}"
     if not in_registers or not all(map(_packs, users(op.weights))):

@@ -12,8 +12,9 @@ from attncc.dialects.control import Variable, add_variable, defining_op, find, r
 from attncc.dialects.types import shape_of, tensor
 from attncc.passes.analysis.match import number
 from attncc.passes.analysis.recurrence import as_sum
+from attncc.passes.analysis.slices import dependents
 from attncc.passes.base import KernelPass
-from attncc.passes.softmax.limits import DOMINANT, laziest_mode, limits_for
+from attncc.passes.softmax.limits import DOMINANT, FITTING_RANGE, laziest_mode, limits_for
 from attncc.passes.softmax.rounding import RoundingErrors, dominant_from, find_denominator, undo_rounding
 from attncc.passes.softmax.rows import Rows, finite, times_rows
 from attncc.schedule import Rescale
@@ -43,9 +44,8 @@ class LowerSoftmaxPass(KernelPass):
     The rounding of large weights is undone after the loop. That takes `exact` weights, which a polynomial does not
     give. Without them, a row moves before a weight can dominate it.
 
-    Weights that are rounded to e4m3 have little room above them. They are fitted to the first tile, and again to any
-    that far outweighs it. There all the rows of a warp move together. Such a tile is a sign of outliers, so the warp
-    checks its scores from then on.
+    Weights that are rounded to e4m3 are fitted to it: the maximum follows each tile's largest score, down as well as
+    up, and is understated so that they use all of its range. A tile of equal weights is then exact.
     """
 
     name = "attn-lower-softmax"
@@ -122,6 +122,17 @@ def _any_above(b: Builder, source: SSAValue, limit: SSAValue | float) -> SSAValu
     return b.value(attn.AnyAboveOp, i1, source, limit if isinstance(limit, SSAValue) else b.constant(limit, f32))
 
 
+def _let_fall(op: attn.SoftmaxOp, maximum: Variable) -> SSAValue | None:
+    """The lowest that a fitted maximum may fall to. None if a later loop goes on from it, and could fall further."""
+    following = dependents([maximum.result])
+    if any(other.maximum in following for other in find(op.get_toplevel_object(), attn.SoftmaxOp)):
+        return None
+    assert isinstance(loop := maximum.op, scf.ForOp)
+    least, b = add_variable(loop, maximum.initial, "least"), Builder.after(op)
+    least.set_yielded(b.map("max", least.argument, b.sub(op.raised, b.map("div", float(FITTING_RANGE), op.unit))))
+    return least.argument
+
+
 class _Step:
     """Lowers one op. An accumulator that will not be `in_registers` is left for another role to rescale."""
 
@@ -137,9 +148,10 @@ class _Step:
 
         denominator = find_denominator(op.weights, sums) if exact and not self.eager else None
         self.limits = limits_for(op, undoes_rounding=denominator is not None)
-        self.rows, self.state = Rows(op, self.limits), self._add_state()
+        least = _let_fall(op, maximum) if self.limits.fitted else None
+        self.rows, self.state = Rows(op, self.limits, least), self._add_state()
         self.errors = RoundingErrors(self.rows, self.state.errors.argument, denominator if self.optimistic else None)
-        if denominator and not self.limits.fitted:
+        if denominator:
             undo_rounding(self.state.errors.result, denominator, sums)
 
     def _add_state(self) -> _State:
@@ -149,7 +161,7 @@ class _Step:
         by_thread = tensor(f32, (shape_of(self.op.scores)[0], attn.FOLDED_COLUMNS))
         return _State(
             is_first=carry("is_first", True),
-            checks_scores=carry("checks_scores", not self.limits.fitted),  # fitting redoes the first tile anyway
+            checks_scores=carry("checks_scores", True),
             any_huge=carry("any_huge", False),
             errors=carry("errors", 0.0, by_thread),
             sum_limit=carry("sum_limit", 2.0**DOMINANT, by_thread),
@@ -162,11 +174,11 @@ class _Step:
         plain = self.rows.plain_operands(b, op.maximum)
         unchecked = _Checked(op.maximum, op.maximum, no, no, state.errors.argument, *plain)
         checks = b.any_of(state.checks_scores.argument, not self.optimistic)
-        checked = b.choose(checks, self._check, unchecked)
+        checked = b.choose(checks, self._follow if self.eager and self.in_registers else self._check, unchecked)
 
         weights = self._exponentiate(b, checked)
         added = b.fold("add", weights)
-        redoes = named(b.map("and", self._needs_redo(b, added), b.negate(checks)), "redoes")
+        redoes = named(b.map("and", _any_above(b, added, state.sum_limit.argument), b.negate(checks)), "redoes")
 
         usual = _Outcome(
             maximum=op.maximum,
@@ -212,6 +224,24 @@ class _Step:
             errors = self.errors.after_moving(b, peaks, maximum)
         return _Checked(maximum, finite_maximum, moves, any_huge, errors, *operands)
 
+    def _follow(self, b: Builder) -> _Checked:
+        """Stage 1 where the maximum always moves. A negative gain or a huge row takes a branch, and starts again."""
+        rows = self.rows
+
+        def again(b: Builder) -> Values:
+            maximum = self._new_maximum(b, rows.peaks(b)[1])
+            return [maximum, *rows.exact_operands(b, finite(b, maximum))]
+
+        largest = b.map("mul_rn", b.reduce("max", b.fold("max", rows.raw), 1), rows.gain)
+        maximum = named(b.map("max", rows.least, rows.lifted(b, largest)), "raised")
+        shift = finite(b, maximum)
+        is_large = _any_above(b, rows.magnitude(b, shift), self.limits.huge_from / 2)
+        is_rare = named(b.any_of(is_large, b.map("lt", rows.gain, 0.0)), "is_rare")
+        usual = [maximum, *rows.plain_operands(b, shift)]
+        maximum, *operands = b.if_(is_rare, again, lambda _: usual)
+        yes, no = b.constant(True, i1), b.constant(False, i1)
+        return _Checked(maximum, finite(b, maximum), yes, no, self.state.errors.argument, *operands)
+
     def _exponentiate(self, b: Builder, checked: _Checked) -> SSAValue:
         """Stage 2. The multiply-add is best left after the branches, where it runs beside the exponentials.
 
@@ -233,12 +263,6 @@ class _Step:
             defining_op(weights).attributes[attn.BOUNDED] = UnitAttr()
         return weights
 
-    def _needs_redo(self, b: Builder, sums: SSAValue) -> SSAValue:
-        """The vote for stage 3. Fitting goes by the sum of the weights, so it needs those of the first tile."""
-        if self.limits.fitted:
-            return b.any_of(_any_above(b, sums, self.limits.thread_sum), self.state.is_first.argument)
-        return _any_above(b, sums, self.state.sum_limit.argument)
-
     def _redo(self, b: Builder, raw: SSAValue) -> _Redone:
         """Stage 3. So that more tiles like this one are not redone too, it raises the limit, or turns on the check.
 
@@ -248,19 +272,16 @@ class _Step:
         peaks, largest = rows.peaks(b)
         maximum = self._new_maximum(b, largest)
         weights = b.map("exp2", rows.exponents(b, *rows.exact_operands(b, finite(b, maximum))))
-        if self.limits.fitted:
-            maximum, weights = rows.fit(b, largest, maximum, weights)
         errors, sums = self.errors.after_moving(b, peaks, maximum), b.fold("add", weights)
-        more = b.negate(self.state.is_first.argument) if self.limits.fitted else _any_above(b, sums, limit)
-        sum_limit = self._sum_limit(b, sums)
+        more, sum_limit = _any_above(b, sums, limit), self._sum_limit(b, sums)
         return _Redone(maximum, self._any_huge(b, maximum), errors, more, sum_limit, self._pack(b, weights))
 
     def _rescale(self, b: Builder, checked: _Checked, added: SSAValue, redoes: SSAValue, usual: _Outcome) -> _Outcome:
         """Stages 3 and 4, which share a branch. The next step checks its scores if a row is now wide."""
         # A maximum that started from a sink may be far below the first scores, whose like should not be redone.
         limit = b.constant(2.0**DOMINANT, added.type) if self.starts_empty else self._sum_limit(b, added)
-        goes_on = b.constant(self.limits.fitted, i1)
-        as_checked = _Redone(checked.maximum, checked.any_huge, checked.errors, goes_on, limit, usual.packed)
+        no = b.constant(False, i1)
+        as_checked = _Redone(checked.maximum, checked.any_huge, checked.errors, no, limit, usual.packed)
         new = b.choose(redoes, lambda b: self._redo(b, checked.raw), as_checked)
         rescale = self.rows.rescale(b, new.maximum)
         checks_scores = b.any_of(self._any_wide(b, new.maximum), new.expects_more)
@@ -274,14 +295,12 @@ class _Step:
     def _new_maximum(self, b: Builder, largest: SSAValue) -> SSAValue:
         # A maximum of -inf moves anyway. Saying so lets a first step that is peeled off drop the comparisons.
         is_empty = self.starts_empty and self.state.is_first.argument
-        return self.rows.new_maximum(b, largest, always_moves=self.eager or self.limits.fitted or is_empty)
+        return self.rows.new_maximum(b, largest, always_moves=self.eager or is_empty)
 
     def _any_huge(self, b: Builder, maximum: SSAValue) -> SSAValue:
         return _any_above(b, self.rows.magnitude(b, finite(b, maximum)), self.limits.huge_from)
 
     def _any_wide(self, b: Builder, maximum: SSAValue) -> SSAValue:
-        if self.limits.fitted:
-            maximum = b.add(maximum, b.map("div", self.limits.lift, self.op.unit))
         return _any_above(b, b.map("abs", maximum), self.rows.wide_from)
 
     def _pack(self, b: Builder, weights: SSAValue) -> Values:

@@ -20,16 +20,21 @@ from attncc.passes.softmax.limits import DOMINANT
 from attncc.passes.softmax.rows import Rows, finite, times_rows
 
 
+def _all_made_by(cls: type[Operation], values: Values, weights: SSAValue) -> bool:
+    return all(isinstance(value.owner, cls) and value.owner.operands[0] is weights for value in values)
+
+
+def sums_weights(total: Sum, weights: SSAValue) -> bool:
+    return bool(total.terms) and _all_made_by(attn.FoldOp, total.terms, weights)
+
+
 def find_denominator(weights: SSAValue, sums: Sequence[Sum]) -> Sum | None:
     """The sum of the weights, if rounding can be undone through it: every matmul must take them just cast."""
-
-    def all_made_by(cls: type[Operation], values: Values) -> bool:
-        return all(isinstance(value.owner, cls) and value.owner.operands[0] is weights for value in values)
-
     for total in sums:
-        if total.products and (total.terms or not all_made_by(tile.MapOp, [dot.a for dot in total.products])):
+        operands = [dot.a for dot in total.products]
+        if total.products and (total.terms or not _all_made_by(tile.MapOp, operands, weights)):
             return None
-    return next((total for total in sums if total.terms and all_made_by(attn.FoldOp, total.terms)), None)
+    return next((total for total in sums if sums_weights(total, weights)), None)
 
 
 def dominant_from(b: Builder, total: SSAValue) -> SSAValue:

@@ -50,9 +50,11 @@ def _split_gain(b: Builder, scores: SSAValue) -> tuple[SSAValue, SSAValue]:
 class Rows:
     """A score is `raw * gain`, and its exponent is `(score - maximum) * unit`, or `raw * scale + offset`."""
 
-    def __init__(self, op: attn.SoftmaxOp, limits: Limits):
+    def __init__(self, op: attn.SoftmaxOp, limits: Limits, least: SSAValue | None = None):
         b = Builder.before(op)
         self.old_maximum, self.unit, self.limits = op.maximum, op.unit, limits
+        self.least = op.maximum if least is None else least
+        """The lowest that a maximum may move to."""
         self.raw, gain = _split_gain(b, op.scores)
         self.gain = named(b.mul(gain, op.gain), "gain")
         self.scale = named(b.mul(self.gain, op.unit), "scale")
@@ -104,28 +106,19 @@ class Rows:
         old = self.old_maximum
         too_far = b.map("gt", b.mul(b.sub(largest, old), self.unit), self.limits.slack + _VOTE_MARGIN)
         moves = b.any_of(too_far, self.is_huge(b, old), always_moves)
-        return named(b.select(moves, b.map("max", old, self._target(b, largest)), old), "raised")
+        return named(b.select(moves, b.map("max", self.least, self._target(b, largest)), old), "raised")
+
+    def lifted(self, b: Builder, largest: SSAValue) -> SSAValue:
+        """The maximum that gives the largest score a weight of 2^lift."""
+        return b.sub(largest, b.map("div", self.limits.lift, self.unit)) if self.limits.fitted else largest
 
     def _target(self, b: Builder, largest: SSAValue) -> SSAValue:
         """Where a maximum moves to: the row's largest score, shifted as the limits ask, unless that would round it."""
         magnitude = self.magnitude(b, largest)
         if self.limits.fitted:
             can_shift = b.map("lt", magnitude, self.limits.huge_from - HEADROOM)
-            return b.sub(largest, b.select(can_shift, b.map("div", self.limits.lift, self.unit), 0.0))
+            return b.select(can_shift, self.lifted(b, largest), largest)
         if self.limits.overstates:
             very_wide = b.map("and", b.map("gt", magnitude, VERY_WIDE_FROM), b.map("lt", magnitude, VERY_WIDE_TO))
             return b.add(largest, b.select(very_wide, b.map("div", float(HEADROOM), self.unit), 0.0))
         return largest
-
-    def fit(self, b: Builder, largest: SSAValue, maximum: SSAValue, weights: SSAValue) -> tuple[SSAValue, SSAValue]:
-        """The maximum and the weights, once each row whose sum is above the limit has been shrunk to fit it.
-
-        Then only a tile that far outweighs this one is redone. The largest weight lands on a power of 2, which e4m3
-        holds exactly.
-        """
-        total = b.reduce("add", b.fold("add", weights), 1)
-        surplus = b.map("log2", b.mul(total, 1 / self.limits.thread_sum))
-        exponent = b.mul(b.sub(largest, maximum), self.unit)
-        shift = b.select(b.map("gt", surplus, 0.0), b.add(exponent, b.map("ceil", b.sub(surplus, exponent))), 0.0)
-        smaller = times_rows(b, weights, b.map("exp2", b.mul(shift, -1.0)))
-        return b.add(maximum, b.map("div", shift, self.unit)), smaller

@@ -150,7 +150,7 @@ def prefill(
 
     outputs = tiles.address(t.out, n.out, work.b, h, work.q_start)
     pieces.store(outputs, n.out, work.q_len, work.first_row, out, T.value_dim)
-    if T.softmax:
+    if t.lse is not None and T.softmax:
         offset = work.b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + work.q_start
         tl.store(t.lse + offset + rows, lse, rows < work.q_len)
         tl.store(t.residue + offset + rows, residue, rows < work.q_len)

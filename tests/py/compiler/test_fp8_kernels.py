@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from codegen.test_codegen import main_loops
 from support.common import E4M3, assert_close, imported, nans, randn, remarks, where_changed
-from support.fp8 import assert_within_rounding, hard_scores, spread_scores, with_scores
+from support.fp8 import assert_within_rounding, equal_scores, hard_scores, spread_scores, with_scores
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import attncc
@@ -107,6 +107,28 @@ def test_mass_that_is_spread_over_16k_keys_is_kept(any_device):
         assert_close(check(*with_scores(scores), v, any_device)[1], v[:128], torch.bfloat16, ulps=2)
 
 
+@pytest.mark.parametrize("factor", [1.0, pytest.param(16.0, marks=pytest.mark.slow)])
+def test_equal_weights_add_up_to_1_however_they_round(factor, any_device):
+    v = torch.full((384, 128), 1.375).to(E4M3)
+    for scores in equal_scores(384):
+        assert_close(check(*with_scores(scores), v, any_device, factor=factor)[1], v[:128], torch.bfloat16)
+
+
+@attncc.jit(strict=True)
+def times_constant(A, out, VALUE: tl.constexpr):
+    i = tl.arange(0, 64)
+    a = A.load([0, 0])
+    tl.store(out + i[:, None] * 64 + i[None, :], tl.dot(a, tl.full([64, 64], VALUE, tl.float32).to(a.dtype)))
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(E4M3, 0.125), (torch.bfloat16, 3 * 2.0**-22)])
+def test_a_narrow_constant_keeps_its_bits(dtype, value, any_device):
+    out = nans(64, 64, device=any_device, dtype=torch.float32)
+    ones = TensorDescriptor.from_tensor(torch.ones(64, 64, device=any_device).to(dtype), [64, 64])
+    assert times_constant[(1,)](ones, out, value).cubin
+    assert (out == 64 * value).all()
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_tensor_cores_alone_would_lose_a_tenth_of_4k_keys(device, monkeypatch, tmp_path):
     """The figure is the H100's, so this also checks the simulator's model of it."""
@@ -122,7 +144,7 @@ def test_the_tensor_cores_alone_would_lose_a_tenth_of_4k_keys(device, monkeypatc
 
 @pytest.mark.parametrize("form", ["rows", pytest.param("transposed", marks=pytest.mark.slow), "laid out"])
 def test_weights_reach_the_tensor_cores_without_shuffles(form):
-    """Only the rare branches that take row maxima and sums talk between lanes, with two shuffles for each row."""
+    """Only the row maxima, and the rare branch that takes them again, talk between lanes: twice for each row."""
     compiled = kernel.compile(*arguments(*random_inputs(), 0.1, form)[0])
     assert (compiled.report.schedule, compiled.report.serialised) == ("default", False)
     loops = main_loops(compiled.sass)
@@ -130,7 +152,7 @@ def test_weights_reach_the_tensor_cores_without_shuffles(form):
     for loop in loops:
         assert "QGMMA.64x128x32.F32.E4M3.E4M3" in loop
         assert set(re.findall(r"SHFL\.(\w+)", loop)) == {"BFLY"}
-        assert loop.count("SHFL") == 3 * 4
+        assert loop.count("SHFL") == 2 * 4
         assert not re.search("STL|LDL" if form != "laid out" else "STL|LDL|PRMT|STS|LDS", loop)
 
 

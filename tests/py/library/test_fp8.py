@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.attention import integers, poisoned, qkv, relative_error
 from support.common import E4M3, assert_close, randn
-from support.fp8 import assert_within_rounding, hard_scores, spread_scores, with_scores
+from support.fp8 import assert_within_rounding, equal_scores, hard_scores, spread_scores, with_scores
 
 import attncc
 from attncc.errors import GradientError, LaunchError
@@ -190,6 +190,26 @@ def test_the_weights_of_a_tile_that_dominates_are_exact(jump, device):
     for tile in range(5):
         q, k = with_scores((torch.arange(640) // 128 == tile) * jump * math.log(2), dim=64)
         v = (torch.arange(640) // 128 == tile)[:, None].expand(640, 64).to(E4M3)
+        out = attncc.attention(*(x[None, None].to(device) for x in (q, k, v)), scale=1.0)
+        assert_close(out[0, 0].cpu(), (q.double() @ k.double().T).softmax(1) @ v.double())
+
+
+@pytest.mark.parametrize("queries", [128, 1])
+def test_equal_weights_leave_no_bias_in_the_output_or_the_lse(queries, device):
+    v = torch.full((1, 1, 384, 64), 1.375, device=device).to(E4M3)
+    for scores in equal_scores(384):
+        q, k = (x[None, None].to(device) for x in with_scores(scores, dim=64, rows=queries))
+        out, lse = attncc.attention(q, k, v, scale=1.0, return_lse=True)
+        assert_close(lse, (q.double() @ k.double().mT).logsumexp(3), torch.float16)
+        for each in (out, attncc.attention(q, k, v, scale=1.0)):
+            assert (each == 1.375).all()
+
+
+def test_equal_weights_keep_their_share_beside_a_sink(device):
+    """Each tile is fitted on its own, so those of all but the sink's are exact."""
+    v = (torch.arange(1024) == 0)[:, None].expand(1024, 64).to(E4M3)
+    for weight in (0.53 * 2**-10, 0.534 * 2**-10):
+        q, k = with_scores((torch.arange(1024) == 0) * -math.log(weight), dim=64)
         out = attncc.attention(*(x[None, None].to(device) for x in (q, k, v)), scale=1.0)
         assert_close(out[0, 0].cpu(), (q.double() @ k.double().T).softmax(1) @ v.double())
 

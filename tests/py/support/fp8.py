@@ -39,6 +39,11 @@ def hard_scores(keys):
     }
 
 
+def equal_scores(keys):
+    """Each tile has one larger score. The weights of the others lie half way between two numbers of e4m3."""
+    return [(torch.arange(keys) % 128 == 7) * -math.log(weight) for weight in (0.53, 0.534, 0.0664)]
+
+
 def spread_scores(keys):
     """Half or all of the mass is spread over all the keys."""
     position, noise = torch.arange(keys), randn(keys, dtype=torch.float32) / 2

@@ -21,6 +21,26 @@ tile.kernel promoted() {
 
 // -----
 
+// The multiply-add that adds the product also rescales the sum.
+// CHECK-LABEL: tile.kernel rescaled
+// CHECK:      %[[STEP:.*]] = tile.dot(%a, %b,
+// CHECK-NEXT: tile.map fma(%acc, %alpha, %[[STEP]])
+// REMARK: each product is added to the sum in float32
+!s = tensor<64x128xf32>
+tile.kernel rescaled() {
+^bb0(%a: !pipe.slot<tensor<64x32xf8E4M3FN>>, %b: !pipe.slot<tensor<128x32xf8E4M3FN>>, %acc: !s, %alpha: tensor<64x1xf32>, %out: !tile.descriptor<!s>, %i: i32):
+  pipe.role consumer0() <warps = 4> {
+    %kept = tile.map mul(%acc, %alpha) : !s
+    %sum = tile.dot(%a, %b, %kept) <transpose_b> : !s
+    tile.store_box(%out, %sum, %i, %i)
+  }
+  pipe.role producer() <warps = 1> {
+    tile.sync()
+  }
+} loc("rescaled":1:0)
+
+// -----
+
 // 256 columns take half of a thread's registers, so the product comes in halves.
 // CHECK-LABEL: tile.kernel halved
 // CHECK:      tile.dot({{.*}}) <part = 0, transpose_b> : tensor<64x128xf32>

@@ -133,36 +133,6 @@ tile.kernel writes() {
 
 // -----
 
-// Weights in e4m3 are fitted to the first tile, so that must not be a diagonal.
-// CHECK-LABEL: tile.kernel fitted
-// CHECK:      scf.for %j = %zero to %n
-// CHECK:        %[[EARLY:.*]] = tile.map lt(%j,
-// CHECK:        %[[SWAPPED:.*]] = tile.map select(%[[EARLY]], %{{.*}}, %j)
-// CHECK:        %[[STEP:.*]] = tile.map sub(%{{.*}}, %[[SWAPPED]])
-// CHECK-NEXT:   tile.load_box(%d, %[[STEP]], %zero)
-// REMARK: the last tile is visited second, so that weights are fitted to a whole one
-!tile = tensor<8x8xf32>
-!narrow = tensor<8x8xf8E4M3FN>
-!rows = tensor<8xf32>
-tile.kernel fitted() {
-^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile, %floors: !rows, %k: f32, %keep: tensor<8x8xi1>, %v: !narrow):
-  %zero = tile.constant 0 : i32
-  %one = tile.constant 1 : i32
-  %max, %total = scf.for %j = %zero to %n step %one iter_args(%m = %floors, %acc = %init) -> (!rows, !tile) : i32 {
-    %x = tile.load_box(%d, %j, %zero) : !tile
-    %masked = tile.map select(%keep, %x, %k) : !tile
-    %new, %p, %alpha = attn.softmax(%masked, %k, %k, %m) : !rows, !tile, !rows
-    %column = tile.expand(%alpha) <axis = 1> : tensor<8x1xf32>
-    %kept = tile.map mul(%acc, %column) : !tile
-    %weights = tile.map cast(%p) : !narrow
-    %next = tile.dot(%weights, %v, %kept) : !tile
-    scf.yield %new, %next : !rows, !tile
-  }
-  tile.store_box(%d, %total, %zero, %zero)
-}
-
-// -----
-
 // The last tile may have only one key, which would be a poor first maximum for every row.
 // CHECK-LABEL: tile.kernel ragged_end
 // CHECK:      scf.for %j

@@ -217,17 +217,17 @@ tile.kernel scale_under_mask() {
 
 // -----
 
-// In e4m3 the largest weight is lifted to 2^8, partial sums must stay under 320, and a redo shrinks rows that sum higher.
+// In e4m3 the maximum follows each tile, and the largest weight is lifted to 2^8. One branch has all that is rare.
 // CHECK-LABEL: tile.kernel fitted
-// CHECK:      %[[LIMIT:.*]] = tile.constant 320.0 : f32
-// CHECK:      attn.any_above(%{{.*}}, %[[LIMIT]])
-// CHECK:      scf.if %redoes
-// CHECK:        tile.reduce max
-// CHECK:        tile.constant 8.0 : f32
-// CHECK:        tile.reduce add
-// CHECK:        tile.map ceil
+// CHECK:      tile.constant -8.0 : f32
+// CHECK:      scf.for {{.*}} %[[LEAST:least[_0-9]*]] = %floors
+// CHECK:      tile.reduce max
+// CHECK:      %raised = tile.map max(%[[LEAST]],
+// CHECK:      scf.if %is_rare
+// CHECK:      %p = tile.map exp2
+// CHECK-NOT:  scf.if
 // CHECK:      tile.dot
-// REMARK: rescaling is optimistic{{$}}
+// REMARK: rescaling is eager, because each tile's weights are fitted to e4m3
 !s = tensor<4x16xf32>
 !rows = tensor<4xf32>
 tile.kernel fitted() {
@@ -247,12 +247,9 @@ tile.kernel fitted() {
 
 // -----
 
-// Weights that the kernel multiplies by 64 are lifted by 2^2, and may reach 448 / 64 = 2^2.807.
+// Weights that the kernel multiplies by 64 are lifted by 2^2.
 // CHECK-LABEL: tile.kernel scaled_weights
-// CHECK:      %[[LIMIT:.*]] = tile.constant 2.807355 : f32
-// CHECK:      attn.any_above(%{{.*}}, %[[LIMIT]])
-// CHECK:      tile.constant 2.0 : f32
-// REMARK: rescaling is lazy
+// CHECK:      tile.constant -2.0 : f32
 !s = tensor<4x16xf32>
 !rows = tensor<4xf32>
 tile.kernel scaled_weights() {
