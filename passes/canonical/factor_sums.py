@@ -70,7 +70,7 @@ def _factor(total: Sum, terms: list[_Term], factored: dict[SSAValue, _Factored])
     assert isinstance(loop, scf.ForOp)
 
     def declined(reason: str) -> DeclinedError:
-        return DeclinedError(defining_op(terms[0].product), f"this product is scaled and added in registers: {reason}")
+        return DeclinedError(defining_op(terms[0].product), f"this product is not scaled after the loop: {reason}")
 
     if not _is_invariant(factor, loop):
         raise declined("its factor changes between steps")

@@ -207,7 +207,7 @@ def test_spelling_gets_the_fastest_form(name, device):
     text = run_both(kernel_with(SPELLINGS[name]), device)
     assert "rescaling is optimistic" in text
     assert "softmax: declined" not in text
-    assert "scaled and added in registers" not in text
+    assert "is not scaled after the loop" not in text
 
 
 @pytest.mark.parametrize("name", slow_unless(["stand-in and a stored maximum", "branch"], OBSTACLES))
