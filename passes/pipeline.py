@@ -15,6 +15,7 @@ from attncc.passes.canonical.merge_branches import MergeBranchesPass
 from attncc.passes.canonical.retype_matmuls import RetypeMatmulsPass
 from attncc.passes.canonical.unsign_addresses import UnsignAddressesPass
 from attncc.passes.fp8.defer_rescaling import DeferRescalingPass
+from attncc.passes.fp8.defer_scales import DeferScalesPass
 from attncc.passes.fp8.find_interleaving import FindInterleavingPass
 from attncc.passes.fp8.promote_sums import PromoteSumsPass
 from attncc.passes.fp8.repack_operands import RepackOperandsPass
@@ -126,6 +127,7 @@ def pipeline(
         ReverseKeysPass(),
         BoxPointersPass(overlapping, unbounded, all_tiles=not frugal),
         FoldRowSumsPass(),
+        DeferScalesPass(),
         SumRoundedWeightsPass(arch),
         LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
         DropFullMasksPass(),

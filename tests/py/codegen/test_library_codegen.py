@@ -75,8 +75,7 @@ def test_every_kernel_keeps_its_schedule_and_can_be_launched(name, arch, monkeyp
     (kernel,) = (kernel for kernel, _, _ in found if kernel.report.specialised)
     assert "the mask is applied only to tiles that it may cut" in remarks(kernel)
     assert "pointers are used" not in remarks(kernel)
-    sums_in_registers = (name, arch) == ("fp8", "sm100")  # since each block of V has a scale
-    assert kernel.report.schedule == ("consumers=1, interleave=False" if sums_in_registers else "default")
+    assert kernel.report.schedule == "default"
     if arch == "sm90":
         assert "runs under the next step's vector work" in remarks(kernel)
         assert "rescaling is optimistic" in remarks(kernel)
