@@ -137,7 +137,7 @@ def pipeline(
         RepackOperandsPass(arch),
         PairProgramsPass(overlapping),
         PersistProgramsPass(),
-        AssignRolesPass(schedule.consumers, overlapping, arch),
+        AssignRolesPass(schedule.consumers, overlapping, arch, schedule.interleave),
         StreamColumnsPass(overlapping),
         PlanPipelinePass(overlapping, arch),
         ExpandPipelinePass(),

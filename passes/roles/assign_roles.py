@@ -43,13 +43,15 @@ class AssignRolesPass(KernelPass):
     boxes goes through an `epilogue` role. `overlapping` lists the launch arguments that share memory.
 
     With tensor memory, each program of a pair has a consumer, and up to three more roles serve both: `mma` issues
-    the matmuls, `correction` rescales and finishes the accumulators, and `epilogue` stores them.
+    the matmuls, `correction` rescales and finishes the accumulators, and `epilogue` stores them. Without
+    `interleave`, products that do not fit side by side use the same columns in turn.
     """
 
     name = "attn-assign-roles"
     consumers: int = 2
     overlapping: tuple[int, ...] = ()
     arch: str = "sm90"
+    interleave: bool = True
 
     def run(self, kernel: tile.KernelOp) -> None:
         target = target_named(self.arch)
@@ -59,7 +61,7 @@ class AssignRolesPass(KernelPass):
         router = Router(kernel, parts, self.overlapping, self.remark, has_tensor_memory)
         channels = router.route()
         if has_tensor_memory:
-            delegate_matmuls(router)
+            delegate_matmuls(router, target, self.interleave)
         separate_roles(kernel, channels, warps)
         if has_tensor_memory:
             self.remark(kernel, f"the roles are {', '.join(role.kind.data for role in pipe.roles_of(kernel))}")

@@ -16,7 +16,17 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import attn, pipe, tile, tmem
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import ancestors, defining_op, erase, find, ops_before, users, variable_of, wrap_uses
+from attncc.dialects.control import (
+    ancestors,
+    defining_op,
+    erase,
+    find,
+    ops_before,
+    replace,
+    users,
+    variable_of,
+    wrap_uses,
+)
 from attncc.dialects.internals import retype
 from attncc.dialects.pipe import CONSUMER, CORRECTION, EPILOGUE, MMA
 from attncc.dialects.syntax import to_attribute
@@ -30,6 +40,7 @@ from attncc.passes.rewriting.workarounds import end_block
 from attncc.passes.roles.owners import SITE, by, holding, new_channel, reads_ticket
 from attncc.passes.roles.relays import Relays
 from attncc.passes.roles.route_tiles import Router
+from attncc.target import Target
 
 _OPERAND_COLUMNS = 32
 """The depth of the last piece of a left operand."""
@@ -40,8 +51,12 @@ _KEEPER_COLUMNS = 32
 Kept = tuple[SSAValue, SSAValue]
 """An accumulator's channel and flag."""
 
+_Kind = tuple[Attribute, Hashable, Attribute | None]
+"""What tiles must have in common to share a channel: their type, their purpose and their chain."""
 
-def delegate_matmuls(router: Router) -> None:
+
+def delegate_matmuls(router: Router, target: Target, interleave: bool) -> None:
+    """Unless later passes may `interleave` them, products that have no room side by side take turns in a channel."""
     kernel = router.kernel
     for dot in (dot for found in accumulators(kernel) if not found.resident for dot in found.dots):
         router.remark(dot, "the sum of this matmul is also used on the way, so it is kept in registers", False)
@@ -50,7 +65,14 @@ def delegate_matmuls(router: Router) -> None:
         wrap_uses(dot.result, functools.partial(b.add, total))
     for channel in find(kernel, pipe.ChannelOp):
         _give_to_readers(channel)
-    _Delegation(router).run()
+    delegation = _Delegation(router)
+    delegation.run()
+    if not interleave and _columns_of_products(kernel) > target.tensor_columns:
+        delegation.merge_channels()
+
+
+def _columns_of_products(kernel: tile.KernelOp) -> int:
+    return sum(map(tmem.columns_of, {op.target for op in find(kernel, pipe.MultiplyOp)}))
 
 
 def _give_to_readers(channel: pipe.ChannelOp) -> None:
@@ -96,7 +118,7 @@ class _Delegation:
     def __init__(self, router: Router):
         self.router, self.kernel, self.relays = router, router.kernel, Relays(router.kernel, router.unmovable)
         self.sites: dict[SSAValue, int] = {}
-        self.reusable: dict[Hashable, list[tuple[SSAValue, set[Operation | None]]]] = {}
+        self.reusable: dict[_Kind, list[tuple[SSAValue, set[Operation | None]]]] = {}
         self.outputs: dict[object, SSAValue] = {}
 
     def run(self) -> None:
@@ -112,6 +134,14 @@ class _Delegation:
                 left |= self._delegate(accumulator, CORRECTION if accumulator.carried and epilogue else CONSUMER)
         if epilogue:
             self._finish(epilogue, left, at_once=False)
+
+    def merge_channels(self) -> None:
+        """Leave one channel for each type of product that the consumer reads at once, and so before the next."""
+        for (_, purpose, chain), ((first, _), *others) in self.reusable.items():
+            for other, _ in others if purpose == CONSUMER and chain is None else ():
+                text = "this product waits for the columns of another, since tensor memory has no room for all"
+                self.router.remark(defining_op(other), text, True)
+                replace(defining_op(other), [first])
 
     @contextlib.contextmanager
     def _site(self, b: Builder, value: SSAValue) -> Iterator[Builder]:
