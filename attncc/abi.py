@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 Source = tuple[Any, ...]
 """How the host computes a parameter. Arguments are numbered in order, with tuples flattened and constants counted.
@@ -102,6 +102,8 @@ class TensorMapFormat:
     element_type: int
     element_bytes: int
     swizzle: int
+    l2_fetch: Literal[128, 256] = 128
+    """The bytes that L2 fetches at a time."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,8 @@ class Binary:
     """See `Limits`."""
     residents: int = 1
     """The CTAs of a persistent kernel that each SM gets."""
+    starts_early: bool = False
+    """Whether it may start while the kernel before it in the stream still runs. It then waits for that itself."""
 
     @property
     def persistent(self) -> bool:

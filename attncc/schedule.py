@@ -26,6 +26,10 @@ class Schedule:
     """Skip tiles that a mask empties, and drop the mask from tiles that it leaves whole."""
     diagonal_first: bool = True
     """Visit keys from last to first."""
+    evict_first: bool = False
+    """Have L2 drop first what the copy engine loads, which suits tiles that are read only once."""
+    l2_fetch: Literal[128, 256] = 128
+    """The bytes that L2 fetches at a time for the copy engine. 256 suits a stream of rows that are at least so long."""
     polynomial: int | None = None
     """How many of every eight exponentials a polynomial computes, or None for what suits the chip."""
     ctas: int = 1
@@ -39,7 +43,7 @@ class Schedule:
 
     def __post_init__(self) -> None:
         allowed = {"softmax": ("eager", "lazy", "optimistic"), "consumers": (1, 2, 3, 4), "stages": tuple(range(1, 9))}
-        allowed |= {"polynomial": (None, *range(9)), "ctas": (1, 2)}
+        allowed |= {"polynomial": (None, *range(9)), "ctas": (1, 2), "l2_fetch": (128, 256)}
         allowed |= {"stock_warps": (None, 1, 2, 4, 8, 16, 32), "stock_stages": (None, *range(9))}
         if self.stock is not None and not (isinstance(self.stock, str) and self.stock):
             raise ValueError(f"Schedule.stock must be None or the reason, as text, not {self.stock!r}")

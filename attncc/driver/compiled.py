@@ -177,7 +177,7 @@ class CompiledKernel:
     def _job(self) -> Job:
         """Do the part of the compilation that is Python, and return the rest."""
         kernel = self.lowered.kernel
-        return gluon_job(emit_gluon(kernel), kernel, self.options.target)
+        return gluon_job(emit_gluon(kernel), kernel, self.options.target, self.options.schedule)
 
     def _assemble(self) -> Assembly:
         """Wait for the back end if `start` has left it running, and otherwise run it."""

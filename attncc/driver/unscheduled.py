@@ -16,9 +16,10 @@ from attncc.schedule import Schedule
 
 
 class _Unscheduled(Kernel):
-    def __init__(self, fn: Callable[..., Any], warps: int, do_not_specialize: Sequence[str]):
+    def __init__(self, fn: Callable[..., Any], warps: int, do_not_specialize: Sequence[str], starts_early: bool):
         super().__init__(fn, True, Schedule(), do_not_specialize=do_not_specialize)
         self.hints = {"num_warps": warps, "debug": True, "sanitize_overflow": False}  # to keep their assertions
+        self.hints["launch_pdl"] = starts_early
 
     def _wrap(self, traced: Trace, source: ASTSource, call: Call, options: Options) -> StockKernel:
         reason = UnsupportedError("the kernel has no matmul to schedule")
@@ -29,5 +30,8 @@ class _Unscheduled(Kernel):
         return compiled
 
 
-def unscheduled(warps: int, do_not_specialize: Sequence[str]) -> Callable[[Callable[..., Any]], Kernel]:
-    return lambda fn: _Unscheduled(fn, warps, do_not_specialize)
+def unscheduled(
+    warps: int, do_not_specialize: Sequence[str], starts_early: bool = False
+) -> Callable[[Callable[..., Any]], Kernel]:
+    """A kernel that `starts_early` is put on the SMs while the one before it still runs, and waits there."""
+    return lambda fn: _Unscheduled(fn, warps, do_not_specialize, starts_early)

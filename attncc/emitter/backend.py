@@ -33,14 +33,17 @@ from attncc.emitter.dropped_matmuls import drops_used_matmuls
 from attncc.emitter.gluon import GluonModule
 from attncc.emitter.lines import relocate
 from attncc.emitter.plain import TritonModule, emit_triton
+from attncc.emitter.ptx_edits import awaiting_earlier_kernels, evicting_first
 from attncc.emitter.spelling import SWIZZLES
 from attncc.emitter.spills import early_reload
 from attncc.errors import ResourceError, SourceLine, UnsupportedError
 from attncc.frontend.trace import OPTIONS, Trace, backend_for, build_module
+from attncc.schedule import Schedule
 from attncc.target import Target
 from attncc.triton_versions import PTXAS_FLAGS, make_ptx
 
 _HARMLESS_SPILLS = 64
+_USUAL = Schedule()
 
 
 @dataclass(frozen=True)
@@ -108,8 +111,8 @@ def disassemble(cubin: bytes, with_lines: bool = False) -> str:
 
 
 def _descriptor(source: Source, meta: dict[str, Any]) -> Parameter:
-    element = TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]]
-    form = TensorMapFormat(tuple(meta["block_size"]), element, meta["elem_size"], meta["swizzle"])
+    element, l2_fetch = TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]], meta.get("l2_fetch", _USUAL.l2_fetch)
+    form = TensorMapFormat(tuple(meta["block_size"]), element, meta["elem_size"], meta["swizzle"], l2_fetch)
     return Parameter(source, "descriptor", form)
 
 
@@ -149,6 +152,7 @@ def _binary(metadata: dict[str, Any], target: Target, parameters: Iterable[Param
         metadata["num_ctas"],
         cooperative=metadata["launch_cooperative_grid"],
         scratch_bytes=metadata["global_scratch_size"] or 0,
+        starts_early=metadata["launch_pdl"],
     )
 
 
@@ -208,8 +212,8 @@ def _explaining_refusals(kernel: KernelOp) -> Iterator[None]:
         ) from error
 
 
-def gluon_job(module: GluonModule, kernel: KernelOp, target: Target) -> Job:
-    """Run Triton's front end on the Gluon of a lowered kernel."""
+def gluon_job(module: GluonModule, kernel: KernelOp, target: Target, schedule: Schedule = _USUAL) -> Job:
+    """Run Triton's front end on the Gluon of a lowered kernel. Gluon cannot say what the schedule asks of L2."""
     with _explaining_refusals(kernel):
         ir, options = _read_gluon(module, target)
 
@@ -217,10 +221,12 @@ def gluon_job(module: GluonModule, kernel: KernelOp, target: Target) -> Job:
         with _explaining_refusals(kernel):
             ptx, metadata = _lower_to_ptx(ir, options, target)
             ptx = relocate(ptx, module, lambda op: source_line(op or kernel) or SourceLine(module.file, 0))
+            ptx = evicting_first(ptx) if schedule.evict_first else ptx
             cubin, log = run_ptxas(ptx, target)
         _check_reloads(kernel, cubin)
         _check_matmuls_kept(kernel, ptx, cubin, target)
-        binary = _binary(metadata, target, parameters_of(kernel, metadata["tensordesc_meta"]))
+        tensor_maps = [meta | {"l2_fetch": schedule.l2_fetch} for meta in metadata["tensordesc_meta"]]
+        binary = _binary(metadata, target, parameters_of(kernel, tensor_maps))
         binary = replace(binary, limits=kernel.limit_sources, residents=kernel.ctas_per_sm)
         if (axis := kernel.properties.get("cluster")) is not None:
             binary = replace(binary, cluster_axis=from_attribute(axis))
@@ -271,6 +277,8 @@ def _stock_stages(
         _check_fit(metadata, target)
         with _WRITING_PTX:
             ptx = stages["ptx"](code, metadata)
+        if options.launch_pdl:
+            ptx = awaiting_earlier_kernels(ptx)
         return ptx, stages["cubin"](ptx, metadata), metadata
 
     return finish

@@ -1,0 +1,20 @@
+"""Add to Triton's PTX what it has no way to write. No edit changes what a kernel computes."""
+
+import re
+
+_BOX_LOAD = re.compile(r"(?m)^(\s*)((?:@%p\d+ )?cp\.async\.bulk\.tensor\.\dd\.shared::\w+\.global\S*) (.*);$")
+
+_DECLARATIONS = re.compile(r"(?ms)^\.visible \.entry .*?^\{\n(?:\s*\.(?:reg|local|shared)[^\n]*\n)*")
+
+
+def evicting_first(ptx: str) -> str:
+    """Mark what the copy engine loads as the first to leave L2. Triton has the attribute, but refuses to lower it."""
+    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+    return _BOX_LOAD.sub(rf"\1{{ {policy} \2.L2::cache_hint \3, policy; }}", ptx)
+
+
+def awaiting_earlier_kernels(ptx: str) -> str:
+    """Make a kernel safe to start early: before all else, it waits for the end of the one before it in the stream."""
+    edited, count = _DECLARATIONS.subn(r"\g<0>\tgriddepcontrol.wait;\n", ptx)
+    assert count == 1
+    return edited
