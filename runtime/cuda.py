@@ -1,8 +1,9 @@
 """The CUDA driver: errors, devices and tensor maps."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,9 @@ from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
 from attncc.abi import Binary, TensorMapFormat
 from attncc.errors import AttnccError
 
-TENSOR_MAP_BYTES = 128
+TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 _PORTABLE_CLUSTER = 8
+_BLACKWELL = 100
 _SMALL_TENSOR_BYTES, _LARGE_TENSOR_BIT = 128 * 1024, 85
 
 
@@ -29,47 +31,76 @@ class Device:
     name: str
     capability: int
     sms: int
-    context: Any
+    context: int
+    index: int = 0
+
+    @property
+    def moves_tensor_maps(self) -> bool:
+        """Whether a tensor map may be given another address. On Blackwell, a map also depends on `ends_soon`."""
+        return self.capability < _BLACKWELL
+
+    def is_current(self) -> bool:
+        return int(driver.cuCtxGetCurrent()[1] or 0) == self.context
+
+    @contextlib.contextmanager
+    def made_current(self) -> Iterator[None]:
+        with torch.cuda.device(self.index):
+            checked(driver.cuCtxPushCurrent(self.context))
+            try:
+                yield
+            finally:
+                checked(driver.cuCtxPopCurrent())
 
 
 @functools.cache
 def device(index: int) -> Device:
-    properties = torch.cuda.get_device_properties(index)
+    gpu = torch.cuda.get_device_properties(index)
     context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
-    return Device(properties.name, 10 * properties.major + properties.minor, properties.multi_processor_count, context)
+    return Device(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, int(context), index)
 
 
-def load_function(cubin: bytes, binary: Binary) -> Any:
-    """Load a kernel into the current context, for as long as the process lasts."""
-    function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), binary.name.encode()))
-    names = driver.CUfunction_attribute
-    checked(
-        driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
-    )
-    if binary.cluster > _PORTABLE_CLUSTER:
-        checked(driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
-    return function
+class Function:
+    """A kernel that is loaded into the current context, for as long as the process lasts."""
+
+    def __init__(self, cubin: bytes, binary: Binary):
+        module, names = checked(driver.cuModuleLoadData(cubin)), driver.CUfunction_attribute
+        self._binary, self._handle = binary, checked(driver.cuModuleGetFunction(module, binary.name.encode()))
+        self._allow(names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+        if binary.cluster > _PORTABLE_CLUSTER:
+            self._allow(names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+        self._config = config = driver.CUlaunchConfig()
+        config.blockDimX, config.blockDimY, config.blockDimZ = binary.threads, 1, 1
+        config.sharedMemBytes = binary.shared_bytes
+        if attributes := list(_launch_attributes(binary)):
+            config.attrs, config.numAttrs = attributes, len(attributes)
+
+    def _allow(self, attribute: Any, value: int) -> None:
+        checked(driver.cuFuncSetAttribute(self._handle, attribute, value))
+
+    def launch(self, grid: Sequence[int], stream: int, parameters: int) -> None:
+        """The grid counts clusters, and `parameters` is the address of an array of pointers. Not for two threads."""
+        config = self._config
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid[0] * self._binary.cluster, grid[1], grid[2]
+        config.hStream = stream
+        checked(driver.cuLaunchKernelEx(config, self._handle, parameters, 0))
 
 
-def launch(function: Any, binary: Binary, grid: Sequence[int], stream: int, parameters: int) -> None:
-    """The grid counts clusters. `parameters` is the address of an array of pointers to them."""
-    if binary.cluster == 1 and not binary.cooperative:
-        checked(
-            driver.cuLaunchKernel(function, *grid, binary.threads, 1, 1, binary.shared_bytes, stream, parameters, 0)
-        )
-        return
-    cluster, cooperative = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
-    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = binary.cluster, 1, 1
-    cooperative.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-    cooperative.value.cooperative = 1
-    attributes = [cluster] * (binary.cluster > 1) + [cooperative] * binary.cooperative
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = grid[0] * binary.cluster, grid[1], grid[2]
-    config.blockDimX, config.blockDimY, config.blockDimZ = binary.threads, 1, 1
-    config.sharedMemBytes, config.hStream = binary.shared_bytes, driver.CUstream(stream)
-    config.attrs, config.numAttrs = attributes, len(attributes)
-    checked(driver.cuLaunchKernelEx(config, function, parameters, 0))
+def _launch_attributes(binary: Binary) -> Iterator[Any]:
+    names = driver.CUlaunchAttributeID
+    if binary.cluster > 1:
+        cluster = driver.CUlaunchAttribute()
+        cluster.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = binary.cluster, 1, 1
+        yield cluster
+    if binary.cooperative:
+        cooperative = driver.CUlaunchAttribute()
+        cooperative.id, cooperative.value.cooperative = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+        yield cooperative
+    if binary.starts_early:
+        early = driver.CUlaunchAttribute()
+        early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        yield early
 
 
 def ends_soon(base: torch.Tensor) -> bool:
@@ -96,13 +127,25 @@ def encode_tensor_map(
         [driver.cuuint32_t(1)] * len(sizes),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle(form.swizzle),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{form.l2_fetch}B"),
         driver.CUtensorMapFloatOOBfill(int(padding == "nan")),
     )
     tensor_map = bytearray(ctypes.string_at(checked(encoded).getPtr(), TENSOR_MAP_BYTES))
     if small:
         tensor_map[_LARGE_TENSOR_BIT // 8] &= ~(1 << _LARGE_TENSOR_BIT % 8)
     return bytes(tensor_map)
+
+
+def tensor_map_in(buffer: ctypes.Array[ctypes.c_char], offset: int) -> Any:
+    """A view for `move_tensor_maps`. It does not keep the buffer alive."""
+    return driver.CUtensorMap(ctypes.addressof(buffer) + offset)
+
+
+def move_tensor_maps(maps: Sequence[tuple[Any, int]], addresses: Sequence[int]) -> None:
+    """Give each map the address whose index it is paired with."""
+    for tensor_map, index in maps:
+        if (outcome := driver.cuTensorMapReplaceAddress(tensor_map, addresses[index]))[0]:
+            checked(outcome)
 
 
 def capture_on(index: int) -> int | None:

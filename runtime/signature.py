@@ -19,12 +19,12 @@ def _by_class(value: Any) -> Hashable:
         return value.base.dtype, value.base.get_device(), *value.block_shape
     if kind is int:
         return value == 1, value % 16 == 0, -(2**31) <= value < 2**31, -(2**63) <= value < 2**63, value < 2**64
-    if kind is float:
+    if value is None or kind is float or kind is bool:
         return kind
+    if isinstance(value, tuple):
+        return kind, *map(_by_class, value)
     if isinstance(value, torch.Tensor):
         return value.dtype, value.data_ptr() % 16 == 0, value.get_device()
-    if value is None or kind is bool:
-        return kind
     raise TypeError(f"{kind} has no class")
 
 

@@ -73,7 +73,8 @@ def flex_attention(
     _check_heads(query, key, enable_gqa)
     key, value = [x.expand(query.shape[0], -1, -1, -1) if x.shape[0] == 1 else x for x in (key, value)]
     mask = None if block_mask is None else _from_block_mask(block_mask, (*query.shape[:3], key.shape[2]))
-    out, lse = attend(Inputs(query, key, value), (None, None), scale, None, score_mod, mask)
+    with_lse = return_lse or return_aux is not None
+    out, lse = attend(Inputs(query, key, value), (None, None), scale, None, score_mod, mask, with_lse=with_lse)
     if return_aux is not None:
         return out, AuxOutput(lse if return_aux.lse else None, None)
     return (out, lse) if return_lse else out
@@ -114,5 +115,5 @@ def scaled_dot_product_attention(
     elif attn_mask is not None:
         table = _as_batch(attn_mask, leading) if len(leading) > 1 and attn_mask.ndim > 3 else attn_mask
         mods = dense.mods_for("attn_mask", table, (*q.shape[:3], k.shape[2]))
-    out, _ = attend(Inputs(q, k, v), (None, after), scale, None, *mods)
+    out, _ = attend(Inputs(q, k, v), (None, after), scale, None, *mods, with_lse=False)
     return out.view((*leading, *out.shape[1:])[-max(query.ndim, key.ndim, value.ndim) :])

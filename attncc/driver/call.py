@@ -1,6 +1,7 @@
 """A launch's arguments, and the device that they put it on."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -64,8 +65,19 @@ def target_for(device: torch.device) -> Target:
     raise LaunchError(message, way_out="pass CPU tensors to use the simulator, or use @triton.jit on this GPU")
 
 
-def sms_of(device: torch.device) -> int:
-    return settings.current.get().sms if device.type == "cpu" else cuda.device(device.index).sms
+class Machine(NamedTuple):
+    target: Target
+    sms: int
+
+
+@functools.cache
+def _gpu(device: torch.device) -> Machine | None:
+    return None if device.type == "cpu" else Machine(target_for(device), cuda.device(device.index).sms)
+
+
+def machine_of(device: torch.device) -> Machine:
+    """A GPU stays as it is, but the simulator has settings."""
+    return _gpu(device) or Machine(target_for(device), settings.current.get().sms)
 
 
 class Simulated(NamedTuple):

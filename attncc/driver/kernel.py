@@ -63,7 +63,7 @@ class Kernel(JITFunction):
         self._traced: dict[Any, tuple[CompiledKernel, Captures]] = {}
         self.differentiable: dict[tuple[CompiledKernel, Options], Differentiable] = {}
         self._compiling = threading.RLock()
-        self._classify = classifier(self.signature, {param.name for param in self.params if param.is_constexpr})
+        self.classify = classifier(self.signature, {param.name for param in self.params if param.is_constexpr})
         self._warm: dict[Hashable, _Warm] = {}
 
     def repr(self, _: Any) -> str:
@@ -104,7 +104,7 @@ class Kernel(JITFunction):
         for hook in self.pre_run_hooks:
             hook(*args, **kwargs)
         try:
-            values, key = self._classify(*args, **kwargs)
+            values, key = self.classify(*args, **kwargs)
             warm = self._warm.get(key)
         except (TypeError, AttributeError):  # the full path says what is wrong
             values, key, warm = (), None, None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attncc.driver.call import Grid, needs_cubin, sms_of
+from attncc.driver.call import Grid, machine_of, needs_cubin
 from attncc.driver.compiled import CompiledKernel
 from attncc.driver.derivative import Derivative, Step, host_function
 from attncc.driver.differentiable import Differentiable
@@ -255,7 +255,7 @@ class _Run:
         self.buffers["in_flight", 0] = 1
         each = sum(slot_bytes(tape) * math.prod(host_function(tape.sizes)(self.args)) for tape in tapes)
         budget = sum(math.prod(spec.layout.shape) * spec.dtype.itemsize for spec in self.of.specs.values())
-        in_flight = self.buffers["in_flight", 0] = min(max(2 * budget // each, sms_of(self.device)), programs)
+        in_flight = self.buffers["in_flight", 0] = min(max(2 * budget // each, machine_of(self.device).sms), programs)
         for tape in tapes:
             self._slots(tape)
         return in_flight

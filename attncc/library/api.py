@@ -9,8 +9,10 @@ import torch
 from attncc.errors import LaunchError, ModError
 from attncc.library.mods.record import explain_error, mask_facts, record
 from attncc.library.mods.tape import MaskMod, ScoreMod
-from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs, Request
-from attncc.library.torch_ops import fp8_ops, ops
+from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs, Recorded, Request
+from attncc.library.torch_ops import fp8_ops, ops, shortcut
+
+_FLOAT_OR_NONE = (float, type(None))
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,9 @@ class LiveTiles:
         for own, size in zip(self.sizes, sizes, strict=True):
             if own is not None and own != size:
                 raise LaunchError(f"the mask is for a batch, heads and lengths of {self.sizes}, not {sizes}")
+
+
+_NO_MODS = Recorded("", [], [], [])
 
 
 def live_tiles(
@@ -90,14 +95,17 @@ def attention(
     `precision="fp8"` quantises the inputs and multiplies in FP8, with no gradient. An input that is float8_e4m3fn
     already stands for itself times its scale: a number, or one per [batch, heads] or [batch, heads, 128 rows].
     """
-    check_ranks("[batch, heads, length, dim]", q=q, k=k, v=v)
+    if not (type(q) is type(k) is type(v) is torch.Tensor and q.ndim == k.ndim == v.ndim == 4):
+        check_ranks("[batch, heads, length, dim]", q=q, k=k, v=v)
     splits = None if splits is None else _whole("splits", splits, 1)
     inputs = Inputs(q, k, v, sinks, kv_lengths, page_table)
     scales = (q_scale, k_scale, v_scale)
     band, fp8_scales = band_of(causal, window), scales if fp8_ops.is_wanted(precision, inputs, scales) else None
     check_softmax(softmax, return_lse, sinks, fp8=fp8_scales is not None)
-    out, lse = attend(inputs, band, scale, softcap, score_mod, mask_mod, splits, deterministic, fp8_scales, softmax)
-    return (out, lse) if return_lse else out
+    outputs = attend(
+        inputs, band, scale, softcap, score_mod, mask_mod, splits, deterministic, fp8_scales, softmax, return_lse
+    )
+    return outputs if return_lse else outputs[0]
 
 
 def packed_attention(
@@ -133,7 +141,8 @@ def packed_attention(
     scales = (q_scale, k_scale, v_scale)
     band, fp8_scales = band_of(causal, window), scales if fp8_ops.is_wanted(precision, inputs, scales) else None
     check_softmax(softmax, return_lse, sinks, fp8=fp8_scales is not None)
-    out, lse = attend(inputs, band, scale, softcap, score_mod, mask_mod, None, deterministic, fp8_scales, softmax)
+    mods = score_mod, mask_mod
+    out, lse = attend(inputs, band, scale, softcap, *mods, None, deterministic, fp8_scales, softmax, return_lse)
     return (out[0].transpose(0, 1), lse[0]) if return_lse else out[0].transpose(0, 1)
 
 
@@ -184,10 +193,22 @@ def _whole(name: str, value: Any, least: int) -> int:
     return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)  # pyright: ignore[reportReturnType]
 
 
+def _check_number(name: str, value: object) -> None:
+    if value is not None and not isinstance(value, (int, float, torch.SymFloat)):
+        raise LaunchError(f"`{name}` must be a Python number, not a {type(value).__name__}")
+
+
 def band_of(causal: bool, window: int | None) -> tuple[int | None, int | None]:
     if causal not in (False, True):
         raise LaunchError(f"`causal` must be True or False, not {causal!r}")
     return (None, 0 if causal else None) if window is None else (_whole("window", window, 1) - 1, 0)
+
+
+def _autocast(inputs: Inputs) -> Inputs:
+    if not torch.is_autocast_enabled(kind := "cuda" if inputs.q.is_cuda else "cpu"):
+        return inputs
+    q, k, v = [x if x.element_size() == 1 else x.to(torch.get_autocast_dtype(kind)) for x in inputs[:3]]
+    return Inputs(q, k, v, *inputs[3:])
 
 
 def make_request(
@@ -199,29 +220,38 @@ def make_request(
     mask_mod: MaskMod | LiveTiles | None,
     splits: int | None = None,
     softmax: bool = True,
+    recorded: Recorded | None = None,
 ) -> Request:
-    """`band` is how many keys a query sees before and after its own position."""
-    for index, x in enumerate(inputs):
+    """`band` is how many keys a query sees before and after its own position. Mods that are `recorded` are not run."""
+    for x in inputs:
         if x is not None and not isinstance(x, torch.Tensor):
-            raise LaunchError(f"`{Inputs._fields[index]}` must be a tensor, not a {type(x).__name__}")
+            name = next(name for name, given in inputs._asdict().items() if given is x)
+            raise LaunchError(f"`{name}` must be a tensor, not a {type(x).__name__}")
     if inputs.page_table is not None:
         check_ranks("[batch, pages]", page_table=inputs.page_table)
-    for name, x in (("scale", scale), ("softcap", softcap)):
-        if x is not None and not isinstance(x, (int, float, torch.SymFloat)):
-            raise LaunchError(f"`{name}` must be a Python number, not a {type(x).__name__}")
+    _check_number("scale", scale)
+    _check_number("softcap", softcap)
     lists, block, searched = [], (BLOCK, BLOCK), False
-    if torch.is_autocast_enabled(kind := "cuda" if inputs.q.is_cuda else "cpu"):
-        q, k, v = [x if x.element_size() == 1 else x.to(torch.get_autocast_dtype(kind)) for x in inputs[:3]]
-        inputs = Inputs(q, k, v, *inputs[3:])
+    inputs = _autocast(inputs)
     if isinstance(mask_mod, LiveTiles):
         if inputs.q_offsets is not None:
             raise LaunchError("live tiles are for batches that are not packed", way_out="pass the `mask_mod` itself")
         pages = 1 if inputs.page_table is None else inputs.page_table.shape[-1]
         mask_mod.check((*inputs.q.shape[:3], inputs.k.shape[2] * pages))
         lists, block, searched, mask_mod = mask_mod.lists, mask_mod.block, mask_mod.searched, mask_mod.mask_mod
-    tape = record(score_mod, mask_mod, inputs.q.device)
-    options = AttentionOptions(tape.text, scale, softcap, *band, splits, *block, searched, bool(softmax))
-    return Request(inputs, options, lists, tape.tensors, tape.integers, tape.floats)
+    if recorded is None:
+        recorded = Recorded.of(record(score_mod, mask_mod, inputs.q.device))
+    tape, captured, integers, floats = recorded
+    options = AttentionOptions(tape, scale, softcap, *band, splits, *block, searched, bool(softmax))
+    return Request(inputs, options, lists, captured, integers, floats)
+
+
+def _is_usual(inputs: Inputs, scale: object, softcap: object, mask_mod: object) -> bool:
+    """Whether a call has no lists and no inputs but q, k and v, and leaves `make_request` nothing to refuse."""
+    _, _, _, sinks, kv_lengths, page_table, q_offsets, _ = inputs
+    if not (sinks is None and kv_lengths is None and page_table is None and q_offsets is None):
+        return False
+    return type(scale) in _FLOAT_OR_NONE and type(softcap) in _FLOAT_OR_NONE and not isinstance(mask_mod, LiveTiles)
 
 
 def attend(
@@ -235,16 +265,28 @@ def attend(
     deterministic: bool = False,
     fp8_scales: tuple[fp8_ops.Scale, ...] | None = None,
     softmax: bool = True,
-) -> tuple[torch.Tensor, torch.Tensor]:
+    with_lse: bool = True,
+    recorded: Recorded | None = None,
+) -> tuple[torch.Tensor, Any]:
+    """The output, and the LSE or None."""
     if deterministic not in (False, True):
         raise LaunchError(f"`deterministic` must be True or False, not {deterministic!r}")
+    if recorded is None and score_mod is None and mask_mod is None:
+        recorded = _NO_MODS
     try:
-        request = make_request(inputs, band, scale, softcap, score_mod, mask_mod, splits, softmax)
+        if fp8_scales is None and not with_lse and recorded is not None and _is_usual(inputs, scale, softcap, mask_mod):
+            inputs, (before, after) = _autocast(inputs), band
+            options = AttentionOptions(
+                recorded.tape, scale, softcap, before, after, splits, BLOCK, BLOCK, False, bool(softmax)
+            )
+            if (out := shortcut.attention(inputs, options, recorded, bool(deterministic))) is not None:
+                return out, None
+        request = make_request(inputs, band, scale, softcap, score_mod, mask_mod, splits, softmax, recorded)
         if fp8_scales is None:
-            out, lse, _ = ops.attention(request, bool(deterministic))
+            outputs = ops.attention(request, bool(deterministic), bool(with_lse))
         else:
-            out, lse, _ = fp8_ops.attention(request, fp8_scales)
-        return out, lse
+            outputs = fp8_ops.attention(request, fp8_scales)
+        return outputs[0], outputs[1] if with_lse else None
     except ModError as error:
         mask = mask_mod.mask_mod if isinstance(mask_mod, LiveTiles) else mask_mod
         raise explain_error(error, score_mod, mask, inputs.q.device) from None

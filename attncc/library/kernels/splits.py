@@ -10,7 +10,7 @@ from attncc.library.kernels.attention import NEVER, logarithm
 MOST_SPLITS = tl.constexpr(64)
 
 
-@unscheduled(warps=4, do_not_specialize=["n"])
+@unscheduled(warps=4, do_not_specialize=["n"], starts_early=True)
 def merge_splits(parts: Value, merged: Value, n: Scalars, DIM: Constant, SOFTMAX: Constant) -> None:
     """Weigh each split's output by its share of the denominator. The grid is (queries, heads, batch).
 

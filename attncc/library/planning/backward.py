@@ -18,6 +18,7 @@ from attncc.library.planning.key_splits import choose_splits
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.ranges import extents_of
 from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs, split_specs
+from attncc.library.planning.routine import Routine
 from attncc.library.planning.specs import (
     Shape,
     Spec,
@@ -29,6 +30,7 @@ from attncc.library.planning.specs import (
     output_strides,
     strides_for,
     types_of,
+    unaddressable,
 )
 from attncc.library.planning.tables import LIST_WIDTH, ListShape, Order, Search, order_for, search_for
 from attncc.schedule import Schedule
@@ -88,6 +90,8 @@ class BackwardPlan:
     """Whether the scores are known to be too small for any block to be coarse."""
     seeded: bool
     """Whether the products `q . k` start from the LSE."""
+    routine: Routine | None
+    """There is none if PyTorch's ops have a part in a result."""
 
 
 def _like(x: Spec) -> Strides:
@@ -142,9 +146,15 @@ def plan_for(
     bits: Shape,
     lists: int,
     *specs: SpecFields | None,
-) -> BackwardPlan:
-    """`specs` are those of the output, its gradient and the LSE's, and then as in the forward pass."""
+) -> BackwardPlan | list[str]:
+    """The plan, or else the names of the tensors that must first be copied.
+
+    `specs` are those of the output, its gradient and the LSE's, and then as in the forward pass.
+    """
     (out, do, _), (inputs, listed, captured) = as_specs(specs[:3]), split_specs(lists, specs[3:])
+    if awkward := unaddressable(inputs._asdict() | dict(out=out, do=do)):
+        return awkward
+
     types, layouts = types_of(captured), layouts_of(captured)
     forward_scalars = scalars_for(inputs, options)
     widths = extents_of(inputs, forward_scalars).widths(bits)
@@ -201,4 +211,5 @@ def plan_for(
         transpose=transpose,
         capped=derivatives.score_mod is None and options.softcap is not None and abs(options.softcap) <= _SMALL_CAP,
         seeded=chosen.seeded,
+        routine=Routine() if options.softmax and not (needs.sinks or needs.captured or needs.row_sums) else None,
     )

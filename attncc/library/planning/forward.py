@@ -1,41 +1,36 @@
 """Choose a kernel, its tiles and its grid. A plan depends on no tensor's contents, so it serves many calls."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from attncc.driver.kernel import Kernel
 from attncc.driver.unscheduled import unscheduled
 from attncc.library.kernels import attention
-from attncc.library.kernels.arguments import Scalars
-from attncc.library.kernels.splits import MOST_SPLITS, merge_splits
+from attncc.library.kernels.arguments import Scalars, Strides
+from attncc.library.kernels.splits import merge_splits
 from attncc.library.mods.helpers import Helpers, helpers_for
+from attncc.library.planning.decoding import choose_reading, streams
 from attncc.library.planning.forward_tiles import schedule_for, tiling_for
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.ranges import Guard, check_plain_reads, extents_of, guard_for
 from attncc.library.planning.request import BLOCK, LONGEST, AttentionOptions, Inputs, check, check_devices, split_specs
+from attncc.library.planning.routine import Routine
 from attncc.library.planning.specs import (
     Shape,
     SpecFields,
     cdiv,
     contiguous_strides,
-    is_addressable,
     layouts_of,
     output_strides,
     strides_for,
     types_of,
+    unaddressable,
 )
 from attncc.library.planning.tables import ListShape, Order, Search, Sorting, order_for, search_for, sorting_for
-from attncc.runtime.checks import LONGEST_AXIS
-from attncc.schedule import Schedule
 
 DECODE_ROWS = 64
-_FEWEST_STEPS = 4
-"""A split of fewer tiles would not repay the merge."""
-
-_WITHOUT_QUEUE = Schedule(persistent=False)
-"""Decoding is over in microseconds, of which a queue takes one or two."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +48,8 @@ class ForwardPlan:
     probes: bool = False
     """Whether a mod computes an index, which only a probe can find to be out of range."""
     softmax: bool = True
-
-
-def _choose_splits(programs: int, steps: int, sms: int) -> int:
-    """The fewest that fill the SMs nearly as well as any number does."""
-    candidates = range(1, max(min(steps // _FEWEST_STEPS, MOST_SPLITS.value), 1) + 1)
-    filled = [programs * splits / max(cdiv(programs * splits, sms), 1) for splits in candidates]
-    return next(splits for splits, share in zip(candidates, filled, strict=True) if share >= 0.85 * max(filled))
+    with_lse: Routine = field(default_factory=Routine, init=False, compare=False)
+    without_lse: Routine = field(default_factory=Routine, init=False, compare=False)
 
 
 def scalars_for(inputs: Inputs, options: AttentionOptions) -> Scalars:
@@ -79,7 +69,7 @@ def scalars_for(inputs: Inputs, options: AttentionOptions) -> Scalars:
     )
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=2048)
 def plan_for(
     options: AttentionOptions,
     sms: int,
@@ -98,7 +88,7 @@ def plan_for(
     named = {f"`{name}`": spec for name, spec in inputs._asdict().items() if spec}
     check_devices(named | ({"the live tiles": listed[0]} if listed else {}), captured)
     check(inputs, options)
-    if awkward := [name for name, spec in inputs._asdict().items() if spec and not is_addressable(name, spec)]:
+    if awkward := unaddressable(inputs._asdict()):
         return awkward
 
     n = scalars_for(inputs, options)
@@ -111,8 +101,8 @@ def plan_for(
     if listed:
         n = n._replace(lists=(sorting.lists if sorting else ListShape.of(listed)).layout)
     decodes = not inputs.q_offsets and (n.q_len <= DECODE_ROWS or (options.splits or 1) > 1)
-    planner = functools.partial(_decode, sms=sms) if decodes else functools.partial(_prefill, is_usual=is_usual)
-    plan = planner(inputs, options, helpers, layouts_of(captured), n)
+    planner = functools.partial(_decode, sms=sms) if decodes else _prefill
+    plan = planner(inputs, options, helpers, layouts_of(captured), n, is_usual)
     if probing:
         plan = replace(plan, attend=Launch(_as_written(plan.attend.kernel), plan.attend.grid, *plan.attend.fixed))
     guard = guard_for(inputs, n, longest)
@@ -145,24 +135,34 @@ def _prefill(
     return ForwardPlan(attend, out, strides, inputs.q.dtype, order, search)
 
 
+@functools.lru_cache(maxsize=64)
+def _merge(out: Shape, strides: Strides, splits: int, softmax: bool, *_spec: torch.dtype | torch.device) -> Launch:
+    """It serves keys of any length. `_spec` is the rest of what a `Launch` needs to be the same at every call."""
+    batch, heads, q_len, dim = out
+    n = Scalars(None, None, splits=splits, out=strides)
+    return Launch.on_one_axis(merge_splits, (q_len, heads, batch), n, dim, softmax)
+
+
 def _decode(
-    inputs: Inputs, options: AttentionOptions, helpers: Helpers, layouts: Shape, n: Scalars, sms: int
+    inputs: Inputs, options: AttentionOptions, helpers: Helpers, layouts: Shape, n: Scalars, is_usual: bool, sms: int
 ) -> ForwardPlan:
     (batch, heads, *_), tiling = inputs.q.shape, tiling_for(inputs, options, helpers, DECODE_ROWS)
     one_list = n.lists is None or (n.lists.head_stride == 0 and n.q_len <= options.list_rows)
     stacked = max(n.group, 1) if one_list else 1
-    tiles = cdiv(n.q_len * stacked, tiling.rows)
-    seen = n.kv_len if n.before is None else min(n.before + n.q_len, n.kv_len)
-    splits = options.splits or _choose_splits(tiles * heads // stacked * batch, cdiv(seen, tiling.keys), sms)
+    grid = cdiv(n.q_len * stacked, tiling.rows), heads // stacked, batch
+    is_streamed = is_usual and streams(tiling, n, helpers)
+    tiling, splits, schedule = choose_reading(inputs, n, tiling, grid, options.splits, sms, is_streamed)
 
-    (out, strides), merge = _output(inputs), None
+    (out, strides), q = _output(inputs), inputs.q
     written, final = (splits * batch, *out[1:]), strides_for(out, strides)
-    if splits > 1:
-        fixed = Scalars(None, None, splits=splits, out=final), out[3], options.softmax
-        merge = Launch.on_one_axis(merge_splits, (n.q_len, heads, batch), *fixed)
-    n = n._replace(batch=batch, stacked=stacked, splits=splits, lse=contiguous_strides((*written[:3], 1)))
-    n = n._replace(out=contiguous_strides(written) if merge else final)
-    grid = tiles * splits, heads // stacked, batch
-    schedule = _WITHOUT_QUEUE if max(grid[1:]) <= LONGEST_AXIS else None
+    merge = _merge(out, final, splits, options.softmax, q.dtype, q.device) if splits > 1 else None
+    n = n._replace(
+        batch=batch,
+        stacked=stacked,
+        splits=splits,
+        out=contiguous_strides(written) if merge else final,
+        lse=contiguous_strides((*written[:3], 1)),
+    )
+    grid = grid[0] * splits, *grid[1:]
     attend = Launch(attention.decode, grid, layouts, n, helpers.score_mod, helpers.mask_mod, tiling, schedule=schedule)
     return ForwardPlan(attend, out, strides, inputs.q.dtype, splits=splits, merge=merge)

@@ -9,6 +9,7 @@ import torch
 from attncc.errors import LaunchError
 from attncc.library.kernels import arguments
 from attncc.library.kernels.splits import MOST_SPLITS
+from attncc.library.mods.tape import Tape
 from attncc.library.planning.specs import Spec, SpecFields, as_specs
 
 BLOCK = 128
@@ -44,6 +45,19 @@ class AttentionOptions(NamedTuple):
     softmax: bool = True
 
 
+class Recorded(NamedTuple):
+    """Mods as they were when they ran."""
+
+    tape: str
+    captured: Sequence[torch.Tensor]
+    integers: Sequence[int]
+    floats: Sequence[float]
+
+    @staticmethod
+    def of(tape: Tape) -> "Recorded":
+        return Recorded(tape.text, tape.tensors, tape.integers, tape.floats)
+
+
 class Request(NamedTuple):
     inputs: Inputs
     options: AttentionOptions
@@ -52,6 +66,19 @@ class Request(NamedTuple):
     captured: Sequence[torch.Tensor]
     integers: Sequence[int]
     floats: Sequence[float]
+
+    @property
+    def tensors(self) -> tuple[torch.Tensor | None, ...]:
+        return *self.inputs, *self.lists, *self.captured
+
+    @property
+    def numbers(self) -> str:
+        return spelt(self.integers, self.floats)
+
+
+def spelt(integers: Sequence[int], floats: Sequence[float]) -> str:
+    """The numbers of a mod are compared as text, since 0.0 and -0.0 are equal."""
+    return f"{integers} {floats}" if integers or floats else ""
 
 
 class Outputs(NamedTuple):
@@ -138,4 +165,5 @@ def _check_small_tensors(inputs: Inputs) -> None:
 def refuse(**given: bool) -> None:
     """Raise for an argument of another library's that is given, and that the kernels have no way to honour."""
     for name, is_given in given.items():
-        require(not is_given, f"attncc does not support `{name}`", "leave it at its default")
+        if is_given:
+            raise LaunchError(f"attncc does not support `{name}`", way_out="leave it at its default")

@@ -12,6 +12,7 @@ from attncc.library.kernels.arguments import ListLayout, Numbers, Scalars, Tenso
 from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
 from attncc.library.kernels.lists import DIGESTED, MOST_DIGESTS, digest_tensors, find_live_tiles, sort_lists
 from attncc.library.mods.helpers import Helpers, helpers_for
+from attncc.library.planning import routine
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.ranges import Extents, check_plain_reads
 from attncc.library.planning.request import BLOCK, Inputs, check_devices
@@ -60,7 +61,7 @@ class Search:
     def __call__(self, device: torch.device, t: Tensors | BackwardTensors, numbers: Numbers) -> TileLists:
         lists = self.lists.empty(device)
         needed = Tensors(kv_lengths=t.kv_lengths, work=t.work, lists=lists, captured=t.captured)
-        self.launch(device, needed, numbers, None, None, integers=numbers.integers)
+        self.launch(device, needed, numbers, None, None)
         return lists
 
 
@@ -93,7 +94,7 @@ class Renewal:
         device, digests = stamps.device, stamps.new_empty(self.digest.grid[0])
         self.digest(device, digests, captured)
         t = Tensors(lists=lists, captured=tuple(captured))
-        self.search.launch(device, t, numbers, digests, stamps, integers=numbers.integers)
+        self.search.launch(device, t, numbers, digests, stamps)
 
 
 def _walk(spec: Spec) -> tuple[int, tuple[tuple[int, int], ...]]:
@@ -152,7 +153,7 @@ class Order:
     def __call__(self, held: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
         """Takes the offsets of the tokens that programs hold, and of those that they loop over."""
         rows = self.slots + cdiv(self.sequences, len(Work._fields))
-        work = torch.zeros(rows, len(Work._fields), dtype=torch.int32, device=held.device)
+        work = routine.zeros(held, (rows, len(Work._fields)), torch.int32)
         self.launch(held.device, work, held, others)
         return work
 

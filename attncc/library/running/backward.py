@@ -1,19 +1,21 @@
 """Carry out a backward pass: allocate what its plan needs, and launch the kernels."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from attncc.driver.call import sms_of, target_for
+from attncc.driver.call import machine_of
 from attncc.library.kernels.arguments import Numbers, TileLists
 from attncc.library.kernels.backward.arguments import BackwardTensors
+from attncc.library.planning import routine
 from attncc.library.planning.backward import BackwardPlan, Needs, Transposition, plan_for, schedule_of_keys
 from attncc.library.planning.ranges import bits_of
 from attncc.library.planning.rehearsal import side_by_side
-from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs, Request, beside
-from attncc.library.planning.specs import addressable_copy, as_specs, is_addressable, output_strides, spec_of
-from attncc.library.running import searches
+from attncc.library.planning.request import BLOCK, AttentionOptions, Request
+from attncc.library.planning.specs import output_strides, specs_of, with_copies
+from attncc.library.running.forward import settled
 
 
 class Results(NamedTuple):
@@ -31,11 +33,6 @@ class Results(NamedTuple):
 def new_gradient(x: torch.Tensor) -> torch.Tensor:
     """Like q, k or v, it has either its heads or its rows outermost."""
     return x.new_empty_strided(x.shape, output_strides(x.stride(), x.shape))
-
-
-def _addressable(x: torch.Tensor, name: str = "q") -> torch.Tensor:
-    (spec,) = as_specs([spec_of(x)])
-    return x if is_addressable(name, spec) else addressable_copy(name, x)
 
 
 def _transposed(transpose: Transposition, of_queries: BackwardTensors, key_work: torch.Tensor | None) -> TileLists:
@@ -72,43 +69,44 @@ def _prepare(
     return t, None if shares is None else shares.sum((0, 2))
 
 
+def _planned(request: Request, results: Results, needs: Needs) -> tuple[BackwardPlan, Request, Results]:
+    """The plan for a settled request, and the arguments with copies of any tensors that the kernels cannot address."""
+    out, lse, residue, do, dlse, _ = results
+    results = Results(out, lse.contiguous(), residue.contiguous(), do, None if dlse is None else dlse.contiguous())
+    specs, machine = specs_of((out, do, results.dlse, *request.tensors)), machine_of(request.inputs.q.device)
+    bits, lists = bits_of(request.integers), len(request.lists)
+    plan = plan_for(request.options, needs, *machine, schedule_of_keys(), bits, lists, *specs)
+    if isinstance(plan, list):
+        return _planned(request._replace(inputs=with_copies(request.inputs, plan)), with_copies(results, plan), needs)
+    return plan, request, results
+
+
 def stage(
-    request: Request, results: Results, needs: Needs
-) -> tuple[BackwardPlan, BackwardTensors, BackwardTensors, Numbers, torch.Tensor | None]:
+    plan: BackwardPlan, request: Request, results: Results, needs: Needs
+) -> tuple[BackwardTensors, BackwardTensors, Numbers, torch.Tensor | None]:
     """Do all that comes before the main kernels.
 
-    Returns the plan, the tensors of the programs that hold keys and of those that hold queries, the mods' numbers,
-    and the gradient of the sinks.
+    Returns the tensors of the programs that hold keys and of those that hold queries, the mods' numbers, and the
+    gradient of the sinks.
     """
-    (inputs, options, _, captured, integers, floats), lists = request, searches.current_lists(request)
-    named = zip(Inputs._fields, inputs, strict=True)
-    inputs = Inputs(*[None if x is None else _addressable(x, name) for name, x in named])
-    device = inputs.q.device
-    out, lse, residue, do, dlse, _ = results
-    out, do = _addressable(out), _addressable(do)
-    results = Results(out, lse.contiguous(), residue.contiguous(), do, None if dlse is None else dlse.contiguous())
-    captured, numbers = beside(captured, device), Numbers.of(integers, floats)
-    specs = map(spec_of, (out, do, results.dlse, *inputs, *lists, *captured))
-    machine = target_for(device), sms_of(device), schedule_of_keys()
-    plan = plan_for(options, needs, *machine, bits_of(integers), len(lists), *specs)
-
-    q, k, v = inputs[:3]
+    inputs, _, lists, captured, integers, floats = request
+    (q, k, v), numbers = inputs[:3], Numbers.of(integers, floats)
     t = BackwardTensors(
         *((q, k, v) if k.numel() else (q, q, q)),  # without keys nothing is read, but a descriptor needs an address
-        do,
+        results.do,
         row_sums=torch.zeros_like(results.lse) if needs.row_sums else None,
         dq=_added_to(plan, q),
         kv_lengths=inputs.kv_lengths,
         work=plan.query_order and plan.query_order(inputs.q_offsets, inputs.kv_offsets),
         lists=TileLists(*lists) if lists else None,
-        captured=captured,
+        captured=tuple(captured),
     )
     t, dsinks = _prepare(plan, t, results, inputs.sinks if needs.sinks else None)
     if plan.search:
-        t = t._replace(lists=plan.search(device, t, numbers))
+        t = t._replace(lists=plan.search(q.device, t, numbers))
     key_work = plan.key_order and plan.key_order(inputs.kv_offsets, inputs.q_offsets)
     key_lists = plan.transpose and _transposed(plan.transpose, t, key_work)
-    return plan, t._replace(dk=new_gradient(k), dv=new_gradient(v), work=key_work, lists=key_lists), t, numbers, dsinks
+    return t._replace(dk=new_gradient(k), dv=new_gradient(v), work=key_work, lists=key_lists), t, numbers, dsinks
 
 
 def is_corrected(options: AttentionOptions, learned: Sequence[int]) -> bool:
@@ -124,9 +122,11 @@ def sums_of_rows(request: Request, results: Results) -> torch.Tensor:
     """For each row, the sum of dS over the request's keys and its sink. That takes two matmuls a tile."""
     if not request.inputs.q.numel():
         return torch.zeros_like(results.lse)
-    plan, _, t, numbers, _ = stage(request, results, Needs(sinks=request.inputs.sinks is not None, row_sums=True))
+    needs = Needs(sinks=request.inputs.sinks is not None, row_sums=True)
+    plan, request, results = _planned(settled(request), results, needs)
+    _, t, numbers, _ = stage(plan, request, results, needs)
     assert plan.by_queries is not None
-    plan.by_queries(t.q.device, t, numbers, integers=numbers.integers)
+    plan.by_queries(t.q.device, t, numbers)
     return t.row_sums
 
 
@@ -138,32 +138,42 @@ def _corrected(request: Request, results: Results) -> Results:
     return results._replace(dlse=dlse - excess)
 
 
-def backward(request: Request, results: Results, needs: Needs) -> list[torch.Tensor]:
+def backward(request: Request, results: Results, needs: Needs) -> Sequence[torch.Tensor]:
     """The gradients of q, k and v, then of the sinks and the captured tensors that need one."""
     return side_by_side(lambda: _backward(request, results, needs))
 
 
-def _backward(request: Request, results: Results, needs: Needs) -> list[torch.Tensor]:
-    (q, k, v, sinks, *_), learned = request.inputs, [request.captured[index] for index in needs.captured]
-    if not q.numel():
-        others: Sequence[torch.Tensor] = [sinks] * needs.sinks + learned
-        return [new_gradient(x).zero_() for x in (q, k, v)] + [x.new_zeros(x.shape) for x in others]
+def _backward(request: Request, results: Results, needs: Needs) -> Sequence[torch.Tensor]:
+    if not request.inputs.q.numel():
+        others = [request.inputs.sinks] * needs.sinks + [request.captured[index] for index in needs.captured]
+        return [new_gradient(x).zero_() for x in request.inputs[:3]] + [x.new_zeros(x.shape) for x in others]
 
     if is_corrected(request.options, needs.captured):
         results = _corrected(request, results)
-    plan, of_keys, of_queries, numbers, dsinks = stage(request, results, needs)
+    learned = [request.captured[index] for index in needs.captured]
+    plan, request, results = _planned(settled(request), results, needs)
+    run = functools.partial(_gradients, plan, request, results, needs, learned)
+    return plan.routine(run, (*results, *request.tensors), request.numbers) if plan.routine else run()
+
+
+def _gradients(
+    plan: BackwardPlan, request: Request, results: Results, needs: Needs, learned: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """`learned` are the captured tensors that need a gradient, on the devices where the caller has them."""
+    q, sinks = request.inputs.q, request.inputs.sinks
+    of_keys, of_queries, numbers, dsinks = stage(plan, request, results, needs)
     dq = new_gradient(of_keys.q) if plan.sums or plan.by_queries else of_keys.dq
-    sums = tuple(q.new_zeros(x.shape, dtype=torch.float32) for x in learned)
-    allocate = q.new_empty if plan.by_queries else q.new_zeros
+    device, sums = q.device, tuple(q.new_zeros(x.shape, dtype=torch.float32) for x in learned)
+    allocate = q.new_empty if plan.by_queries else functools.partial(routine.zeros, q)
     shares = {name: allocate(own.shape, dtype=torch.float32) for name, own in plan.shares.items()}
     for group, launch in plan.by_keys.items():
         left_out = {name: None for name in ("dq", "dk", "dv") if name not in group}
-        launch(q.device, of_keys._replace(**shares | left_out), numbers, integers=numbers.integers)
+        launch(device, of_keys._replace(**shares | left_out), numbers)
     for name, own in plan.shares.items():
-        own.finish(q.device, BackwardTensors(), shares[name], getattr(of_keys, name))
+        own.finish(device, BackwardTensors(), shares[name], getattr(of_keys, name))
     if plan.sums:
-        plan.sums.finish(q.device, BackwardTensors(dq=of_keys.dq, work=of_queries.work), dq)
+        plan.sums.finish(device, BackwardTensors(dq=of_keys.dq, work=of_queries.work), dq)
     if plan.by_queries:
-        plan.by_queries(q.device, of_queries._replace(dq=dq, dcaptured=sums), numbers, integers=numbers.integers)
+        plan.by_queries(device, of_queries._replace(dq=dq, dcaptured=sums), numbers)
     dsinks = [] if dsinks is None else [dsinks.to(sinks.dtype)]
     return [dq, of_keys.dk, of_keys.dv, *dsinks, *(total.to(x) for total, x in zip(sums, learned, strict=True))]

@@ -1,8 +1,10 @@
 """Carry out a request: allocate what its plan needs, and launch the kernels."""
 
+from collections.abc import Sequence
+
 import torch
 
-from attncc.driver.call import sms_of, target_for
+from attncc.driver.call import machine_of
 from attncc.errors import SimulationError
 from attncc.library.kernels.arguments import Numbers, Tensors, TileLists
 from attncc.library.mods.reads import PROBE_STEP
@@ -10,8 +12,30 @@ from attncc.library.planning.forward import ForwardPlan, plan_for
 from attncc.library.planning.ranges import bits_of, check_offsets
 from attncc.library.planning.rehearsal import side_by_side
 from attncc.library.planning.request import Outputs, Request, beside
-from attncc.library.planning.specs import addressable_copy, spec_of
+from attncc.library.planning.specs import specs_of, with_copies
 from attncc.library.running import searches
+
+
+def settled(request: Request) -> Request:
+    """The request with its lists up to date, and its captured tensors on the device."""
+    inputs, options, lists, captured, integers, floats = request
+    if not (lists or captured):
+        return request
+    return Request(
+        inputs, options, searches.current_lists(request), beside(captured, inputs.q.device), integers, floats
+    )
+
+
+def _planned(request: Request, fp8_as: torch.dtype | None = None, probing: bool = False) -> tuple[ForwardPlan, Request]:
+    """The plan for a settled request, and the request with copies of any inputs that the kernels cannot address."""
+    specs, (target, sms) = specs_of(request.tensors), machine_of(request.inputs.q.device)
+    if fp8_as is not None:
+        specs[:3] = [(*x[:2], fp8_as, *x[3:]) if x and x[2].itemsize == 1 else x for x in specs[:3]]
+    is_usual = fp8_as is None and not target.tensor_columns
+    plan = plan_for(request.options, sms, is_usual, bits_of(request.integers), probing, len(request.lists), *specs)
+    if isinstance(plan, list):
+        return _planned(request._replace(inputs=with_copies(request.inputs, plan)), fp8_as, probing)
+    return plan, request
 
 
 def stage(
@@ -21,34 +45,28 @@ def stage(
 
     With `fp8_as`, FP8 inputs are planned for as if they had that type.
     """
-    inputs, options, _, captured, integers, floats = request
-    device, lists = inputs.q.device, searches.current_lists(request)
-    captured = beside(captured, device) if captured else ()
-    specs = list(map(spec_of, (*inputs, *lists, *captured)))
-    if fp8_as is not None:
-        specs[:3] = [(*x[:2], fp8_as, *x[3:]) if x and x[2].itemsize == 1 else x for x in specs[:3]]
-    is_usual = fp8_as is None and not target_for(device).tensor_columns
-    plan = plan_for(options, sms_of(device), is_usual, bits_of(integers), probing, len(lists), *specs)
-    if isinstance(plan, list):
-        copies = {name: addressable_copy(name, getattr(inputs, name)) for name in plan}
-        return stage(request._replace(inputs=inputs._replace(**copies)), fp8_as, probing)
-    if inputs.q.is_cpu:
+    return _stage(*_planned(settled(request), fp8_as, probing))
+
+
+def _stage(plan: ForwardPlan, request: Request) -> tuple[ForwardPlan, Tensors, Numbers]:
+    inputs, _, lists, captured, integers, floats = request
+    q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets = inputs
+    if q.is_cpu:
         check_offsets(inputs)
     if plan.guard:
         plan.guard(inputs)
-    if plan.probes and inputs.q.is_cpu:
+    if plan.probes and q.is_cpu:
         _probe(request, plan.dtype)
 
-    q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets = inputs
     if not k.numel():  # nothing will be read, but a descriptor needs an address
         k = v = q
     outputs, numbers = _outputs(plan, q, plan.splits), Numbers.of(integers, floats)
     work, listed = plan.order and plan.order(q_offsets, kv_offsets), TileLists(*lists) if lists else None
     if plan.sorting and listed:
         listed = plan.sorting(listed)
-    tensors = Tensors(q, k, v, *outputs, sinks, kv_lengths, page_table, work, listed, captured)
+    tensors = Tensors(q, k, v, *outputs, sinks, kv_lengths, page_table, work, listed, tuple(captured))
     if plan.search:
-        tensors = tensors._replace(lists=plan.search(device, tensors, numbers))
+        tensors = tensors._replace(lists=plan.search(q.device, tensors, numbers))
     return plan, tensors, numbers
 
 
@@ -77,12 +95,24 @@ def _outputs(plan: ForwardPlan, q: torch.Tensor, splits: int) -> Outputs:
 
 
 def forward(request: Request) -> Outputs:
-    return side_by_side(lambda: finish(*stage(request)))
+    return Outputs(*side_by_side(lambda: _forward(request, len(Outputs._fields))))
+
+
+def output(request: Request) -> torch.Tensor:
+    """The output alone, which spares the host two allocations."""
+    return side_by_side(lambda: _forward(request, 1))[0]
+
+
+def _forward(request: Request, count: int) -> Sequence[torch.Tensor]:
+    """The first `count` fields of `Outputs`."""
+    plan, request = _planned(settled(request))
+    routine = plan.without_lse if count == 1 else plan.with_lse
+    return routine(lambda: finish(*_stage(plan, request))[:count], request.tensors, request.numbers)
 
 
 def finish(plan: ForwardPlan, tensors: Tensors, numbers: Numbers) -> Outputs:
     device, written = tensors.q.device, Outputs(tensors.out, tensors.lse, tensors.residue)
-    plan.attend(device, tensors, numbers, integers=numbers.integers)
+    plan.attend(device, tensors, numbers)
     if plan.merge is None:
         return written
     merged = _outputs(plan, tensors.q, 1)

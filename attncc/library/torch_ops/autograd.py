@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from attncc.errors import GradientError
 from attncc.library.planning.backward import Needs
 from attncc.library.planning.rehearsal import side_by_side
-from attncc.library.planning.request import AttentionOptions, Inputs, Outputs, Request
+from attncc.library.planning.request import AttentionOptions, Inputs, Request
 from attncc.library.running.backward import Results, backward, new_gradient
 from attncc.library.running.forward import forward
 from attncc.library.torch_ops.watchers import is_watched
@@ -30,7 +30,7 @@ def gradients(
         if not torch.is_deterministic_algorithms_warn_only_enabled():
             refuse(reason, "detach those tensors, or call torch.use_deterministic_algorithms(True, warn_only=True)")
         warnings.warn(f"attncc's {reason}", stacklevel=1)
-    return backward(request, results, Needs(deterministic or switched_on, needs_sinks, tuple(learned)))
+    return list(backward(request, results, Needs(deterministic or switched_on, needs_sinks, tuple(learned))))
 
 
 @torch.library.custom_op("attncc::attention_backward", mutates_args=())
@@ -73,40 +73,60 @@ def _(*args: Any) -> list[torch.Tensor]:
 _gradients.register_autograd(lambda *_: refuse("attention has no second derivative", "use eager attention for it"))
 
 
+def watched_gradients(
+    request: Request, results: Results, deterministic: bool, needs_sinks: bool, learned: Sequence[int]
+) -> list[torch.Tensor]:
+    """`gradients`, through the op if anything in PyTorch needs to see it."""
+    if not is_watched((*results, *request.tensors)):
+        return gradients(request, results, deterministic, needs_sinks, learned)
+    (inputs, options, lists, captured, integers, floats), (out, lse, residue, do, dlse, _) = request, results
+    named = (x for name, x in options._asdict().items() if name != "splits")
+    tensors = do, dlse, out, lse, residue, list(inputs), lists, captured
+    return _gradients(*tensors, needs_sinks, list(learned), integers, floats, *named, deterministic)
+
+
 def _learned_in(request: Request) -> tuple[bool, tuple[int, ...]]:
     """Whether the sinks need a gradient, and which of the captured tensors do."""
-    sinks, learned = request.inputs.sinks, (index for index, x in enumerate(request.captured) if x.requires_grad)
+    sinks, learned = request.inputs.sinks, [index for index, x in enumerate(request.captured) if x.requires_grad]
     return sinks is not None and sinks.requires_grad, tuple(learned)
 
 
+class Saved(NamedTuple):
+    """What the backward pass needs beside the tensors."""
+
+    options: AttentionOptions
+    lists: int
+    integers: Sequence[int]
+    floats: Sequence[float]
+    deterministic: bool
+    needs_sinks: bool
+    learned: tuple[int, ...]
+
+
 def save(ctx: Any, request: Request, deterministic: bool, output: Sequence[torch.Tensor]) -> None:
-    inputs, _, lists, captured, *_ = request
+    _, options, lists, _, integers, floats = request
+    _, _, residue = output
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(Outputs(*output).residue)
-    ctx.save_for_backward(*output, *inputs, *lists, *captured)
-    ctx.request, ctx.lists = request._replace(inputs=None, lists=(), captured=()), len(lists)
-    ctx.deterministic = deterministic
-    ctx.needs_sinks, ctx.learned = _learned_in(request)
+    ctx.mark_non_differentiable(residue)
+    ctx.save_for_backward(*output, *request.tensors)
+    ctx.call = Saved(options, len(lists), integers, floats, deterministic, *_learned_in(request))
 
 
 def differentiate(
     ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None
 ) -> tuple[Inputs, list[torch.Tensor | None]]:
     """The gradients of the inputs and of the captured tensors, with None for those that need none."""
+    options, listed, integers, floats, deterministic, needs_sinks, learned = ctx.call
     (out, lse, residue, *saved), count = ctx.saved_tensors, len(Inputs._fields)
-    inputs, lists, captured = saved[:count], saved[count : count + ctx.lists], saved[count + ctx.lists :]
+    inputs, lists, captured = saved[:count], saved[count : count + listed], saved[count + listed :]
     results = Results(out, lse, residue, torch.zeros_like(out) if do is None else do, dlse)
-    request = ctx.request._replace(inputs=Inputs(*inputs), lists=lists, captured=captured)
-    if is_watched((*results, *saved)):
-        options = (x for name, x in request.options._asdict().items() if name != "splits")
-        tensors = results.do, dlse, out, lse, residue, inputs, lists, captured
-        others = ctx.needs_sinks, list(ctx.learned), request.integers, request.floats, *options, ctx.deterministic
-        dq, dk, dv, *rest = _gradients(*tensors, *others)
-    else:
-        dq, dk, dv, *rest = gradients(request, results, ctx.deterministic, ctx.needs_sinks, ctx.learned)
-    dinputs = Inputs(dq, dk, dv, rest.pop(0) if ctx.needs_sinks else None)
-    learned = dict(zip(ctx.learned, rest, strict=True))
-    return dinputs, [learned.get(index) for index in range(len(captured))]
+    request = Request(Inputs(*inputs), options, lists, captured, integers, floats)
+    dq, dk, dv, *rest = watched_gradients(request, results, deterministic, needs_sinks, learned)
+    dinputs = Inputs(dq, dk, dv, rest.pop(0) if needs_sinks else None)
+    dcaptured: list[torch.Tensor | None] = [None] * len(captured)
+    for index in learned:
+        dcaptured[index] = rest.pop(0)
+    return dinputs, dcaptured
 
 
 def _both_passes(request: Request, deterministic: bool) -> None:

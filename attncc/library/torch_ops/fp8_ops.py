@@ -87,8 +87,13 @@ _attention.register_autograd(_backward, setup_context=_note_types)
 def is_wanted(precision: str | None, inputs: Inputs, scales: Sequence[Scale]) -> bool:
     if precision is not None and precision != "fp8":
         raise LaunchError(f'`precision` must be "fp8" or None, not {precision!r}')
-    eight_bits = [x.is_floating_point() and x.element_size() == 1 for x in inputs[:3]]
-    return precision is not None or any(eight_bits) or any([scale is not None for scale in scales])  # noqa: C419
+    q_scale, k_scale, v_scale = scales
+    if not (precision is None and q_scale is None and k_scale is None and v_scale is None):
+        return True
+    for dtype in (inputs.q.dtype, inputs.k.dtype, inputs.v.dtype):
+        if dtype.itemsize == 1 and dtype.is_floating_point:
+            return True
+    return False
 
 
 def _as_tensor(name: str, scale: Scale, like: torch.Tensor) -> torch.Tensor | None:

@@ -66,8 +66,8 @@ def _save(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: dict[str, Any], 
 def _differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None, _: None) -> tuple[Any, ...]:
     dinputs, dcaptured = autograd.differentiate(ctx, do, dlse)
     # PyTorch takes an empty list of numbers for one of tensors, and leaves out an argument that has its default.
-    numbers = (None if x else [] for x in (ctx.request.integers, ctx.request.floats))
-    every = *dinputs, [None] * ctx.lists, dcaptured, *numbers, *[None] * (len(AttentionOptions._fields) + 1)
+    numbers = (None if x else [] for x in (ctx.call.integers, ctx.call.floats))
+    every = *dinputs, [None] * ctx.call.lists, dcaptured, *numbers, *[None] * (len(AttentionOptions._fields) + 1)
     return every[: len(ctx.needs_input_grad)]
 
 
@@ -90,8 +90,8 @@ def _(
     return list(tables.ListShape((batch, heads, cdiv(q_len, BLOCK)), width, 0).empty(device))
 
 
-def attention(request: Request, deterministic: bool = False) -> Sequence[torch.Tensor]:
-    """The fields of `Outputs`."""
+def attention(request: Request, deterministic: bool = False, with_lse: bool = True) -> Sequence[torch.Tensor]:
+    """The fields of `Outputs`. Without `with_lse`, there may be only the first."""
     inputs, options, lists, captured, integers, floats = request
     tensors = (*inputs, *captured)
     if has_tangent(tensors):
@@ -101,7 +101,7 @@ def attention(request: Request, deterministic: bool = False) -> Sequence[torch.T
         return _attention(*inputs, list(lists), captured, integers, floats, *others, deterministic, softmax=softmax)
     if needs_gradient(tensors):
         return autograd.Attention.apply(request, deterministic, *inputs[:4], *captured)  # pyright: ignore[reportReturnType]
-    return forward.forward(request)
+    return forward.forward(request) if with_lse else [forward.output(request)]
 
 
 def live_tiles(captured: Sequence[torch.Tensor], *others: Any) -> list[torch.Tensor]:

@@ -22,7 +22,12 @@ def is_traced(tensors: _Arguments) -> bool:
 
 
 def needs_gradient(tensors: _Arguments) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    if not torch.is_grad_enabled():
+        return False
+    for x in tensors:  # noqa: SIM110, since a generator takes twice as long
+        if x is not None and x.requires_grad:
+            return True
+    return False
 
 
 def is_watched(tensors: _Arguments) -> bool:

@@ -44,7 +44,7 @@ def launches(call, arch, monkeypatch):
     """The call's kernels, each with its arguments and grid. They are compiled, and not run."""
     found = []
 
-    def compile_only(launch, device, *args, integers=()):
+    def compile_only(launch, device, *args):
         leaves = list(flattened((*args, *launch.fixed)))
         assert all(a is b for a, b in zip(launch.arguments(args), leaves, strict=True))
         found.append((launch.kernel.compile(*args, *launch.fixed, arch=arch), leaves, launch.grid))
@@ -62,8 +62,8 @@ def assert_parameters_match_the_ptx(kernel, leaves, grid):
         rank = len(parameter.tensor_map.box) if parameter.tensor_map else 0
         expected += [128, *[4] * rank, *[8] * rank] if rank else [4 if parameter.kind.endswith("32") else 8]
     assert sizes == [*expected, 8, 8]
-    launcher = kernel.launcher
-    launcher.layout.pack_into(launcher.buffer, 0, *launcher.evaluate(leaves, grid, torch.zeros(1)))
+    parameters = kernel.launcher.parameters
+    parameters.write(parameters.evaluate(leaves, grid, torch.zeros(1)))
 
 
 @pytest.mark.parametrize(("name", "arch"), slow_unless(QUICK, itertools.product(CALLS, ("sm90", "sm100"))))
@@ -102,7 +102,7 @@ def test_a_backward_pass_over_grouped_heads_keeps_its_schedule(options, monkeypa
     """Its sums are live in the peeled first step too, which is the tightest place for registers."""
     schedules = []
 
-    def lower_only(launch, device, *args, integers=()):
+    def lower_only(launch, device, *args):
         if launch.kernel is gradients.by_keys:
             call = launch.kernel.bind((*args, *launch.fixed), {})
             schedules.append(launch.kernel.prepare(call, SM90, {}, assemble=False).lowered.options.schedule)

@@ -419,7 +419,7 @@ def test_the_launcher_packs_what_the_cubin_takes(name, arch):
             expected.append("64" if parameter.kind == "pointer" else parameter.kind[-2:])
     declared = re.findall(r"\.param (?:\.align \d+ )?\.[a-z](\d+) .*_param_\d+", assembly.ptx)
     assert declared == [*expected, "64", "64"]
-    assert len(Launcher(binary, assembly.cubin, ["x"] * len(case.args)).pointers) == len(declared)
+    assert len(Launcher(binary, assembly.cubin, ["x"] * len(case.args)).parameters.pointers) == len(declared)
 
 
 @pytest.mark.parametrize("name", slow_unless(["while_on_data"], [*SMALL, *KERNELS]))

@@ -42,7 +42,7 @@ def backward_at_head_dim_16(monkeypatch):
     """The main kernel for grouped heads under a padding mask, compiled afresh. Nothing is run."""
     fresh, found = attncc.jit(kernels.by_keys, strict=True), []
 
-    def compile_only(launch, device, *args, integers=()):
+    def compile_only(launch, device, *args):
         if launch.kernel is kernels.by_keys:
             found.append(fresh.compile(*args, *launch.fixed))
 

@@ -12,6 +12,7 @@ from support.common import E4M3, assert_close, define, nans, randn, remarks
 import attncc
 from attncc.cli.export import write_bundle
 from attncc.runtime import cuda
+from attncc.runtime.parameters import has_stand_in
 
 MASKED = """
 import triton.language as tl
@@ -193,13 +194,14 @@ def test_tensor_maps_are_marked_as_small_by_their_storage(monkeypatch):
     storage, a = torch.zeros(2**17, dtype=torch.bfloat16), randn(128, 64)
     for origin, is_small in ((storage[:8192], False), (storage[-8192:], True)):
         args = a, origin, origin, a.float(), 0, 0, 100, True
-        far.compile(*args).launcher.evaluate(args, (2, 1, 1), torch.zeros(1))
+        far.compile(*args).launcher.parameters.evaluate(args, (2, 1, 1), torch.zeros(1))
         assert maps[origin.data_ptr()] is is_small
 
     maps.clear()
     args = a, origin, origin, a.float(), 100, 0, 0, False
     launcher = far.compile(*args).launcher
-    first, second = (launcher.parameters(args, (2, 1, 1), torch.zeros(1), "key") for _ in range(2))
+    first, second = (launcher.parameters.evaluate(args, (2, 1, 1), torch.zeros(1)) for _ in range(2))
+    assert has_stand_in(first)
     held = {value.stand_in.data_ptr() for value in (*first, *second) if hasattr(value, "stand_in")}
     assert len(held) == 2
     assert held <= maps.keys()

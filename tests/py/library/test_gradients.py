@@ -273,7 +273,7 @@ def test_many_short_sequences_keep_their_sums_unpadded(thorough):
     attend, plain, leaves = packed([3, 40, 17] * 4, [3, 40, 17] * 4, thorough, causal=True)
     with mock.patch.object(run, "stage", wraps=run.stage) as stage:
         assert_as_good_as_eager(attend, plain, leaves)
-    assert run.stage(*stage.call_args.args)[1].dq.numel() == leaves[0].numel()
+    assert run.stage(*stage.call_args.args)[0].dq.numel() == leaves[0].numel()
 
 
 def test_a_dense_bias_and_a_bias_for_each_key(thorough):

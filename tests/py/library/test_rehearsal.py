@@ -10,7 +10,7 @@ import attncc
 from attncc.driver import compiled, kernel
 from attncc.library.kernels import attention, lists
 from attncc.library.kernels.backward import companions, gradients
-from attncc.library.planning import backward, forward, tables
+from attncc.library.planning import backward, forward, launch, tables
 from attncc.library.planning.launch import Launch
 from attncc.runtime import checks
 from attncc.runtime.launcher import Launcher
@@ -34,6 +34,7 @@ def events(monkeypatch, tmp_path):
 
     monkeypatch.setenv("ATTNCC_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(Launch, "__call__", lambda self, _, *args, **kwargs: call(self, GPU, *args, **kwargs))
+    monkeypatch.setattr(launch, "_by_class", {})
     monkeypatch.setattr(checks, "common_device", lambda *_: GPU)
     monkeypatch.setattr(kernel, "target_for", lambda _: SM90)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

@@ -61,7 +61,7 @@ def test_format_1_gives_the_parameters_that_its_cubin_expects(monkeypatch):
     monkeypatch.setattr(cuda, "encode_tensor_map", lambda form, *rest: maps.append((form.box, *rest)) or bytes(128))
     bundle, given, queue = attncc.load(FORMAT_1), arguments(), torch.zeros(1)
     assert (bundle.arch, bundle.signature) == ("sm90", SIGNATURE)
-    values = bundle._launcher.evaluate(bundle._bind((), given), (4, 1, 1), queue)
+    values = bundle._launcher.parameters.evaluate(bundle._bind((), given), (4, 1, 1), queue)
     x, (w, y) = given["x_desc"], given["pointers"]
     described = {rows: bytes(128) + struct.pack("<4q", rows, 64, 64, 1) for rows in (200, 64)}
     assert values == (described[200], y.data_ptr(), 0.25, 64, 200, described[64], 4, 1, 1, queue.data_ptr())

@@ -48,4 +48,6 @@ def test_each_launch_has_its_own_options_and_the_parameters_of_its_ptx():
         assert (binary.threads, binary.scratch_bytes) == (32 * warps, 128)
         kinds = [parameter.kind for parameter in binary.parameters]
         assert kinds == ["descriptor", "pointer", "pointer", "float16", "int32", "bool"]
-        assert len(set(re.findall(r"scaled_copy_param_\d+", compiled.ptx))) == len(compiled.launcher.pointers)
+        assert len(set(re.findall(r"scaled_copy_param_\d+", compiled.ptx))) == len(
+            compiled.launcher.parameters.pointers
+        )
