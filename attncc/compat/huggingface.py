@@ -1,19 +1,24 @@
 """attncc as an attention implementation of Hugging Face transformers."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from attncc.errors import LaunchError
+from attncc.errors import LaunchError, ModError
 from attncc.library.api import LiveTiles, attend, band_of, live_tiles
 from attncc.library.mods import dense
-from attncc.library.mods.record import mask_facts, record
+from attncc.library.mods.record import explain_error, mask_facts, record
 from attncc.library.mods.tape import MaskMod
 from attncc.library.planning.forward import DECODE_ROWS
-from attncc.library.planning.request import Inputs, refuse
+from attncc.library.planning.request import Inputs, Recorded, refuse
+from attncc.library.torch_ops.watchers import is_traced
 
-_UNSUPPORTED = ("indices", "block_indices", "head_mask", "cache")
+_UNSUPPORTED = {"indices", "block_indices", "head_mask", "cache"}
+
+_SMALL_MASK = 2**24
+"""Each layer searches a mask of no more scores for itself. Checking a shared search would take the host longer."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,10 @@ class _ModelMask:
 
     mask_mod: MaskMod | LiveTiles
     shape: tuple[int, int, int, int]
+    diagonal: int | None = None
+    """If the mask is only causal, the last key that the first query sees. A band then serves for it."""
+    recorded: Recorded | None = None
+    """Otherwise the layers share one run of the mod, as they would share a dense mask."""
     ndim: int = 4
 
 
@@ -34,6 +43,24 @@ def _for_whole_batch(attention_mask: torch.Tensor, batch_size: int) -> torch.Ten
         with torch.inference_mode(False):  # a copy whose changes are counted, so that the layers can share a search
             return attention_mask.to(torch.bool, copy=True).expand(batch_size, -1)
     return attention_mask.bool().expand(batch_size, -1)
+
+
+def _hides_nothing(padding: torch.Tensor, keys: int) -> bool:
+    """The host waits for the answer, as it does for transformers' own attention. In a graph it cannot, and says no."""
+    if is_traced([padding]) or (padding.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    return padding.shape[1] >= keys and bool(padding.all())
+
+
+def _causal_diagonal(
+    mask_function: Any, padding: torch.Tensor | None, q_offset: Any, kv_offset: Any, keys: int
+) -> int | None:
+    """The last key that the first query sees, if the mask is only causal and the host knows that."""
+    from transformers.masking_utils import causal_mask_function
+
+    if mask_function is not causal_mask_function or torch.is_tensor(q_offset) or torch.is_tensor(kv_offset):
+        return None
+    return q_offset - kv_offset if padding is None or _hides_nothing(padding, kv_offset + keys) else None
 
 
 def _make_mask(
@@ -59,12 +86,19 @@ def _make_mask(
         # A static cache has more slots than the mask has columns.
         return keep if padding is None else keep & (position < padding.shape[1]) & padding[b, position]
 
+    shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
+    if (diagonal := _causal_diagonal(mask_function, padding, q_offset, kv_offset, kv_length)) is not None:
+        return _ModelMask(mask_mod, shape, diagonal)
     mask = mask_mod
-    if q_length > DECODE_ROWS:
-        _, by_head, reads_tensors = mask_facts(record(None, mask_mod, torch.device(device)))
-        if reads_tensors and not by_head:
-            mask = live_tiles(mask_mod, batch_size, 1, q_length, kv_length, device)
-    return _ModelMask(mask, (batch_size, 1, q_length, kv_length))
+    try:
+        tape = record(None, mask_mod, device)
+        if q_length > DECODE_ROWS and (torch.compiler.is_compiling() or math.prod(shape) > _SMALL_MASK):
+            _, by_head, reads_tensors = mask_facts(tape)
+            if reads_tensors and not by_head:
+                mask = live_tiles(mask_mod, batch_size, 1, q_length, kv_length, device)
+    except ModError as error:
+        raise explain_error(error, None, mask_mod, device) from None
+    return _ModelMask(mask, shape, recorded=Recorded.of(tape))
 
 
 def _within_sequences(mask: MaskMod | LiveTiles | None, offsets: torch.Tensor, shape: tuple[int, ...]) -> MaskMod:
@@ -91,11 +125,14 @@ def _attend(
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     """A mask says all about causality and windows, so those arguments count only where there is none."""
-    refuse(dropout=dropout != 0, output_attentions=bool(kwargs.get("output_attentions")))
-    refuse(**{name: kwargs.get(name) is not None for name in _UNSUPPORTED})
-    shape, band, score_mod, mask = (*query.shape[:3], key.shape[2]), (None, None), None, None
-    if isinstance(attention_mask, _ModelMask):
-        mask = attention_mask.mask_mod
+    if dropout or kwargs.get("output_attentions") or _UNSUPPORTED & kwargs.keys():
+        refuse(dropout=dropout != 0, output_attentions=bool(kwargs.get("output_attentions")))
+        refuse(**{name: kwargs.get(name) is not None for name in sorted(_UNSUPPORTED)})
+    shape, band, score_mod, mask, recorded = (*query.shape[:3], key.shape[2]), (None, None), None, None, None
+    if isinstance(attention_mask, _ModelMask) and attention_mask.diagonal is not None:
+        band = None, attention_mask.diagonal - (shape[3] - shape[2])
+    elif isinstance(attention_mask, _ModelMask):
+        mask, recorded = attention_mask.mask_mod, attention_mask.recorded
     elif isinstance(attention_mask, torch.Tensor) and attention_mask.ndim == 4:
         score_mod, mask = dense.mods_for("attention_mask", attention_mask[..., : shape[3]], shape)
     elif attention_mask is not None:
@@ -107,9 +144,12 @@ def _attend(
     if position_bias is not None:
         score_mod = dense.adding(dense.reader("position_bias", position_bias, shape), score_mod)
     if kwargs.get("cu_seq_lens_q") is not None:
-        mask = _within_sequences(mask, kwargs["cu_seq_lens_q"], shape)
+        mask, recorded = _within_sequences(mask, kwargs["cu_seq_lens_q"], shape), None
     sinks = kwargs.get("sinks") if s_aux is None else s_aux
-    out, _ = attend(Inputs(query, key, value, sinks), band, scaling, softcap, score_mod, mask)
+    if score_mod is not None or torch.compiler.is_compiling():  # Dynamo would take recorded sizes for constants
+        recorded = None
+    inputs = Inputs(query, key, value, sinks)
+    out, _ = attend(inputs, band, scaling, softcap, score_mod, mask, with_lse=False, recorded=recorded)
     return out.transpose(1, 2).contiguous(), None
 
 

@@ -4,9 +4,12 @@ import copy
 
 import pytest
 import torch
+from support.attention import qkv, references
+from support.common import assert_close
 
 import attncc
 from attncc.cli.compare import max_error
+from attncc.compat import huggingface
 
 transformers = pytest.importorskip("transformers")
 
@@ -165,3 +168,58 @@ def test_one_row_of_padding_serves_a_whole_batch(device):
     assert torch.equal(models[0](**inputs)[0], models[0](**repeated)[0])
     with pytest.raises(attncc.LaunchError, match="one row, or one for each of 2"):
         models[0](**inputs | dict(attention_mask=inputs["attention_mask"].expand(3, -1)))
+
+
+def model_mask(q_length, kv_length, **options):
+    attncc.register_transformers()
+    options = dict(mask_function=transformers.masking_utils.causal_mask_function) | options
+    return transformers.AttentionMaskInterface()["attncc"](2, q_length, kv_length, **options)
+
+
+def layer(mask, q, k, v):
+    return transformers.AttentionInterface()["attncc"](torch.nn.Module(), q, k, v, mask)[0].transpose(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("q_offset", "kv_offset", "columns", "hidden", "is_band"),
+    [
+        (37, 0, None, 0, True),
+        (37, 0, 40, 0, True),
+        (10, 0, None, 0, True),
+        (42, 5, 45, 0, True),
+        (37, 0, 40, 1, False),
+        (37, 0, 39, 0, False),
+    ],
+)
+def test_a_mask_that_is_only_causal_becomes_a_band(q_offset, kv_offset, columns, hidden, is_band, device):
+    padding = columns and (torch.arange(columns, device=device) >= hidden).expand(2, -1)
+    mask = model_mask(3, 40, q_offset=q_offset, kv_offset=kv_offset, attention_mask=padding, device=device)
+    assert (mask.diagonal is not None) == is_band
+
+    def kept(b, h, i, j):
+        position = j + kv_offset
+        return (position <= i + q_offset) & (position >= hidden) & (position < (columns or 100))
+
+    inputs = qkv(3, 40, device, batch=2)
+    exact, _, eager = references(*inputs, mask_mod=kept)
+    assert_close(layer(mask, *inputs), exact, eager=eager)
+
+
+def test_layers_share_one_run_of_the_mask_function(device):
+    runs = []
+    mask = model_mask(3, 40, mask_function=lambda b, h, i, j: runs.append(None) or j <= i, device=device)
+    for _ in range(2):
+        layer(mask, *qkv(3, 40, device, batch=2))
+    assert len(runs) == 1
+
+
+def test_a_large_mask_is_searched_once_for_all_layers(device, monkeypatch):
+    inputs = prompt(150, 7, device)
+    assert not isinstance(
+        model_mask(150, 150, attention_mask=inputs["attention_mask"], device=device).mask_mod, attncc.LiveTiles
+    )
+    monkeypatch.setattr(huggingface, "_SMALL_MASK", 150 * 150)
+    assert isinstance(
+        model_mask(150, 150, attention_mask=inputs["attention_mask"], device=device).mask_mod, attncc.LiveTiles
+    )
+    assert_like_eager(tiny(CONFIGS["llama"](), device), inputs, inputs["attention_mask"].bool())
