@@ -127,8 +127,8 @@ def _let_fall(op: attn.SoftmaxOp, maximum: Variable) -> SSAValue | None:
     following = dependents([maximum.result])
     if any(other.maximum in following for other in find(op.get_toplevel_object(), attn.SoftmaxOp)):
         return None
-    assert isinstance(loop := maximum.op, scf.ForOp)
-    least, b = add_variable(loop, maximum.initial, "least"), Builder.after(op)
+    assert isinstance(maximum.op, scf.ForOp)
+    least, b = add_variable(maximum.op, maximum.initial, "least"), Builder.after(op)
     least.set_yielded(b.map("max", least.argument, b.sub(op.raised, b.map("div", float(FITTING_RANGE), op.unit))))
     return least.argument
 
