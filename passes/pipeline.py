@@ -14,11 +14,11 @@ from attncc.passes.canonical.join_loops import JoinLoopsPass
 from attncc.passes.canonical.merge_branches import MergeBranchesPass
 from attncc.passes.canonical.retype_matmuls import RetypeMatmulsPass
 from attncc.passes.canonical.unsign_addresses import UnsignAddressesPass
-from attncc.passes.fp8.defer_rescaling import DeferRescalingPass
 from attncc.passes.fp8.defer_scales import DeferScalesPass
 from attncc.passes.fp8.find_interleaving import FindInterleavingPass
 from attncc.passes.fp8.promote_sums import PromoteSumsPass
 from attncc.passes.fp8.repack_operands import RepackOperandsPass
+from attncc.passes.fp8.rescale_seldom import RescaleSeldomPass
 from attncc.passes.fp8.sum_rounded_weights import SumRoundedWeightsPass
 from attncc.passes.grid.cluster_programs import ClusterProgramsPass
 from attncc.passes.grid.forecast_loss import ForecastLossPass
@@ -88,7 +88,7 @@ def pipeline(
         BoxPointersPass(overlapping, unbounded, all_tiles=not frugal),
         FoldRowSumsPass(),
         SumRoundedWeightsPass(arch),
-        DeferRescalingPass(),
+        RescaleSeldomPass(),
         LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
         DropFullMasksPass(),
         PadRowsPass(arch),

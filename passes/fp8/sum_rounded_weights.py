@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import f32
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from attncc.dialects import attn, tile
 from attncc.dialects.builder import Builder, named
@@ -21,7 +21,7 @@ from attncc.target import target_named
 class SumRoundedWeightsPass(KernelPass):
     """Divide by the sum of a softmax's weights as the matmul takes them, rounded to 8 bits.
 
-    Before:  %l = %l * %alpha + attn.fold add(%p)        After:  %l = %l * %alpha + tile.dot(%p8, 1/8)
+    Before:  %l = %l * %alpha + attn.fold add(%p)        After:  %l = %l * %alpha + tile.dot(%p8, 1/4)
              %acc = tile.dot(%p8, %v, %acc * %alpha)             %acc = tile.dot(%p8, %v, %acc * %alpha)
 
     Equal weights all round the same way, which would move an output by up to 6%. This way they add up to 1.
@@ -54,25 +54,14 @@ class SumRoundedWeightsPass(KernelPass):
         if not accumulators or not all(_is_linear(total, weights) for total in accumulators):
             raise DeclinedError(op, "the rounded weights are not just multiplied and summed, so equal ones have a bias")
 
-        b = Builder.after_definition(weights)
-        term = b.mul(self._folded(b, weights, denominator.variable.op), 1 / multiple)
+        add_up = _add_in_threads if target_named(self.arch).tensor_columns else _add_by_matmul
+        summed = add_up(denominator, weights, 1 / multiple)
         if _only_normalises(denominator, accumulators):
             self.remark(op, "the denominator sums the weights as they are rounded")
-            _sum_instead(denominator, term)
+            denominator.variable.result.replace_all_uses_with(summed)
         else:
             self.remark(op, "the denominator has another use, so the rounded weights are summed beside it")
-            _sum_beside(denominator, term, accumulators)
-
-    def _folded(self, b: Builder, weights: SSAValue, loop: Operation) -> SSAValue:
-        """Columns that add up to each row's sum, as those of `attn.fold` do."""
-        if target_named(self.arch).tensor_columns:
-            return b.fold("add", b.cast(weights, f32))
-        (rows, keys), columns = shape_of(weights), attn.FOLDED_COLUMNS
-        shares = Builder.before(loop).constant(1 / columns, tensor(element_of(weights), (columns, keys)))
-        zeros = b.constant(0, tensor(f32, (rows, columns)))
-        return b.value(
-            tile.DotOp, zeros.type, weights, named(shares, "shares"), zeros, transpose_b=True, thread_order=True
-        )
+            _correct(accumulators, denominator.variable.result, summed)
 
 
 def _multiple(value: SSAValue, weights: SSAValue) -> float | None:
@@ -105,24 +94,43 @@ def _only_normalises(denominator: Sum, accumulators: list[Sum]) -> bool:
     return not any(has_effect(op) for value in reached for op in users(value))
 
 
-def _added_to(previous: SSAValue, denominator: Sum, term: SSAValue) -> SSAValue:
-    """Ahead of the other products. Issuing holds a warp up until the last few instructions, so those should be long."""
-    b = Builder.after_definition(term)
-    assert denominator.factor is not None
-    return b.add(times_rows(b, previous, denominator.factor), term)
+def _carry(denominator: Sum, initial: SSAValue, term: SSAValue) -> SSAValue:
+    """The result of a new sum that is rescaled as the denominator is."""
+    assert isinstance(denominator.variable.op, scf.ForOp) and denominator.factor is not None
+    total, b = add_variable(denominator.variable.op, initial, "rounded"), Builder.after_definition(term)
+    total.set_yielded(b.add(times_rows(b, total.argument, denominator.factor), term))
+    return total.result
 
 
-def _sum_instead(denominator: Sum, term: SSAValue) -> None:
-    denominator.variable.set_yielded(_added_to(denominator.variable.argument, denominator, term))
+def _add_in_threads(denominator: Sum, weights: SSAValue, factor: float) -> SSAValue:
+    b = Builder.after_definition(weights)
+    return _carry(denominator, denominator.variable.initial, b.mul(b.fold("add", b.cast(weights, f32)), factor))
 
 
-def _sum_beside(denominator: Sum, term: SSAValue, accumulators: list[Sum]) -> None:
-    exact, loop = denominator.variable, denominator.variable.op
-    assert isinstance(loop, scf.ForOp)
-    rounded = add_variable(loop, exact.initial, "rounded")
-    rounded.set_yielded(_added_to(rounded.argument, denominator, term))
+def _add_by_matmul(denominator: Sum, weights: SSAValue, factor: float) -> SSAValue:
+    """Every column gets a quarter of the row's sum. Only the even ones count, so a thread keeps half as many.
+
+    It is the first matmul: issuing holds a warp up until the last few instructions, so those should be long.
+    """
+    loop, initial = denominator.variable.op, denominator.variable.initial
+    columns, share, b = attn.FOLDED_COLUMNS, 2 / attn.FOLDED_COLUMNS, Builder.before(loop)
+    shares = named(b.constant(share, tensor(element_of(weights), (columns, shape_of(weights)[1]))), "shares")
+    spread = b.broadcast(b.expand(b.mul(b.reduce("add", initial, 1), share), 1), shape_of(initial))
+
+    b = Builder.after_definition(weights)
+    zeros = b.constant(0, initial.type)
+    product = b.value(tile.DotOp, zeros.type, weights, shares, zeros, transpose_b=True, thread_order=True)
+    total = _carry(denominator, spread, b.mul(product, factor))
+
     b = Builder.after(loop)
-    wanted, summed = (b.reduce("add", variable.result, 1) for variable in (exact, rounded))
+    is_even = b.map("eq", b.map("and", b.range(columns), 1), 0)
+    return b.select(b.expand(is_even, 0), total, 0.0)
+
+
+def _correct(accumulators: list[Sum], exact: SSAValue, rounded: SSAValue) -> None:
+    """Scale the accumulators as if the rounded weights had added up to the exact ones."""
+    b = Builder.after_definition(rounded)
+    wanted, summed = (b.reduce("add", folded, 1) for folded in (exact, rounded))
     factors = b.select(b.map("gt", summed, 0.0), b.map("div", wanted, summed), 1.0)
     for total in accumulators:
         wrap_uses(total.variable.result, lambda accumulator: times_rows(b, accumulator, factors))

@@ -230,14 +230,15 @@ class _Step:
 
         def again(b: Builder) -> Values:
             maximum = self._new_maximum(b, rows.peaks(b)[1])
-            return [maximum, *rows.exact_operands(b, finite(b, maximum))]
+            exponents = rows.exponents(b, *rows.exact_operands(b, finite(b, maximum)))
+            return [maximum, exponents, b.constant(1.0, f32), b.constant(0.0, maximum.type)]
 
         largest = b.map("mul_rn", b.reduce("max", b.fold("max", rows.raw), 1), rows.gain)
         maximum = named(b.map("max", rows.least, rows.lifted(b, largest)), "raised")
         shift = finite(b, maximum)
         is_large = _any_above(b, rows.magnitude(b, shift), self.limits.huge_from / 2)
         is_rare = named(b.any_of(is_large, b.map("lt", rows.gain, 0.0)), "is_rare")
-        usual = [maximum, *rows.plain_operands(b, shift)]
+        usual = [maximum, rows.raw, rows.scale, rows.offset(b, shift)]  # a scale for each row would take registers
         maximum, *operands = b.if_(is_rare, again, lambda _: usual)
         yes, no = b.constant(True, i1), b.constant(False, i1)
         return _Checked(maximum, finite(b, maximum), yes, no, self.state.errors.argument, *operands)

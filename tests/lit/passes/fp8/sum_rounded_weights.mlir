@@ -4,7 +4,7 @@
 
 // A matmul with a constant takes the place of the threads' sums, ahead of the one with the values.
 // CHECK-LABEL: tile.kernel instead
-// CHECK:      tile.constant 0.125 : f8E4M3FN
+// CHECK:      tile.constant 0.25 : f8E4M3FN
 // CHECK:      scf.for
 // CHECK-NOT:    attn.fold
 // CHECK:        tile.dot(%narrow, %shares, {{.*}} : tensor<4x8xf32>
@@ -43,7 +43,7 @@ tile.kernel instead() {
 
 // A stored denominator stays exact, and the accumulator is corrected after the loop.
 // CHECK-LABEL: tile.kernel beside
-// CHECK:      scf.for {{.*}} %rounded_1 = %none
+// CHECK:      scf.for {{.*}} %rounded
 // CHECK:        tile.dot(%narrow, %shares,
 // CHECK:        attn.fold add(%p)
 // CHECK:      %[[EXACT:.*]] = tile.reduce add(%folded)

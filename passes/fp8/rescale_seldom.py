@@ -15,14 +15,14 @@ from attncc.passes.rewriting.workarounds import end_block
 from attncc.passes.softmax.rows import times_rows
 
 _RANGE = 2.0**16
-"""The factor that is owed lies between 1 and this. So a sum is never nearer to overflowing than it was."""
+"""What is owed after a payment. It is never under 1, so a sum is no nearer to overflowing than it was."""
 
 _MOST_COLUMNS_TO_OVERLAP = 128
 """A narrower sum is rescaled among the next step's exponentials, and leaves no registers for a factor."""
 
 
 @dataclass(frozen=True)
-class DeferRescalingPass(KernelPass):
+class RescaleSeldomPass(KernelPass):
     """Owe a wide sum of scaled FP8 products its rescaling, so that a step adds to it with one multiply-add.
 
     Before:  %acc = %acc * %alpha + dot(%p, %v) * %s      After:  %owed = %owed * %alpha
@@ -30,10 +30,11 @@ class DeferRescalingPass(KernelPass):
                                                                   %acc = %acc + dot(%p, %v) * (%s / %owed)
                                                                   ... and after the loop: %acc * %owed
 
-    `%alpha` must be a softmax's, which is at most 1. Each row decides for itself. Products are reassociated.
+    `%alpha` must be a softmax's, so that what is owed stays bounded. Each row decides for itself. Products
+    are reassociated.
     """
 
-    name = "attn-defer-rescaling"
+    name = "attn-rescale-seldom"
 
     def run(self, kernel: tile.KernelOp) -> None:
         rescales = [op.rescale for op in find(kernel, attn.SoftmaxOp)]
@@ -45,7 +46,7 @@ class DeferRescalingPass(KernelPass):
                             self.remark(
                                 defining_op(product), "this sum is rescaled only once its maximum has moved far"
                             )
-                            _defer(total, product, scale)
+                            _owe(total, product, scale)
 
 
 def _is_wide_fp8_product(value: SSAValue, total: Sum) -> bool:
@@ -53,7 +54,7 @@ def _is_wide_fp8_product(value: SSAValue, total: Sum) -> bool:
     return is_wide and isinstance(value.owner, tile.DotOp) and is_fp8(value.owner.a)
 
 
-def _defer(total: Sum, product: SSAValue, scale: SSAValue) -> None:
+def _owe(total: Sum, product: SSAValue, scale: SSAValue) -> None:
     variable, loop, alpha = total.variable, total.variable.op, total.factor
     assert isinstance(loop, scf.ForOp) and alpha is not None
     owed = add_variable(loop, Builder.before(loop).constant(1, alpha.type), "owed")
