@@ -285,7 +285,7 @@ def attend(
         if fp8_scales is None:
             outputs = ops.attention(request, bool(deterministic), bool(with_lse))
         else:
-            outputs = fp8_ops.attention(request, fp8_scales)
+            outputs = fp8_ops.attention(request, fp8_scales, bool(with_lse))
         return outputs[0], outputs[1] if with_lse else None
     except ModError as error:
         mask = mask_mod.mask_mod if isinstance(mask_mod, LiveTiles) else mask_mod

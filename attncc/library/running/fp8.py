@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from attncc.library.kernels.arguments import Numbers, Tensors, Trio
+from attncc.library.kernels.attention import prefill
 from attncc.library.planning.forward import ForwardPlan
 from attncc.library.planning.fp8 import E4M3, fp8_plan_for
 from attncc.library.planning.rehearsal import side_by_side
-from attncc.library.planning.request import Outputs, Request, beside, require
+from attncc.library.planning.request import Request, beside, require
 from attncc.library.planning.specs import spec_of
 from attncc.library.running import forward
 
@@ -34,8 +35,10 @@ def _either(first: Trio, second: Sequence[torch.Tensor | None]) -> list[torch.Te
     return [y if x is None else x for x, y in zip(first, second, strict=True)]
 
 
-def stage(request: Request, scales: Sequence[torch.Tensor | None]) -> tuple[ForwardPlan, Tensors, Numbers]:
-    """As `forward.stage`, with the pre-pass."""
+def stage(
+    request: Request, scales: Sequence[torch.Tensor | None], with_lse: bool = False
+) -> tuple[ForwardPlan, Tensors, Numbers]:
+    """As `forward.stage`, with the pre-pass. An LSE takes a second sum of the weights, so a prefill may skip it."""
     inputs = request.inputs[:3]
     given = [_given_scale(*each) for each in zip(Trio._fields, inputs, scales, strict=True)]
     plan, tensors, numbers = forward.stage(request, fp8_as=output_type(inputs))
@@ -47,8 +50,12 @@ def stage(request: Request, scales: Sequence[torch.Tensor | None]) -> tuple[Forw
     offsets = None if q_offsets is None else Trio(q_offsets.contiguous(), *[kv_offsets.contiguous()] * 2)
     own.prepass(tensors.q.device, needed, offsets, targets)
     q, k, v = _either(targets, tensors[:3])
+    if not with_lse and plan.attend.kernel is prefill:
+        tensors = tensors._replace(lse=None, residue=None)
     return own.plan, tensors._replace(q=q, k=k, v=v, scales=Trio(*_either(written, given))), numbers
 
 
-def forward_in_fp8(request: Request, scales: Sequence[torch.Tensor | None]) -> Outputs:
-    return side_by_side(lambda: forward.finish(*stage(request, scales)))
+def forward_in_fp8(request: Request, scales: Sequence[torch.Tensor | None], with_lse: bool) -> list[torch.Tensor]:
+    """The output, and then the LSE if it is asked for."""
+    out, lse, _ = side_by_side(lambda: forward.finish(*stage(request, scales, with_lse)))
+    return [out, lse] if with_lse else [out]

@@ -40,15 +40,19 @@ def _attention(
     searched: bool = False,
     q_offsets: torch.Tensor | None = None,
     kv_offsets: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    *,
+    with_lse: bool = True,
+) -> list[torch.Tensor]:
     options = AttentionOptions(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched)
     inputs = Inputs(q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets)
     request = Request(inputs, options, lists, captured, integers, floats)
-    out, lse, residue = forward_in_fp8(request, (q_scale, k_scale, v_scale))
-    return out, lse, residue
+    return forward_in_fp8(request, (q_scale, k_scale, v_scale), with_lse)
 
 
-_attention.register_fake(lambda q, k, v, *_: ops.new_outputs(q, v, output_type((q, k, v))))
+@_attention.register_fake
+def _(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any, with_lse: bool = True) -> list[torch.Tensor]:
+    out, lse, _residue = ops.new_outputs(q, v, output_type((q, k, v)))
+    return [out, lse] if with_lse else [out]
 
 
 def _refuse() -> NoReturn:
@@ -65,7 +69,9 @@ def _no_gradient(upstream: torch.Tensor, shape: Sequence[int], dtype: torch.dtyp
 _no_gradient.register_fake(lambda upstream, shape, dtype: upstream.new_empty(shape, dtype=dtype))
 
 
-def _note_types(ctx: Any, inputs: Sequence[object], output: Sequence[torch.Tensor]) -> None:
+def _note_types(
+    ctx: Any, inputs: Sequence[object], keyword_only_inputs: object, output: Sequence[torch.Tensor]
+) -> None:
     def type_of(x: object) -> object:
         if isinstance(x, list) and all(isinstance(item, torch.Tensor) for item in x):
             return list(map(type_of, x))
@@ -74,9 +80,9 @@ def _note_types(ctx: Any, inputs: Sequence[object], output: Sequence[torch.Tenso
     ctx.types = list(map(type_of, inputs))
 
 
-def _backward(ctx: Any, upstream: torch.Tensor, *_: torch.Tensor) -> tuple[Any, ...]:
+def _backward(ctx: Any, upstream: Sequence[torch.Tensor]) -> tuple[Any, ...]:
     def refused(type_: Any) -> Any:
-        return list(map(refused, type_)) if isinstance(type_, list) else type_ and _no_gradient(upstream, *type_)
+        return list(map(refused, type_)) if isinstance(type_, list) else type_ and _no_gradient(upstream[0], *type_)
 
     return tuple(map(refused, ctx.types[: len(ctx.needs_input_grad)]))  # PyTorch leaves out a default
 
@@ -104,7 +110,7 @@ def _as_tensor(name: str, scale: Scale, like: torch.Tensor) -> torch.Tensor | No
     return scale
 
 
-def attention(request: Request, scales: Sequence[Scale]) -> Sequence[torch.Tensor]:
+def attention(request: Request, scales: Sequence[Scale], with_lse: bool) -> Sequence[torch.Tensor]:
     inputs, options, lists, captured, integers, floats = request
     given = [_as_tensor(name, scale, inputs.q) for name, scale in zip("qkv", scales, strict=True)]
     tensors = (*inputs, *captured, *given)
@@ -112,5 +118,6 @@ def attention(request: Request, scales: Sequence[Scale]) -> Sequence[torch.Tenso
         _refuse()
     if is_watched(tensors):
         *others, _softmax = options  # in FP8 there always is one
-        return _attention(*inputs[:6], *given, list(lists), captured, integers, floats, *others, *inputs[6:])
-    return forward_in_fp8(request, given)
+        arguments = *inputs[:6], *given, list(lists), captured, integers, floats, *others, *inputs[6:]
+        return _attention(*arguments, with_lse=with_lse)
+    return forward_in_fp8(request, given, with_lse)

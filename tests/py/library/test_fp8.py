@@ -184,6 +184,15 @@ def test_a_tile_that_outscores_the_others_in_either_order(device):
         assert_within_rounding(out[0, 0].cpu(), (q.double() @ k.double().T).softmax(1), v)
 
 
+def test_a_wide_sum_is_paid_its_rescaling_whichever_way_the_scores_go(device):
+    narrow, scales, meant = quantised(randn(1, 1, 640, 256, device=device) + 2)
+    steep = torch.arange(640) // 128 * 9.0
+    for scores in (*hard_scores(640).values(), steep, -steep):
+        q, k = with_scores(scores, dim=64)
+        out = attncc.attention(q[None, None].to(device), k[None, None].to(device), narrow, scale=1.0, v_scale=scales)
+        assert_within_rounding(out[0, 0].cpu(), (q.double() @ k.double().T).softmax(1), meant[0, 0].cpu())
+
+
 @pytest.mark.parametrize("jump", [3.5, 4.5, 5.8, 9.5])
 def test_the_weights_of_a_tile_that_dominates_are_exact(jump, device):
     """Equal weights all round the same way, so their errors would not average out."""
