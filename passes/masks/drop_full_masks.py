@@ -9,18 +9,17 @@ from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
 from attncc.dialects.control import defined_in, defining_op, find, inputs_of, replace, terminator, users
 from attncc.dialects.functions import WRAPPING
-from attncc.dialects.types import is_float, is_tile
+from attncc.dialects.types import is_float, is_tile, shape_of
 from attncc.passes.analysis.match import kind_of, number, operands, unbroadcast
 from attncc.passes.analysis.memory import in_loop
-from attncc.passes.analysis.slices import first_effect, recompute
+from attncc.passes.analysis.slices import dependents, first_effect, recompute
 from attncc.passes.base import KernelPass
 from attncc.passes.canonical.simplify import SimplifyingBuilder
 from attncc.passes.canonical.tidy import tidy
+from attncc.passes.masks.distances import LANE_BITS
+from attncc.passes.masks.implication import conjuncts
 from attncc.passes.masks.intervals import Intervals, masks_in
 from attncc.passes.masks.rectangles import pack_rectangles
-
-_LANE_BITS = 0b110
-"""The bits of a column's number that depend on the lane, in the layout of sm90's accumulators."""
 
 _MOST_TERMS = 6
 """Each is a copy of the select, and a jump."""
@@ -33,7 +32,9 @@ class DropFullMasksPass(KernelPass):
     Before:  %y = select(%keep, %x, %fill)        After:  %y = scf.if (all of %keep, by its bounds) { %x }
                                                                else { select(%keep, %x, %fill) }
 
-    The mask is computed inside the branch, loads and all, and each term of an `and` has a branch of its own there.
+    The mask is computed inside the branch, and each term of an `and` has a branch of its own there. Its loads go
+    there too, but for those that give each row one new element a step.
+
     Where the first step is the only partial one, peeling it leaves a loop with no branch at all. Otherwise the mask
     shares its branch with the rare work that follows it. An `or` of many rectangles costs one test for each element.
     The numbers do not change.
@@ -82,35 +83,34 @@ def _holds_everywhere(b: Builder, mask: SSAValue) -> SSAValue:
     return Intervals(SimplifyingBuilder(b.block, b.anchor, b.location), lambda _: True, {}).of_mask(mask)[0]
 
 
-def _terms(mask: SSAValue) -> list[tuple[SSAValue, Values]]:
-    """The mask as an `and` of terms, each of which is a tile `or` some scalars."""
-    mask = unbroadcast(mask)
-    if parts := operands(mask, "and"):
-        return _terms(parts[0]) + _terms(parts[1])
-    if (parts := operands(mask, "or")) and not is_tile(parts[1]):
-        return [(term, [*scalars, parts[1]]) for term, scalars in _terms(parts[0])]
-    return [(mask, [])]
+def _without_scalars(term: SSAValue) -> SSAValue:
+    """What is left of a tile `or` some scalars, once those are known to be false."""
+    parts = operands(term := unbroadcast(term), "or")
+    return _without_scalars(parts[0]) if parts and not is_tile(parts[1]) else term
 
 
 def _apply(b: Builder, selects: Sequence[tile.MapOp]) -> Values:
     """A tile is seldom cut by more than one of a mask's terms, so each is skipped where it holds."""
-    last, values = selects[-1], [select.args[1] for select in selects]
+    last = selects[-1]
 
-    def by(b: Builder, term: SSAValue, values: Values) -> Values:
-        keep = recompute(b, term, {}, functools.partial(_is_repeatable, last))
+    def at_once(b: Builder, mask: SSAValue, values: Values) -> Values:
+        keep = recompute(b, mask, {}, functools.partial(_is_repeatable, last))
         if not any(isinstance(op, tile.LoadOp) for op in b.block.ops):  # an address must stay plainly contiguous
             for op in list(b.block.ops):
                 _add_lane_first(op, last.parent_op())
         keep = pack_rectangles(b, keep)
         return [b.like(select, [keep, x, select.args[2]]).result for select, x in zip(selects, values, strict=True)]
 
-    terms = _terms(last.args[0])
-    if not 1 < len(terms) <= _MOST_TERMS:
-        return by(b, last.args[0], values)
-    for term, scalars in terms:
-        holds = functools.reduce(functools.partial(b.map, "or"), scalars, _holds_everywhere(b, term))
-        values = b.if_(holds, lambda _, values=values: values, functools.partial(by, term=term, values=values))
-    return values
+    def term_by_term(b: Builder, mask: SSAValue, values: Values) -> Values:
+        terms = conjuncts(mask := _without_scalars(mask))
+        if not 1 < len(terms) <= _MOST_TERMS:
+            return at_once(b, mask, values)
+        for term in terms:
+            cut = functools.partial(term_by_term, mask=term, values=values)
+            values = b.if_(_holds_everywhere(b, term), lambda _, values=values: values, cut)
+        return values
+
+    return term_by_term(b, last.args[0], [select.args[1] for select in selects])
 
 
 def _add_lane_first(op: Operation, loop: Operation | None) -> None:
@@ -119,7 +119,7 @@ def _add_lane_first(op: Operation, loop: Operation | None) -> None:
         case [columns, start] if isinstance(columns.owner, tile.RangeOp) and not is_tile(start):
             if loop and defined_in(start, loop):
                 b = Builder.before(op)
-                lane, constants = (b.map("and", columns, bits) for bits in (_LANE_BITS, ~_LANE_BITS))
+                lane, constants = (b.map("and", columns, bits) for bits in (LANE_BITS, ~LANE_BITS))
                 kind = kind_of(op.results[0]) or ""
                 replace(op, [b.map(kind, b.map(kind, lane, start), constants)])
 
@@ -154,9 +154,22 @@ def _share_branch(masking: scf.IfOp) -> None:
 def _is_repeatable(select: Operation, op: Operation) -> bool:
     """Index arithmetic on tiles, and the loads that feed it if no write comes between."""
     if isinstance(op, tile.LoadOp):
+        if _is_new_for_each_row(op):
+            return False
         following = op.next_op
         while following is not None and following is not select and not first_effect(following):
             following = following.next_op
         return is_tile(op.result) and following is select
     cheap = isinstance(op, tile.MapOp | tile.RangeOp | tile.ExpandOp | tile.BroadcastOp)
     return cheap and is_tile(op.results[0]) and not is_float(op.results[0])
+
+
+def _is_new_for_each_row(load: tile.LoadOp) -> bool:
+    """Whether each step reads another element for each row. That takes few registers, and is worth starting early."""
+    loop = load.parent_op()
+    if not isinstance(loop, scf.ForOp) or len(shape_of(load.result)) != 1:
+        return False
+    vectors = dependents([load.result], within=loop, only=lambda x: len(shape_of(x)) == 1)
+    expands = [op for x in vectors for op in users(x) if isinstance(op, tile.ExpandOp)]
+    moves = load.result in dependents(loop.body.block.args[:1], within=loop)
+    return moves and all(op.axis.value.data == 1 for op in expands)

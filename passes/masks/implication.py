@@ -18,7 +18,7 @@ def implies(b: Builder, condition: SSAValue, outcome: bool, mask: SSAValue) -> b
     """Try to prove it. The mask's bounds are left at the builder, as dead code."""
     prover = Prover()
     facts = _facts(prover, condition, outcome)
-    goals = [_slack(prover, term, True) for term in conjuncts(Intervals(b, lambda _: True, {}).of_mask(mask)[0])]
+    goals = [slack(prover, term, True) for term in conjuncts(Intervals(b, lambda _: True, {}).of_mask(mask)[0])]
     return all(goal is not None and any(prover.never_negative(goal - fact) for fact in facts) for goal in goals)
 
 
@@ -28,13 +28,13 @@ def _facts(prover: Prover, condition: SSAValue, outcome: bool) -> list[Linear]:
         return [fact for part in parts for fact in _facts(prover, part, outcome)]
     if (negation := operands(condition, "xor")) and number(negation[1]) == 1:
         return _facts(prover, negation[0], not outcome)
-    return [] if (slack := _slack(prover, condition, outcome)) is None else [slack]
+    return [] if (fact := slack(prover, condition, outcome)) is None else [fact]
 
 
-def _slack(prover: Prover, comparison: SSAValue, outcome: bool) -> Linear | None:
+def slack(prover: Prover, comparison: SSAValue, outcome: bool) -> Linear | None:
     """A form that is not negative exactly if a comparison of integers has this outcome."""
     sides = operands(comparison, "gt", "ge") or operands(comparison, "lt", "le")[::-1]
     if not sides or not is_index(sides[0]):
         return None
-    slack = prover.linear(sides[0]) - prover.linear(sides[1]) - int(kind_of(comparison) in ("gt", "lt"))
-    return slack if outcome else slack * -1 - 1
+    gap = prover.linear(sides[0]) - prover.linear(sides[1]) - int(kind_of(comparison) in ("gt", "lt"))
+    return gap if outcome else gap * -1 - 1

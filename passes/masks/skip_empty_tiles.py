@@ -9,15 +9,16 @@ from xdsl.ir import SSAValue
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values, named
-from attncc.dialects.control import defined_in, find
+from attncc.dialects.control import ancestors, defined_in, find
 from attncc.passes.analysis.match import number, operands
 from attncc.passes.analysis.recurrence import counts_from_zero, reindex
-from attncc.passes.analysis.slices import has_effect
+from attncc.passes.analysis.slices import dependents, has_effect
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.canonical.simplify import SimplifyingBuilder
 from attncc.passes.masks.gaps import MayHold, keep_signs, repeats, rough_range, skip_gaps
 from attncc.passes.masks.idle_steps import is_idle_without, only_adds
 from attncc.passes.masks.intervals import Intervals, masks_in
+from attncc.passes.masks.linear_ranges import solve
 
 _MAX_RANGES = 4
 Range = tuple[SSAValue, SSAValue]
@@ -34,7 +35,7 @@ class SkipEmptyTilesPass(KernelPass):
     Interval arithmetic says whether the mask may hold anywhere in a range of steps, and bisection finds the ends, so
     any index arithmetic works without being solved. Each alternative of an `or` gets its own range, which skips the
     gap between a prefix and a window. A step is skipped only if it changes nothing, so the numbers stay the same.
-    Adding zeros to memory counts as nothing.
+    Adding zeros to memory counts as nothing. Where the loop's own bounds cannot be right, linear masks are solved.
 
     With `gaps`, a mask that repeats has the empty steps within its ranges skipped too. Neighbouring programs then
     take different tiles, so they cannot be paired.
@@ -55,7 +56,7 @@ class SkipEmptyTilesPass(KernelPass):
         select = next((op for op in selects if op.args[0] in masks), selects[0])
         if has_gaps := self.gaps and repeats(loop, masks):
             keep_signs(loop)
-        find_range = rough_range if has_gaps else _live_range
+        find_range = rough_range if has_gaps else functools.partial(_live_range, solves=_is_unfitted(loop, masks))
         ranges = [find_range(loop, functools.partial(_may_hold, loop, term)) for term in _alternatives(masks)]
         _visit_only(loop, ranges)
         self.remark(select, f"tiles that the mask empties are skipped, leaving {len(ranges)} range(s)")
@@ -115,12 +116,21 @@ def bisect(b: Builder, steps: Range, guess: SSAValue, holds: Callable[[Builder, 
     return b.while_([*steps, guess], lambda b, carried: b.map("lt", carried[0], carried[1]), halve)[0]
 
 
-def _live_range(loop: scf.ForOp, may_hold: MayHold) -> Range:
+def _is_unfitted(loop: scf.ForOp, masks: Values) -> bool:
+    """Whether all programs take the same steps, although their masks differ. The loop's bounds are then far off."""
+    own = dependents(op.results[0] for op in find(list(ancestors(loop))[-1], tile.ProgramIdOp))
+    return loop.ub not in own and not own.isdisjoint(masks)
+
+
+def _live_range(loop: scf.ForOp, may_hold: MayHold, solves: bool) -> Range:
     """Often the loop's own bounds are right. Then one try at each end shows that."""
     b = Builder.before(loop)
     zero, last = b.constant(0), b.sub(loop.ub, 1)
-    first = bisect(b, (zero, loop.ub), zero, lambda b, step: may_hold(b, zero, step))
-    end = bisect(b, (first, loop.ub), last, lambda b, step: b.negate(may_hold(b, step, last)))
+    first = solve(b, loop.ub, lambda b, step: may_hold(b, zero, step), rises=True) if solves else None
+    end = solve(b, loop.ub, lambda b, step: may_hold(b, step, last), rises=False) if solves else None
+    first = first or bisect(b, (zero, loop.ub), zero, lambda b, step: may_hold(b, zero, step))
+    end = end and b.map("max", end, first)
+    end = end or bisect(b, (first, loop.ub), last, lambda b, step: b.negate(may_hold(b, step, last)))
     return named(first, "first"), named(end, "end")
 
 

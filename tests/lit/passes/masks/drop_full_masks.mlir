@@ -253,3 +253,34 @@ tile.kernel rectangles() {
   }
   tile.store_box(%d, %total, %zero, %zero)
 }
+
+// -----
+
+// Each step reads a new element for each row. That load stays ahead of the branch, where a matmul can hide it.
+// CHECK-LABEL: tile.kernel row_of_each_step
+// CHECK:      %flags = tile.load(
+// CHECK:      scf.if %whole
+// CHECK-NOT:    tile.load(
+// CHECK:        tile.map select(
+!tile = tensor<4x8xf32>
+tile.kernel row_of_each_step() {
+^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile, %table: tensor<4x!tile.ptr<i32>>, %whole: i1):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %yes = tile.constant 1 : i1
+  %true = tile.broadcast(%yes) : tensor<4xi1>
+  %zeros = tile.broadcast(%zero) : tensor<4xi32>
+  %fill = tile.constant 0.0 : f32
+  %total = scf.for %j = %zero to %n step %one iter_args(%acc = %init) -> (!tile) : i32 {
+    %x = tile.load_box(%d, %j, %zero) : !tile
+    %places = tile.map offset(%table, %j) : tensor<4x!tile.ptr<i32>>
+    %flags = tile.load(%places, %true, %zeros) : tensor<4xi32>
+    %set = tile.map ne(%flags, %zero) : tensor<4xi1>
+    %rows = tile.expand(%set) <axis = 1> : tensor<4x1xi1>
+    %keep = tile.map or(%rows, %whole) : tensor<4x1xi1>
+    %masked = tile.map select(%keep, %x, %fill) : !tile
+    %next = tile.map add(%acc, %masked) : !tile
+    scf.yield %next : !tile
+  }
+  tile.store_box(%d, %total, %zero, %zero)
+}

@@ -247,3 +247,29 @@ tile.kernel repeats() {
   }
   tile.store_box(%d, %total, %zero, %zero)
 }
+
+// -----
+
+// All programs have the same loop and their own mask, whose bounds are linear. So the ends are solved for.
+// CHECK-LABEL: tile.kernel solved
+// CHECK-NOT:  scf.while
+// CHECK:      %live_steps = tile.map sub(%end, %first)
+!tile = tensor<4x8xf32>
+tile.kernel solved() {
+^bb0(%d: !tile.descriptor<!tile>, %n: i32, %init: !tile):
+  %zero = tile.constant 0 : i32
+  %one = tile.constant 1 : i32
+  %fill = tile.constant 0.0 : f32
+  %start = tile.program_id() <axis = 0> : i32
+  %range = tile.range() : tensor<4xi32>
+  %rows = tile.expand(%range) <axis = 1> : tensor<4x1xi32>
+  %total = scf.for %j = %zero to %n step %one iter_args(%acc = %init) -> (!tile) : i32 {
+    %x = tile.load_box(%d, %j, %zero) : !tile
+    %key = tile.map sub(%j, %start) : i32
+    %keep = tile.map eq(%rows, %key) : tensor<4x1xi1>
+    %masked = tile.map select(%keep, %x, %fill) : !tile
+    %next = tile.map add(%acc, %masked) : !tile
+    scf.yield %next : !tile
+  }
+  tile.store_box(%d, %total, %zero, %zero)
+}
