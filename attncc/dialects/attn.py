@@ -14,6 +14,10 @@ FOLDED_COLUMNS = 8
 BOUNDED = "attn.bounded"
 """An attribute of an `exp2` whose result is known not to overflow. Dropping it is safe."""
 
+DIAGONAL = "attn.diagonal"
+"""An attribute of an op whose matrix is constant along each diagonal, so that a thread has only about half as many
+values as elements. Dropping it is safe."""
+
 
 @irdl_op_definition
 class SoftmaxOp(Op):

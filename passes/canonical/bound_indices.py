@@ -12,7 +12,7 @@ from attncc.dialects.builder import Builder
 from attncc.dialects.control import Loop, Variable, defining_op, replace, variable_of
 from attncc.dialects.functions import WRAPPING, unwrapped
 from attncc.dialects.syntax import to_attribute
-from attncc.dialects.types import element_bytes, element_of, is_integer, shape_of
+from attncc.dialects.types import element_bytes, element_of, is_float, is_integer, shape_of
 from attncc.passes.analysis.match import kind_of, number
 from attncc.passes.analysis.recurrence import increment_of
 from attncc.passes.base import KernelPass
@@ -62,8 +62,18 @@ class BoundIndicesPass(KernelPass):
             kernel.properties["limits"] = to_attribute(limits)
 
 
+def _divides_tile(op: tile.MapOp) -> bool:
+    return op.kind.data in ("div", "rem") and bool(shape_of(op.result))
+
+
+def _makes_bias(op: tile.MapOp) -> bool:
+    """Whether it converts a sum of rows and columns to floats."""
+    is_sum = unwrapped(kind_of(op.args[0]) or "") in ("add", "sub", "abs")
+    return op.kind.data == "cast" and is_float(op.result) and is_sum and len(shape_of(op.result)) == 2
+
+
 def _indices(kernel: tile.KernelOp) -> set[SSAValue]:
-    """The integers behind comparisons, loops, descriptors and divided tiles. No pass asks about the others."""
+    """The integers behind comparisons, loops, descriptors, divided tiles and biases. No pass asks about the others."""
     work: list[SSAValue] = []
     for op in kernel.walk():
         if isinstance(op, scf.ForOp):
@@ -72,7 +82,7 @@ def _indices(kernel: tile.KernelOp) -> set[SSAValue]:
             work += (operand for operand in op.operands if not shape_of(operand))
         elif isinstance(op, tile.MapOp) and op.kind.data in _ORDERINGS:
             work += op.args
-        elif isinstance(op, tile.MapOp) and op.kind.data in ("div", "rem") and shape_of(op.result):
+        elif isinstance(op, tile.MapOp) and (_divides_tile(op) or _makes_bias(op)):
             work.append(op.args[0])
     found: set[SSAValue] = set()
     while work:

@@ -180,7 +180,7 @@ def _is_quantised(value: SSAValue, depth: int = 4) -> bool:
     return False
 
 
-def _may_round_differently(value: SSAValue) -> bool:
+def may_round_differently(value: SSAValue) -> bool:
     return is_tile(value) and element_of(value) == f32 and not _is_quantised(value)
 
 
@@ -199,14 +199,14 @@ def _exp_to_exp2(b: Builder, m: Map) -> SSAValue | None:
 @_rule("sub")
 def _subtract_by_adding(b: Builder, m: Map) -> SSAValue | None:
     x, y = m.args
-    if (number(x) == 0 or not is_tile(y)) and _may_round_differently(m.result):
+    if (number(x) == 0 or not is_tile(y)) and may_round_differently(m.result):
         return b.mul(y, -1.0) if number(x) == 0 else b.add(x, b.mul(y, -1.0))
 
 
 @_rule("div")
 def _divide_by_multiplying(b: Builder, m: Map) -> SSAValue | None:
     x, y = m.args
-    if not _may_round_differently(m.result):
+    if not may_round_differently(m.result):
         return None
     total = operands(y, "add")  # as in a sigmoid: at least 1, so never subnormal
     if not is_tile(x) and total and kind_of(total[0]) == "exp2" and (number(total[1]) or 0) >= 1:
@@ -220,7 +220,7 @@ def _gather_factors(b: Builder, m: Map) -> SSAValue | None:
     """Two factors for each row, or for the tile, become one. So do the scalars around a multiply-add."""
     x, y = m.args
     inner, total = operands(x, "mul") if x.has_one_use() else (), _by_scalar(x, "add")
-    if not (inner or total) or not _may_round_differently(m.result):
+    if not (inner or total) or not may_round_differently(m.result):
         return None
     if inner and shape_of(inner[1]) == shape_of(y) != shape_of(m.result) == shape_of(inner[0]):
         return b.mul(inner[0], b.mul(inner[1], y))

@@ -43,23 +43,24 @@ MASKS = {
     "prefix": ("(j < a) | (i >= j)", [(400, 2)]),
     "prefix and window": ("(i >= j) & ((j < a) | (i - j < b))", [(4, 100), (0, 100), (700, 3)]),
     "three ranges": ("(j < a) | (j >= length - a) | (abs(i - j) < b)", [(10, 20)]),
+    "strided window": ("(3 * j <= 2 * i + a) & (5 * j > i - b)", [(100, 300), (-3000, 0), (9000, -700)]),
     "negated": ("~((j > i) | (j < i - a))", [(150, 2)]),
 }
 
 
 def attend(mask, scalars, device, fill="float('-inf')", offset=0.0):
     """Check the values, and return the number of key tiles visited with the number that the mask leaves alive."""
-    kernel = attncc.jit(
-        define(KERNEL.format(mask=mask.replace("abs", "tl.abs"), fill=fill, offset=offset))["kernel"], strict=True
-    )
+    source = KERNEL.format(mask=mask, fill=fill, offset=offset).replace("abs(", "tl.abs(")
+    kernel = attncc.jit(define(source)["kernel"], strict=True)
     q, k, v = (randn(1, LENGTH, 64, device=device, seed=seed) for seed in range(3))
     position = torch.arange(LENGTH, device=device)
     for a, b in scalars:
         out, lse = nans(1, LENGTH, 64, device=device), nans(LENGTH, device=device, dtype=torch.float32)
         args = box(q, 128), box(k, 64), box(v, 64), box(out, 128), lse, LENGTH, a, b
         compiled = kernel[(LENGTH // 128,)](*args)
-        keep = eval(mask, dict(i=position[:, None], j=position, a=a, b=b, length=LENGTH)).expand(LENGTH, LENGTH)
-        scores = (q.double() @ k.double().mT * 0.125 + offset).masked_fill(~keep, eval(fill))
+        names = dict(i=position[:, None], j=position, a=a, b=b, length=LENGTH)
+        keep = eval(mask, names).expand(LENGTH, LENGTH)
+        scores = (q.double() @ k.double().mT * 0.125 + eval(str(offset), names)).masked_fill(~keep, eval(fill))
         assert_close(out, scores.softmax(-1).nan_to_num(0) @ v.double())
         assert_statistic(lse, scores.logsumexp(-1))
         if device == "cpu":
@@ -83,6 +84,14 @@ def test_a_finite_stand_in_for_infinity_skips_nothing(device):
 def test_a_masked_first_tile_before_very_negative_scores(device):
     for visited, alive in attend("i + a >= j", [(-70, 2)], device, offset=-300.0):
         assert visited == alive
+
+
+BIASES = {"linear": "(j - i) * 0.03", "shifted": "abs(i + a - (j - b)) * -0.05", "periodic": "((a - i + j) & 7) * 0.5"}
+
+
+@pytest.mark.parametrize("name", slow_unless(["shifted"], BIASES))
+def test_a_bias_of_the_distance(name, any_device):
+    list(attend("i >= j", [(-37, 5)], any_device, offset=BIASES[name]))
 
 
 STARTS = range(0, LENGTH, 30)
