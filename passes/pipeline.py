@@ -32,6 +32,7 @@ from attncc.passes.hardware.assign_layouts import AssignLayoutsPass
 from attncc.passes.hardware.insert_barriers import InsertBarriersPass
 from attncc.passes.hardware.pack_floats import PackFloatsPass
 from attncc.passes.masks.drop_full_masks import DropFullMasksPass
+from attncc.passes.masks.regroup_distances import RegroupDistancesPass
 from attncc.passes.masks.reverse_keys import ReverseKeysPass
 from attncc.passes.masks.skip_empty_tiles import SkipEmptyTilesPass
 from attncc.passes.pipelining.chain_matmuls import ChainMatmulsPass
@@ -91,6 +92,7 @@ def pipeline(
         RescaleSeldomPass(),
         LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
         DropFullMasksPass(),
+        RegroupDistancesPass(arch),
         PadRowsPass(arch),
         RepackOperandsPass(arch),
         SeedMatmulsPass(),
@@ -131,6 +133,7 @@ def pipeline(
         SumRoundedWeightsPass(arch),
         LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
         DropFullMasksPass(),
+        RegroupDistancesPass(arch),
         PadRowsPass(arch),
         ClusterProgramsPass(overlapping, clusters),
         ChainMatmulsPass(overlapping),
