@@ -31,13 +31,15 @@ class Pace(NamedTuple):
     """Until those first ones are done."""
 
 
-def pace_for(work: Sequence[Operation], late: Sequence[tile.MatmulOp], batch: Sequence[tile.MatmulOp]) -> Pace:
+def pace_for(
+    work: Sequence[Operation], late: Sequence[tile.MatmulOp], batch: Sequence[tile.MatmulOp], has_bias: bool
+) -> Pace:
     """For the `work` that runs under the `late` matmuls. `batch` is all of the step's, if it has only one turn."""
     if any(element_bytes(matmul.a) == 1 for matmul in late):
         return Pace(eighths=1, keeps_turn=bool(batch))  # there are registers for no more
     last_branch = max((index for index, op in enumerate(work) if isinstance(op, scf.IfOp)), default=0)
     ahead = [op for op in work[:last_branch] if isinstance(op, tile.ElementwiseOp) and is_wide(op.result)]
-    if len(ahead) >= _OPS_TO_OUTLAST_MATMUL:  # ptxas cannot hoist the wait past the branch
+    if has_bias or len(ahead) >= _OPS_TO_OUTLAST_MATMUL:  # ptxas cannot hoist the wait past the branch
         return Pace(eighths=0, keeps_turn=bool(batch) and len(ahead) <= _OPS_TO_HALF_WAY)
 
     special = sum(math.prod(shape_of(op.results[0])) for op in work if _is_special(op)) / _SPECIALS_PER_CYCLE
