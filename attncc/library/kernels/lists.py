@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attncc.driver.unscheduled import unscheduled
-from attncc.library.kernels import tiles
+from attncc.library.kernels import bits, tiles
 from attncc.library.kernels.arguments import (
     WHOLE,
     Constant,
@@ -18,16 +18,16 @@ from attncc.library.kernels.arguments import (
     unrolled,
 )
 from attncc.library.kernels.attention import UNSPECIALISED
+from attncc.library.mods.blocks import COLUMNS_OF_A_BLOCK
 
 DIGESTED = tl.constexpr(1024)
 """How many elements a program of `digest_tensors` takes at a time."""
 
 MOST_DIGESTS = tl.constexpr(1024)
 
-_KEPT, _HIDDEN = tl.constexpr(1), tl.constexpr(2)
-_SURVEYED, _ANY_KEPT = tl.constexpr(16), tl.constexpr(0x55555555)
-"""How many blocks' flags fit in a word, and the `_KEPT` of them all."""
-_UNROLLED = tl.constexpr(8)
+_SURVEYED = tl.constexpr(32)
+"""How many blocks a search bounds at a time."""
+_WIDE = tl.constexpr(COLUMNS_OF_A_BLOCK)
 _RANKED = tl.constexpr(64)
 
 
@@ -72,52 +72,59 @@ def digest_tensors(digests: Value, captured: Value, walks: Value) -> None:
 
 
 @helper
+def _as_word(flags: Value) -> Value:
+    return tl.sum(tl.where(flags, tl.full([_SURVEYED], 1, tl.int64) << tl.arange(0, _SURVEYED), 0))
+
+
+@helper
+def _survey(work: Work, h: Value, first: Value, end: Value, captured: Value, mask_span: Value) -> Value:
+    """Two words, with a bit for each block from `first` on: those known to be whole, and those that may be live."""
+    lines, thread = tl.arange(0, bits.SIDE // _WIDE)[:, None] * _WIDE, tl.arange(0, _SURVEYED * _WIDE)[None, :]
+    q_idx = work.first_row + lines + tl.arange(0, _WIDE)[None, :]
+    kv_idx = tl.minimum(first + thread // _WIDE, end - 1) * bits.SIDE + lines + thread % _WIDE
+    every, some = mask_span(work.b, h, q_idx, kv_idx, captured)
+    return _as_word(every), _as_word(some & (first + tl.arange(0, _SURVEYED) < end))
+
+
+@helper
 def _either(a: Value, b: Value) -> Value:
     return a | b
 
 
 @helper
-def _survey(work: Work, h: Value, first: Value, n: Scalars, captured: Value, mask_mod: Value, BLOCK: Constant) -> Value:
-    """`_KEPT` and `_HIDDEN` for each of the blocks from `first` on, two bits to a block.
-
-    A thread has a few keys and goes down the rows, so that threads need not talk until the end.
-    """
-    lanes, rows = tl.arange(0, _SURVEYED * BLOCK), tl.minimum(work.q_len - work.first_row, BLOCK)
-    kv_idx = tl.minimum(first, n.kv_len) * BLOCK + lanes  # LLVM would widen a plain counter, and the mask's compares
-    seen, kept = tl.full(lanes.shape, 0, tl.int32), tl.full(lanes.shape, 0.0, tl.float32)
-    for row in range(0, rows, _UNROLLED):
-        for offset in unrolled(_UNROLLED):
-            q_idx = work.first_row + tl.minimum(row + offset, rows - 1)
-            keep = mask_mod(work.b, h, q_idx, kv_idx, captured)
-            if n.before is None and n.after is None:
-                seen += 1
-            else:
-                counted = tiles.in_band(n, work, q_idx, kv_idx)
-                seen, keep = seen + counted, keep & counted
-            kept = tl.where(keep, kept + 1.0, kept)  # a float, since the comparisons keep the integer units busy
-    found = tl.where(kept > 0.0, _KEPT, 0) | tl.where(kept < seen, _HIDDEN, 0)
-    return tl.reduce(tl.where(kv_idx < work.kv_len, found, 0) << (lanes // BLOCK * 2), 0, _either)
+def _outcome(parts: Value) -> Value:
+    """Whether all the bits of a block are set, and whether any is."""
+    every, some = parts[0], parts[0]
+    for part in unrolled(1, len(parts)):
+        every, some = every & parts[part], some | parts[part]
+    found: Value = tl.reduce(tl.where(some != 0, 1, 0) | tl.where(every != 0xFF, 2, 0), 0, _either)
+    return (found & 2) == 0, (found & 1) != 0
 
 
 @helper
-def _list_blocks(
-    t: Tensors, n: Scalars, work: Work, h: Value, captured: Value, mask_mod: Value, BLOCK: Constant
-) -> None:
-    row, width = tiles.list_row(t, n, work, h, BLOCK), n.lists.cut_width
-    start, end = tiles.band_of_tile(n, work, BLOCK, BLOCK)
-    count, run_start = 0, 0
-    for first in range(start // BLOCK, tl.cdiv(end, BLOCK), _SURVEYED):
-        block, flags = first, _survey(work, h, first, n, captured, mask_mod, BLOCK)
-        while (flags & _ANY_KEPT) != 0:
-            if (flags & _KEPT) != 0:
-                if count >= width:  # the list is full, so its last entry's run grows to this block
+def _list_blocks(t: Tensors, n: Scalars, work: Work, h: Value, captured: Value, mask_mod: Value, span: Value) -> None:
+    row, width = tiles.list_row(t, n, work, h, bits.SIDE), n.lists.cut_width
+    start, last = tiles.band_of_tile(n, work, bits.SIDE, bits.SIDE)
+    count, run_start, end = 0, 0, tl.cdiv(last, bits.SIDE)
+    for first in range(start // bits.SIDE, end, _SURVEYED):
+        block = first
+        whole_ones, live_ones = _survey(work, h, first, end, captured, span)
+        while live_ones != 0:
+            if (live_ones & 1) != 0:
+                is_whole, is_live = (whole_ones & 1) != 0, True
+                may_start_a_run = (count == width - 1) & (block + 1 < end)
+                if (not is_whole) | may_start_a_run:
+                    parts = bits.evaluate(work, h, block, captured, mask_mod)
+                    is_whole, is_live = _outcome(parts)
+                    if is_live & (count < width):
+                        bits.store(bits.address(t, n, row, count), parts)
+                if is_live & (count >= width):  # the list is full, so its last entry's run grows to this block
                     count = width + block - run_start
-                else:
-                    may_start_a_run = (count == width - 1) & ((block + 1) * BLOCK < end)
-                    mark = tl.where(((flags & _HIDDEN) != 0) | may_start_a_run, 0, WHOLE)
+                elif is_live:
+                    mark = tl.where(is_whole & ~may_start_a_run, WHOLE, 0)
                     tl.store(t.lists.cut + row * width + count, block | mark)
                     count, run_start = count + 1, block
-            block, flags = block + 1, (flags >> 2) & 0x3FFFFFFF
+            block, whole_ones, live_ones = block + 1, whole_ones >> 1, live_ones >> 1
     tl.store(t.lists.whole_counts + row, 0)
     tl.store(t.lists.cut_counts + row, count)
 
@@ -132,21 +139,23 @@ def find_live_tiles(
     layouts: Value,
     n: Scalars,
     mask_mod: Constant,
-    BLOCK: Constant,
+    mask_span: Constant,
 ) -> None:
-    """Evaluate the mask for a block of queries, and list the blocks of keys in which it keeps something.
+    """For a block of queries, list the blocks of keys in which the mask keeps something.
+
+    The mask is evaluated only in the blocks that its span leaves in doubt.
 
     With `digests`, each list is stamped with their sum, and one that already has that stamp is left as it is.
     """
-    work, h = tiles.locate(t, n, tiles.program(n.grid, 0) * BLOCK), tiles.program(n.grid, 1)
+    work, h = tiles.locate(t, n, tiles.program(n.grid, 0) * bits.SIDE), tiles.program(n.grid, 1)
     captured = t.captured, layouts, numbers
     if digests is None:
-        _list_blocks(t, n, work, h, captured, mask_mod, BLOCK)
+        _list_blocks(t, n, work, h, captured, mask_mod, mask_span)
     else:
-        lanes, own = tl.arange(0, MOST_DIGESTS), stamps + tiles.list_row(t, n, work, h, BLOCK)
+        lanes, own = tl.arange(0, MOST_DIGESTS), stamps + tiles.list_row(t, n, work, h, bits.SIDE)
         stamp = tl.sum(tl.load(digests + lanes, lanes < digest_count, 0)) | 1  # a new list has 0
         if tl.load(own) != stamp:
-            _list_blocks(t, n, work, h, captured, mask_mod, BLOCK)
+            _list_blocks(t, n, work, h, captured, mask_mod, mask_span)
             tl.atomic_xchg(own, stamp)  # so that another stream sees the stamp no earlier than the list
 
 

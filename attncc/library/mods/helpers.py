@@ -15,27 +15,37 @@ from triton.language.extra import libdevice
 from triton.runtime.jit import JITFunction
 
 from attncc.errors import ModError, SourceLine
-from attncc.library.mods import reads
-from attncc.library.mods.expression import Node, statements
+from attncc.library.mods import blocks, reads
+from attncc.library.mods.expression import Node, in_order, statements, test
 from attncc.library.mods.replay import Replay, TensorType, Widths, nodes_of
-from attncc.library.mods.tape import INDICES, KEEP, NEW_SCORE, SCORE, Tape, lines_of
+from attncc.library.mods.tape import INDICES, KEEP, NEW_SCORE, POSITIONS, SCORE, Tape, lines_of
 
-_POSITIONS = {"q_idx", "kv_idx"}
+_BITWISE = ("{0} & {1}", "{0} | {1}", "{0} ^ {1}", "{0} << {1}")
 
 
 @dataclass(frozen=True)
 class Helpers:
     score_mod: JITFunction | None = None
     mask_mod: JITFunction | None = None
+    mask_span: JITFunction | None = None
+    """For blocks of scores: whether the mask keeps all of each, and whether it may keep any. See `blocks`."""
     mask_inputs: frozenset[str] = frozenset()
     """The arguments that the mask depends on."""
     mask_reads_tensors: bool = False
     """Whether it reads them by position, so that the compiler cannot tell which tiles are empty."""
+    mask_mixes_bits: bool = False
+    """Whether it does bitwise arithmetic on the key's position alone, which only a search can bound."""
+    mask_repeats: bool = False
+    """Whether it takes a remainder or bits of the key's position. Such a mask cuts most tiles that it leaves."""
     reads_tiles: bool = False
     """Whether a mod reads an element of its own for each score, which takes many registers."""
     plain_reads: frozenset[reads.PlainRead] = frozenset()
     probes: tuple[JITFunction | None, JITFunction | None] | None = None
     """If a mod computes an index: a `score_mod` and a `mask_mod` that keep just the scores that read out of range."""
+
+    @property
+    def mask_needs_search(self) -> bool:
+        return self.mask_reads_tensors or self.mask_mixes_bits
 
 
 _TAPE_LINES = defaultdict[str, set[tuple[str | None, ...]]](set)
@@ -92,6 +102,11 @@ def new_score_of(replay: Replay) -> Node | None:
     return _result(replay, NEW_SCORE, None)
 
 
+def _ops_on_keys(keep: Node | None, templates: Sequence[str]) -> list[Node]:
+    nodes = in_order(keep, lambda node: node.args) if keep else ()
+    return [x for x in nodes if x.template in templates and x.kind != "int1" and "kv_idx" in x.inputs]
+
+
 def translate(
     text: str, tensors: Sequence[TensorType], widths: Widths | None = None, places: Sequence[SourceLine | None] = ()
 ) -> tuple[Helpers, dict[tuple[int, int], int]]:
@@ -100,16 +115,19 @@ def translate(
     defined = dict(zip((line.partition(" ")[0] for line in lines_of(text)), places, strict=False))
     score, keep = (_result(replay, symbol, defined.get(symbol)) for symbol in (NEW_SCORE, KEEP))
     elements = frozenset().union(*(node.reads for node in (score, keep) if node))
-    probes = None
+    bitwise, probes = _ops_on_keys(keep, _BITWISE), None
     if any(map(reads.is_computed, elements)):
         probing_score, probing_mask = reads.probing_score(elements), keep and reads.probing_mask(keep)
         probes = define_helper("probe", (SCORE, *INDICES), probing_score), define_helper("mask", INDICES, probing_mask)
     helpers = Helpers(
         define_helper("score_mod", (SCORE, *INDICES), score),
         define_helper("mask_mod", INDICES, keep),
+        define_helper("mask_span", INDICES, keep and test("{0}, {1}", *blocks.span_of(keep))),
         keep.inputs if keep else frozenset(),
-        keep is not None and any(element.inputs & _POSITIONS for element in keep.reads),
-        any(element.inputs >= _POSITIONS or SCORE in element.inputs for element in elements),
+        keep is not None and any(element.inputs & POSITIONS for element in keep.reads),
+        bool(bitwise) and not any("q_idx" in node.inputs for node in bitwise),
+        bool(bitwise or _ops_on_keys(keep, ["{0} % {1}"])),
+        any(element.inputs >= POSITIONS or SCORE in element.inputs for element in elements),
         frozenset(read for element in elements for read in reads.plain_reads(element)),
         probes,
     )

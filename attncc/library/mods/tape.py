@@ -20,6 +20,7 @@ ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]
 MaskMod = Callable[[Any, Any, Any, Any], Any]
 
 INDICES = ("b", "h", "q_idx", "kv_idx")
+POSITIONS = frozenset(INDICES[2:])
 SCORE, NEW_SCORE, KEEP = "score", "new_score", "keep"
 UNTRACKED = "untracked"
 """A function that passes a value through, to say that the mod has computed it behind autograd's back."""

@@ -4,12 +4,14 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from attncc.library.kernels import sequences
 from attncc.library.kernels.arguments import ListLayout, Numbers, Scalars, Tensors, TileLists, Work
 from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
+from attncc.library.kernels.bits import WORDS
 from attncc.library.kernels.lists import DIGESTED, MOST_DIGESTS, digest_tensors, find_live_tiles, sort_lists
 from attncc.library.mods.helpers import Helpers, helpers_for
 from attncc.library.planning import routine
@@ -30,6 +32,12 @@ from attncc.library.planning.specs import (
 LIST_WIDTH = 256
 """Entries in a list of live tiles. A fixed number keeps memory linear in the length."""
 
+_BITS_WIDTH, _BITS_WIDTH_OF_MANY_LISTS = 32, 4
+"""How many blocks of a list keep their bits: a power of 2. Each takes 16 bytes for each query."""
+
+_FEWEST_SHARERS = 4
+"""How many programs must use each list, to repay a search that the compiler could do without."""
+
 
 @dataclass(frozen=True)
 class ListShape:
@@ -37,18 +45,31 @@ class ListShape:
     """The batch, the heads and the blocks that have a list each."""
     cut_width: int
     whole_width: int
+    bits_width: int = 0
+
+    @classmethod
+    def searched(cls, counts: Shape, q_len: Any, kv_len: Any) -> "ListShape":
+        """The lengths may be symbolic. There are many lists if each head has its own, or each short packed sequence."""
+        are_many = counts[1] > 1 or counts[2] > 2 * cdiv(q_len, BLOCK) + 2
+        width: Any = torch.sym_max(torch.sym_min(cdiv(kv_len, BLOCK), LIST_WIDTH), 1)
+        bits_width: Any = torch.sym_min(width, _BITS_WIDTH_OF_MANY_LISTS if are_many else _BITS_WIDTH)
+        return cls(counts, width, 0, bits_width)
 
     @classmethod
     def of(cls, lists: Sequence[Spec]) -> "ListShape":
-        return cls(tuple(lists[0].shape), lists[1].shape[3], lists[3].shape[3])
+        return cls(tuple(lists[0].shape), lists[1].shape[3], *(x.shape[3] for x in lists[3:]))
 
     @property
     def layout(self) -> ListLayout:
-        return ListLayout(*contiguous_strides((*self.counts, 1))[:2], self.cut_width, self.whole_width)
+        widths = self.cut_width, self.whole_width, self.bits_width
+        return ListLayout(*contiguous_strides((*self.counts, 1))[:2], *widths)
 
     def empty(self, device: torch.device, allocate: Callable[..., torch.Tensor] = torch.empty) -> TileLists:
         shapes = self.counts, (*self.counts, self.cut_width), self.counts, (*self.counts, self.whole_width)
-        return TileLists(*(allocate(shape, dtype=torch.int32, device=device) for shape in shapes))
+        lists = TileLists(*(allocate(shape, dtype=torch.int32, device=device) for shape in shapes))
+        if self.bits_width == 0:
+            return lists
+        return lists._replace(bits=lists.cut.new_empty((*self.counts, self.bits_width, WORDS.value)))
 
 
 @dataclass(frozen=True)
@@ -68,17 +89,27 @@ class Search:
 def _search(
     helpers: Helpers, layouts: Shape, grid: Shape, n: Scalars | BackwardScalars, digests: int | None = None
 ) -> Search:
-    width = max(min(cdiv(n.kv_len, BLOCK), LIST_WIDTH), 1)
-    lists = ListShape(grid[::-1], width, 0)
+    lists = ListShape.searched(grid[::-1], n.q_len, n.kv_len)
     scalars = Scalars(n.q_len, n.kv_len, n.before, n.after, lists.layout)
-    return Search(Launch.on_one_axis(find_live_tiles, grid, digests, layouts, scalars, helpers.mask_mod, BLOCK), lists)
+    masks = helpers.mask_mod, helpers.mask_span
+    return Search(Launch.on_one_axis(find_live_tiles, grid, digests, layouts, scalars, *masks), lists)
 
 
-def search_for(inputs: Inputs, helpers: Helpers, layouts: Shape, grid: Shape, n: Scalars | BackwardScalars) -> Search:
+def _grid_of_lists(inputs: Inputs, helpers: Helpers, grid: Shape) -> Shape:
     """`grid` is (blocks, heads, batch). The lists leave out the dimensions that the mask does not depend on."""
     blocks, heads, batch = grid
     by_head, by_batch = "h" in helpers.mask_inputs, "b" in helpers.mask_inputs or inputs.kv_lengths
-    return _search(helpers, layouts, (blocks, heads if by_head else 1, batch if by_batch else 1), n)
+    return blocks, heads if by_head else 1, batch if by_batch else 1
+
+
+def is_worth_searching(inputs: Inputs, helpers: Helpers, grid: Shape) -> bool:
+    """For the forward pass, where a search also spares each program the arithmetic of the mask."""
+    is_shared = math.prod(grid) >= _FEWEST_SHARERS * math.prod(_grid_of_lists(inputs, helpers, grid))
+    return helpers.mask_needs_search or (helpers.mask_repeats and is_shared)
+
+
+def search_for(inputs: Inputs, helpers: Helpers, layouts: Shape, grid: Shape, n: Scalars | BackwardScalars) -> Search:
+    return _search(helpers, layouts, _grid_of_lists(inputs, helpers, grid), n)
 
 
 @dataclass(frozen=True)
