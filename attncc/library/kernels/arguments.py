@@ -58,12 +58,16 @@ class TileLists(NamedTuple):
     This is the layout of FlexAttention's `BlockMask`, with two additions. The list of cut blocks may be shorter than
     its count, and its last entry then starts a run of consecutive blocks. And it may hold whole blocks too, marked
     with `WHOLE`. The forward pass takes all blocks there, sorted, so that a row meets its keys in a fixed order.
+
+    A search also leaves the `bits` of cut blocks, so that the forward pass need not evaluate the mask for each head.
     """
 
     cut_counts: Value
     cut: Value
     whole_counts: Value
     whole: Value
+    bits: Value = ()
+    """Empty if there are none, since Triton cannot compare a tuple that holds None."""
 
 
 class Tensors(NamedTuple):
@@ -96,6 +100,8 @@ class ListLayout(NamedTuple):
     head_stride: Value
     cut_width: Value
     whole_width: Value
+    bits_width: Value = 0
+    """How many blocks of a list have room for their bits."""
 
 
 class Scalars(NamedTuple):

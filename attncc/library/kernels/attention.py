@@ -7,7 +7,7 @@ captured, the other scalars `n`, the mods themselves and a `Tiling`.
 import triton.language as tl
 
 from attncc.driver.kernel import jit
-from attncc.library.kernels import pieces, tiles
+from attncc.library.kernels import bits, pieces, tiles
 from attncc.library.kernels.arguments import Constant, Scalars, Tensors, Value, Work, helper
 
 NEVER = tl.constexpr(float("-inf"))
@@ -48,9 +48,9 @@ def _attend(
         share = tl.minimum(tl.cdiv(end - first, T.keys * n.splits) * T.keys, end)
         first = tl.maximum(first + split * share, 0)
         end = tl.minimum(first + share, end)
-    row, whole_count = 0, 0
+    row = 0
     if t.lists is not None:  # from here on, the range counts the keys of the listed blocks
-        row, whole_count, listed = tiles.listed_range(t, n, work, first_head, T.list_rows, T.list_keys)
+        row, _, listed = tiles.listed_range(t, n, work, first_head, T.list_rows, T.list_keys)
         if split is None:
             first, end = 0, listed
         else:  # splitting by position keeps a row's bits from depending on what other rows list
@@ -67,7 +67,7 @@ def _attend(
     for count in range(first, end, T.keys):
         start, whole = count, False
         if t.lists is not None:
-            start, whole = tiles.listed_start(t, n, row, whole_count, count, T.list_keys, T.keys)
+            start, whole = tiles.listed_start(t, n, row, 0, count, T.list_keys, T.keys)
         kv_idx = start + tl.arange(0, T.keys)[None, :]
         gain = scale
         if t.scales is not None:
@@ -79,11 +79,16 @@ def _attend(
         if n.softcap is not None:
             s = n.softcap * tanh(s / n.softcap)
         if score_mod is not None:
-            # Unless each step bounds `q_idx` anew, LLVM computes `kv_idx - q_idx` ahead of the loop, and spills it.
-            s = tl.broadcast_to(score_mod(s, work.b, h, tl.minimum(q_idx, start + FAR), kv_idx, captured), s.shape)
+            s = tl.broadcast_to(score_mod(s, work.b, h, q_idx, kv_idx, captured), s.shape)
         keep = tiles.in_band(n, work, q_idx, kv_idx)
         if mask_mod is not None:
-            keep &= whole | mask_mod(work.b, h, q_idx, kv_idx, captured)
+            if t.lists is not None and isinstance(t.lists.bits, tl.tensor) and split is None:
+                has_bits, kept = bits.of_step(t, n, row, count, end, T.keys)
+                # The mask is seldom needed. If it knew `q_idx` before a step, it would hold registers in all of them.
+                keep &= whole | has_bits | mask_mod(work.b, h, q_idx | (count & FAR.value), kv_idx, captured)
+                keep &= whole | ~has_bits | kept
+            else:
+                keep &= whole | mask_mod(work.b, h, q_idx, kv_idx, captured)
 
         if T.softmax:
             s = tl.where(keep, s, NEVER)

@@ -165,7 +165,7 @@ def plan_for(
     query_order = order_for(inputs, n.q_len, n.kv_len)
     query_grid = (query_order.slots if query_order else cdiv(n.q_len, BLOCK), heads, batch)
     search = given = transpose = None
-    if listed or helpers.mask_reads_tensors:
+    if listed or helpers.mask_needs_search:
         search = None if listed else search_for(inputs, helpers, layouts, query_grid, n)
         given = search.lists if search else ListShape.of(listed)
         n = n._replace(lists=given.layout)

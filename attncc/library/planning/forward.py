@@ -28,7 +28,16 @@ from attncc.library.planning.specs import (
     types_of,
     unaddressable,
 )
-from attncc.library.planning.tables import ListShape, Order, Search, Sorting, order_for, search_for, sorting_for
+from attncc.library.planning.tables import (
+    ListShape,
+    Order,
+    Search,
+    Sorting,
+    is_worth_searching,
+    order_for,
+    search_for,
+    sorting_for,
+)
 
 DECODE_ROWS = 64
 
@@ -125,7 +134,7 @@ def _prefill(
 ) -> ForwardPlan:
     (batch, heads, *_), order, search = inputs.q.shape, order_for(inputs, n.q_len, n.kv_len), None
     grid = order.slots if order else cdiv(n.q_len, BLOCK), heads, batch
-    if helpers.mask_reads_tensors and n.lists is None:
+    if n.lists is None and is_worth_searching(inputs, helpers, grid):
         search = search_for(inputs, helpers, layouts, grid, n)
         n = n._replace(lists=search.lists.layout)
     out, strides = _output(inputs)

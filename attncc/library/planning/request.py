@@ -62,7 +62,7 @@ class Request(NamedTuple):
     inputs: Inputs
     options: AttentionOptions
     lists: Sequence[torch.Tensor]
-    """The four `TileLists`, or nothing."""
+    """The tensors of the `TileLists`, or nothing."""
     captured: Sequence[torch.Tensor]
     integers: Sequence[int]
     floats: Sequence[float]

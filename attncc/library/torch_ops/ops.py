@@ -86,8 +86,7 @@ def _(
     device: torch.device,
 ) -> list[torch.Tensor]:
     batch, heads, q_len, kv_len = sizes
-    width: Any = torch.sym_max(torch.sym_min(cdiv(kv_len, BLOCK), tables.LIST_WIDTH), 1)
-    return list(tables.ListShape((batch, heads, cdiv(q_len, BLOCK)), width, 0).empty(device))
+    return list(tables.ListShape.searched((batch, heads, cdiv(q_len, BLOCK)), q_len, kv_len).empty(device))
 
 
 def attention(request: Request, deterministic: bool = False, with_lse: bool = True) -> Sequence[torch.Tensor]:

@@ -10,8 +10,16 @@ from support.common import slow_unless
 import attncc
 from attncc.library.api import make_request
 from attncc.library.kernels.arguments import WHOLE
+from attncc.library.planning import tables
 from attncc.library.planning.request import BLOCK, Inputs
 from attncc.library.running import searches
+
+
+def assert_lists(tiles, mask):
+    counts, entries = (x[0, 0].tolist() for x in tiles.lists[:2])
+    for row, rows in enumerate(mask.split(BLOCK)):
+        live = [index | WHOLE.value * bool(x.all()) for index, x in enumerate(rows.split(BLOCK, 1)) if x.any()]
+        assert entries[row][: counts[row]] == live
 
 
 @pytest.mark.parametrize(("q_len", "kv_len"), [(1, 1), (131, 35 * BLOCK + 5), (BLOCK, 16 * BLOCK)])
@@ -25,10 +33,49 @@ def test_the_lists_are_those_of_the_whole_mask(q_len, kv_len, device):
     held = mask.to(device)
     with poisoned():
         tiles = attncc.live_tiles(lambda b, h, i, j: held[i, j], 1, 1, q_len, kv_len, device)
-    counts, entries, *_ = (x[0, 0].tolist() for x in tiles.lists)
-    for row, rows in enumerate(mask.split(BLOCK)):
-        live = [index | WHOLE.value * bool(x.all()) for index, x in enumerate(rows.split(BLOCK, 1)) if x.any()]
-        assert entries[row][: counts[row]] == live
+    assert_lists(tiles, mask)
+
+
+def spread(x):
+    return x & 1 | x >> 1 & 2 | x >> 2 & 4 | x >> 3 & 8 | x >> 4 & 16
+
+
+SPANNED = {
+    "differences": lambda t: lambda b, h, i, j: ((i - j).abs() < 140) | (2 * j - i > 900) & (-(j // 3) + i != 50),
+    "choices": lambda t: lambda b, h, i, j: torch.where(i > j + 9, i - j, torch.maximum(j - 2 * i, j - 400)) >= 200,
+    "negations": lambda t: lambda b, h, i, j: ~((i // 256 == j // 256) | ((i - j) >> 2 <= -70)) ^ (j >= 640),
+    "wrapping": lambda t: lambda b, h, i, j: ((i - j).to(torch.int8) >= -128) & (t[i] * 2**62 + t[j] * 2**62 >= 0),
+    "table of blocks": lambda t: lambda b, h, i, j: t[i // 256 * 290 + j // 192 * 97] == 1,
+    "floats": lambda t: lambda b, h, i, j: (t[i].float() / t[j] < 1.5) & (i.float() - j < 300.5),
+    "bits": lambda t: lambda b, h, i, j: (spread(i) - spread(j)).abs() <= 2,
+}
+
+
+@pytest.mark.parametrize("name", SPANNED)
+def test_blocks_that_are_judged_by_their_span_are_listed_exactly(name, device):
+    positions = torch.arange(900, device=device)
+    mask_mod = SPANNED[name](torch.arange(1500, device=device) // 256 % 3)
+    with poisoned():
+        tiles = attncc.live_tiles(mask_mod, 1, 1, 700, 900, device)
+    assert_lists(tiles, mask_mod(0, 0, positions[:700, None], positions))
+
+
+@pytest.mark.parametrize("dim", slow_unless([64], [64, 256]))
+def test_blocks_that_have_lost_their_bits_are_still_masked(dim, any_device):
+    """A mask that depends on the head keeps the bits of four blocks. Here each of nine is cut, whole or empty."""
+    kinds = torch.tensor([[1, 1, 1, 2, 1, 1, 0, 1, 0], [2, 1, 0, 1, 1, 1, 1, 2, 1]], device=any_device)
+
+    def mask_mod(b, h, i, j):
+        return (kinds[h, j // BLOCK] == 2) | (kinds[h, j // BLOCK] == 1) & ((i * 7 + j * j) % 11 < 4)
+
+    check(*qkv(150, 9 * BLOCK - 3, device=any_device, dim=dim), mask_mod=mask_mod)
+
+
+@pytest.mark.parametrize(("heads", "keys_of"), [(1, spread), (4, lambda x: x % 384 // 12)], ids=["bits", "remainder"])
+def test_index_arithmetic_is_searched_where_that_pays(heads, keys_of, device):
+    with mock.patch.object(tables.Search, "__call__", autospec=True, side_effect=tables.Search.__call__) as search:
+        check(*qkv(200, 900, device=device, heads=heads), mask_mod=lambda b, h, i, j: (keys_of(j) - i // 16).abs() < 3)
+    assert search.called
 
 
 def test_vectors_of_every_width_under_a_window(device):
