@@ -1,6 +1,6 @@
 """Both passes of `attncc.attention` on the shapes of real models, and with mods, each beside its fastest peer.
 
-Needs an H100, `pip install fa3-fwd flash-attn-4`, and for the "real" cases a run of `activations.py`.
+Needs an H100, `pip install fa3-fwd flash-attn-4 attn-gym`, and for the "real" cases a run of `activations.py`.
 """
 
 import functools
@@ -23,7 +23,11 @@ from attncc.library.reference import reference
 
 Attend = Callable[..., torch.Tensor]
 Run = Callable[[], Sequence[torch.Tensor]]
-OURS = "attncc"
+OURS, FLEX_ON_TRITON = "attncc", "flex on Triton"
+
+ONLY_FORWARD = ("fa3", FLEX_ON_TRITON)
+LONGEST_WITH_BACKWARD = 8192
+"""The exact gradients of a longer sequence would take too much memory."""
 
 RIGHT, COUNTED = 0.01, 0.05
 """Relative errors against fp64 within which our results are right, and a peer's count. Twice the least error is too."""
@@ -141,6 +145,18 @@ def exact_results(inputs: list[torch.Tensor], upstream: torch.Tensor, options: d
     return {"forward": [torch.cat(outputs, 1).detach()], "backward": [x.grad for x in leaves]}
 
 
+def exact_output(inputs: list[torch.Tensor], score_mod: None, mask_mod: Any) -> dict[str, list]:
+    """In fp64, for the first head of the last sequence. Rows are taken a few at a time, which bounds the memory."""
+    (q, k, v), rows = first_group(inputs, 1), 2048
+
+    def from_row(first: int) -> torch.Tensor:
+        return reference(q[:, :, first : first + rows], k, v, mask_mod=lambda b, h, i, j: mask_mod(b, h, i + first, j))[
+            0
+        ]
+
+    return {"forward": [torch.cat([from_row(first) for first in range(0, q.shape[2], rows)], 2)]}
+
+
 def distance(found: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> float:
     return max(float((x.float() - y.float()).norm() / y.float().norm()) for x, y in zip(found, exact, strict=True))
 
@@ -164,14 +180,15 @@ def race(
 ) -> Measure:
     """`options` tell the reference what the candidates compute. Gradients of `learned` are taken too."""
     upstream = torch.randn_like(candidates[OURS](*inputs)).detach()
-    passes: dict[str, dict[str, Run]] = {"forward": {}, "backward": {}}
+    has_backward = inputs[0].shape[2] <= LONGEST_WITH_BACKWARD
+    passes: dict[str, dict[str, Run]] = {"forward": {}} | ({"backward": {}} if has_backward else {})
     refused = {}
     for name, attend in candidates.items():
         try:
             forward = torch.no_grad()(lambda attend=attend: [attend(*inputs)])
             forward()
             passes["forward"][name] = forward
-            if name != "fa3":
+            if has_backward and name not in ONLY_FORWARD:
                 leaves = [x.detach().requires_grad_() for x in inputs]
                 out, wanted = attend(*leaves), [*leaves, *learned]
                 backward = functools.partial(torch.autograd.grad, out, wanted, upstream, retain_graph=True)
@@ -183,7 +200,7 @@ def race(
             refused[name] = repr(error)[:300]
 
     def measure(_: int) -> dict[str, Any]:
-        exact = exact_results(inputs, upstream, options)
+        exact = exact_results(inputs, upstream, options) if has_backward else exact_output(inputs, **options)
         results = {way: time_pass(runs, exact[way]) for way, runs in passes.items()}
         del exact
         torch.cuda.empty_cache()
@@ -199,27 +216,35 @@ def on_shape(shape: Shape) -> Measure:
     return race({OURS: ours} | peers_for(shape, scale), inputs, options)
 
 
-def with_mods(score_mod: Any, mask_mod: Any, *learned: torch.Tensor, searched: bool = False) -> Measure:
-    """Beside compiled FlexAttention on FlashAttention-4, which has no gradient for a mod's tensor, or else on Triton.
+def with_mods(score_mod: Any, mask_mod: Any, *learned: torch.Tensor, shape: Shape = SHAPES["causal 8k"]) -> Measure:
+    """Beside compiled FlexAttention on both of its back ends. That on FlashAttention-4 has no gradient for `learned`.
 
-    Block masks and `LiveTiles` are made beforehand.
+    Its block mask is made beforehand. We are given the plain mods, so any search is timed.
     """
-    shape = SHAPES["causal 8k"]
-    mods, lengths = dict(score_mod=score_mod, mask_mod=mask_mod), (shape.length, shape.length)
-    listed = attncc.live_tiles(mask_mod, shape.batch, shape.heads, *lengths, DEVICE) if searched else mask_mod
-    flex = functools.partial(
-        torch.compile(flex_attention, dynamic=False),
-        score_mod=score_mod,
-        block_mask=create_block_mask(mask_mod, None, None, *lengths, DEVICE),
-        kernel_options={"BACKEND": "TRITON", "bwd_num_stages": 2} if learned else {"BACKEND": "FLASH"},
-    )
-    ours = functools.partial(attncc.attention, score_mod=score_mod, mask_mod=listed)
-    return race({OURS: ours, "flex": flex}, inputs_of(shape)[0], mods, *learned)
+    mods = dict(score_mod=score_mod, mask_mod=mask_mod)
+    is_long = shape.length > LONGEST_WITH_BACKWARD
+    make_mask = torch.compile(create_block_mask) if is_long else create_block_mask  # which bounds its memory
+    block_mask = make_mask(mask_mod, None, None, shape.length, shape.length, DEVICE)
+
+    def flex(**options: Any) -> Attend:
+        compiled = torch.compile(flex_attention, dynamic=False)
+        return functools.partial(compiled, score_mod=score_mod, block_mask=block_mask, kernel_options=options)
+
+    peers = {"flex": flex(BACKEND="FLASH"), FLEX_ON_TRITON: flex(BACKEND="TRITON")}
+    peers = {"flex": flex(BACKEND="TRITON", bwd_num_stages=2)} if learned else peers
+    return race({OURS: functools.partial(attncc.attention, **mods)} | peers, inputs_of(shape)[0], mods, *learned)
 
 
 def documents() -> Measure:
     ids = torch.arange(SHAPES["causal 8k"].length, device=DEVICE) // 1000
-    return with_mods(None, lambda b, h, q_idx, kv_idx: (ids[q_idx] == ids[kv_idx]) & (kv_idx <= q_idx), searched=True)
+    return with_mods(None, lambda b, h, q_idx, kv_idx: (ids[q_idx] == ids[kv_idx]) & (kv_idx <= q_idx))
+
+
+def natten(generator: str, *sizes: int) -> Measure:
+    """One of attn-gym's neighbourhoods in an image."""
+    from attn_gym.masks import natten as masks
+
+    return with_mods(None, getattr(masks, generator)(*sizes), shape=Shape(1, 16, 16, 32768, causal=False))
 
 
 def learned_bias() -> Measure:
@@ -233,6 +258,9 @@ CASES = {name: functools.partial(on_shape, shape) for name, shape in SHAPES.item
     "softcap mod": functools.partial(with_mods, softcap_score, causal_mask),
     "window mod": functools.partial(with_mods, None, window_mask),
     "documents mod": documents,
+    "NATTEN mod": functools.partial(natten, "generate_natten", 256, 256, 13, 13),
+    "NATTEN 181 mod": functools.partial(natten, "generate_natten", 181, 181, 13, 13),
+    "tiled NATTEN mod": functools.partial(natten, "generate_tiled_natten", 256, 128, 13, 13, 8, 16),
     "learned bias mod": learned_bias,
 }
 
