@@ -82,7 +82,8 @@ def _attend(
             s = tl.broadcast_to(score_mod(s, work.b, h, q_idx, kv_idx, captured), s.shape)
         keep = tiles.in_band(n, work, q_idx, kv_idx)
         if mask_mod is not None:
-            if t.lists is not None and isinstance(t.lists.bits, tl.tensor) and split is None:
+            # FP8 has no registers for a block's bits, and the rows of a decoding tile are not a block's.
+            if t.lists is not None and isinstance(t.lists.bits, tl.tensor) and t.scales is None and split is None:
                 has_bits, kept = bits.of_step(t, n, row, count, end, T.keys)
                 # The mask is seldom needed. If it knew `q_idx` before a step, it would hold registers in all of them.
                 keep &= whole | has_bits | mask_mod(work.b, h, q_idx | (count & FAR.value), kv_idx, captured)
