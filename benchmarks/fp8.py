@@ -123,6 +123,8 @@ CASES = {
     "causal_256": functools.partial(race, 256, True),
     "full_256": functools.partial(race, 256, False),
     "causal_outliers": functools.partial(race, DIM, True, outliers=True),
+    "full_outliers": functools.partial(race, DIM, False, outliers=True),
+    "causal_256_outliers": functools.partial(race, 256, True, outliers=True),
     "causal_shorter": functools.partial(shorter, True),
     "full_shorter": functools.partial(shorter, False),
 }

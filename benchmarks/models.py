@@ -49,6 +49,11 @@ class Shape:
     model: str | None = None
     """Whose activations fill the inputs, in place of normal noise."""
 
+    @property
+    def reads_cache(self) -> bool:
+        """Whether the queries continue a longer sequence, as in inference."""
+        return self.causal and (self.kv_length or 0) > self.length
+
 
 SHAPES = {
     "causal 8k": Shape(2, 32, 32, 8192),
@@ -72,6 +77,11 @@ SHAPES = {
     "real SmolLM2": Shape(4, 64, 64, 4096, 64, model=activations.SMOLLM2),
     "real SmolLM2 doubled": Shape(4, 32, 32, 4096, model=activations.SMOLLM2),
     "real Pythia": Shape(8, 32, 32, 2048, model=activations.PYTHIA),
+    "chunk 512 on 32k": Shape(1, 32, 8, 512, kv_length=32768),
+    "decode 1 x 32k": Shape(1, 32, 8, 1, kv_length=32768),
+    "decode 8 x 2k": Shape(8, 32, 8, 1, kv_length=2048),
+    "decode 256 x 512": Shape(256, 32, 8, 1, kv_length=512),
+    "decode 4 drafts": Shape(32, 64, 8, 4, kv_length=8192),
 }
 
 
@@ -108,9 +118,9 @@ def peers_for(shape: Shape, scale: float) -> dict[str, Attend]:
     def cudnn(*qkv: torch.Tensor) -> torch.Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             sdpa = torch.nn.functional.scaled_dot_product_attention
-            return sdpa(*qkv, is_causal=shape.causal, scale=scale, enable_gqa=True)
+            return sdpa(*qkv, is_causal=shape.causal and not shape.reads_cache, scale=scale, enable_gqa=True)
 
-    is_plain = not (shape.window or shape.softcap or shape.deterministic)
+    is_plain = not (shape.window or shape.softcap or shape.deterministic or (shape.reads_cache and shape.length > 1))
     return {"fa4": fa4} | ({} if shape.window else {"fa3": fa3}) | ({"cudnn": cudnn} if is_plain else {})
 
 
@@ -150,9 +160,8 @@ def exact_output(inputs: list[torch.Tensor], score_mod: None, mask_mod: Any) -> 
     (q, k, v), rows = first_group(inputs, 1), 2048
 
     def from_row(first: int) -> torch.Tensor:
-        return reference(q[:, :, first : first + rows], k, v, mask_mod=lambda b, h, i, j: mask_mod(b, h, i + first, j))[
-            0
-        ]
+        shifted = dict(mask_mod=lambda b, h, i, j: mask_mod(b, h, i + first, j))
+        return reference(q[:, :, first : first + rows], k, v, **shifted)[0]
 
     return {"forward": [torch.cat([from_row(first) for first in range(0, q.shape[2], rows)], 2)]}
 
@@ -176,11 +185,16 @@ def time_pass(runs: dict[str, Run], exact: list[torch.Tensor]) -> dict[str, Any]
 
 
 def race(
-    candidates: dict[str, Attend], inputs: list[torch.Tensor], options: dict[str, Any], *learned: torch.Tensor
+    candidates: dict[str, Attend],
+    inputs: list[torch.Tensor],
+    options: dict[str, Any],
+    *learned: torch.Tensor,
+    trains: bool = True,
 ) -> Measure:
     """`options` tell the reference what the candidates compute. Gradients of `learned` are taken too."""
     upstream = torch.randn_like(candidates[OURS](*inputs)).detach()
-    has_backward = inputs[0].shape[2] <= LONGEST_WITH_BACKWARD
+    is_short = inputs[0].shape[2] <= LONGEST_WITH_BACKWARD
+    has_backward = trains and is_short
     passes: dict[str, dict[str, Run]] = {"forward": {}} | ({"backward": {}} if has_backward else {})
     refused = {}
     for name, attend in candidates.items():
@@ -200,7 +214,7 @@ def race(
             refused[name] = repr(error)[:300]
 
     def measure(_: int) -> dict[str, Any]:
-        exact = exact_results(inputs, upstream, options) if has_backward else exact_output(inputs, **options)
+        exact = exact_results(inputs, upstream, options) if is_short else exact_output(inputs, **options)
         results = {way: time_pass(runs, exact[way]) for way, runs in passes.items()}
         del exact
         torch.cuda.empty_cache()
@@ -213,7 +227,7 @@ def on_shape(shape: Shape) -> Measure:
     inputs, scale = inputs_of(shape)
     options = dict(causal=shape.causal, window=shape.window, softcap=shape.softcap, scale=scale)
     ours = functools.partial(attncc.attention, **options, deterministic=shape.deterministic)
-    return race({OURS: ours} | peers_for(shape, scale), inputs, options)
+    return race({OURS: ours} | peers_for(shape, scale), inputs, options, trains=not shape.reads_cache)
 
 
 def with_mods(score_mod: Any, mask_mod: Any, *learned: torch.Tensor, shape: Shape = SHAPES["causal 8k"]) -> Measure:
