@@ -106,6 +106,7 @@ def _bound(b: Builder, comparison: SSAValue, axis: int | None, slopes: Slopes) -
 
 def _widened(b: Builder, index: SSAValue) -> SSAValue:
     """In 64 bits, with room to spare for a difference."""
-    if all(atom.type == i32 for atom in linear(index).terms) and abs(linear(index).constant) < _FAR:
+    form = linear(index)
+    if index.type == i32 or (all(atom.type == i32 for atom in form.terms) and abs(form.constant) < _FAR):
         return b.cast(index, i64)
     return b.map("min", b.map("max", index, -_FAR), _FAR)
