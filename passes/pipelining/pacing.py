@@ -40,14 +40,15 @@ def pace_for(
     last_branch = max((index for index, op in enumerate(work) if isinstance(op, scf.IfOp)), default=0)
     ahead = [op for op in work[:last_branch] if isinstance(op, tile.ElementwiseOp) and is_wide(op.result)]
     if has_bias or len(ahead) >= _OPS_TO_OUTLAST_MATMUL:  # ptxas cannot hoist the wait past the branch
-        return Pace(eighths=0, keeps_turn=bool(batch) and len(ahead) <= _OPS_TO_HALF_WAY)
+        is_light = len(ahead) <= _OPS_TO_HALF_WAY and not any(map(_is_special, ahead))
+        return Pace(eighths=0, keeps_turn=bool(batch) and is_light)
 
     special = sum(math.prod(shape_of(op.results[0])) for op in work if _is_special(op)) / _SPECIALS_PER_CYCLE
     tensor = sum(math.prod(shape_of(x.result)) * x.depth * element_bytes(x.a) for x in batch) / _BYTES_PER_CYCLE
+    columns = sum(shape_of(matmul.result)[1] for matmul in late)
     if batch and tensor <= 1.5 * special:
-        return Pace(2 if tensor <= special else 1, keeps_turn_for_eighths=sum(map(is_exponential, work)) == 1)
-    # The first exponentials should last about as long as the late matmuls.
-    return Pace(eighths=4 if sum(shape_of(matmul.result)[1] for matmul in late) >= 128 else 2)
+        return Pace(2 if columns <= 64 else 1, keeps_turn_for_eighths=sum(map(is_exponential, work)) == 1)
+    return Pace(eighths=4 if columns >= 128 else 2)  # which last about as long as the late matmuls
 
 
 def _is_special(op: Operation) -> bool:
