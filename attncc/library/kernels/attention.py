@@ -60,7 +60,7 @@ def _attend(
     scale = n.scale
     if t.scales is not None:
         row_of_scale = work.first_row if split is None else q_idx  # a tile of one head lies within one block
-        has_scale = True if t.work is None else work.kv_len > 0  # tokens outside every sequence have none
+        has_scale = tiles.has_own_block(t, work)
         scale *= tiles.scale_of(t.scales.q, n.scales.q, work.b, h, work.q_start + row_of_scale, has_scale)
     kv_head, m = first_head // n.group, tl.full([T.rows], NEVER, tl.float32)
     l, acc = tl.full([T.rows], 0.0, tl.float32), pieces.zeros(T.rows, T.value_dim, T.cut)

@@ -56,6 +56,12 @@ def locate(t: Tensors, n: Scalars, first_row: Value) -> Work:
 
 
 @helper
+def has_own_block(t: Value, work: Work) -> Value:
+    """Of scales or statistics. Packed tokens outside every sequence have none, and one without keys needs none."""
+    return True if t.work is None else work.kv_len > 0
+
+
+@helper
 def first_block(start: Value, b: Value, capacity: Value) -> Value:
     """Where FP8's pre-pass puts a packed sequence, each of which begins a block. A `capacity` is that of paged keys."""
     return start // SCALED_ROWS + b if capacity is None else b * tl.cdiv(capacity, SCALED_ROWS)

@@ -77,7 +77,7 @@ def prepare(
 
     first, column = places.statistics_of(t, n, work, h)
     first += column + work.first_row
-    has_place = places.has_statistics(t, work)
+    has_place = tiles.has_own_block(t, work)
     _store_lse(t, n, first, natural, rest, has_place, _COARSE_IN_FLOAT16 if o.dtype == tl.float16 else _COARSE)
     tl.store(t.minus_delta + first + tl.arange(0, BLOCK), -delta, has_place)
     if t.dq is not None:

@@ -91,12 +91,6 @@ def statistics_of(t: BackwardTensors, n: BackwardScalars, work: Work, h: Value) 
 
 
 @helper
-def has_statistics(t: BackwardTensors, work: Work) -> Value:
-    """The tokens outside every sequence have no place for them, and no sequence without keys needs one."""
-    return True if t.work is None else work.kv_len > 0
-
-
-@helper
 def is_coarse(t: BackwardTensors, work: Work, head: Value, column: Value, row: Value) -> Value:
     """Whether a query lies in a block that has its LSEs in `t.shift`. A list may name a block past the end."""
     coarse = False

@@ -74,7 +74,7 @@ def of_block(t: BackwardTensors, n: BackwardScalars, work: Work, h: Value, T: Va
         head, column = places.statistics_of(t, n, work, h)
         starts = t.dq + (head + column + work.first_row + tl.arange(0, BLOCK // ROWS) * ROWS) * width(T)
         within = tl.arange(0, ROWS * pieces.padded(T.head_dim))[None, :]
-        pointers, present = starts[:, None] + within, (within < ROWS * width(T)) & places.has_statistics(t, work)
+        pointers, present = starts[:, None] + within, (within < ROWS * width(T)) & tiles.has_own_block(t, work)
     else:
         pointers, present = places.of_rows(t.dq, n.dq, work, h, work.first_row + tl.arange(0, BLOCK), T.head_dim)
     return pointers, present
