@@ -38,6 +38,7 @@ from attncc.emitter.spelling import SWIZZLES
 from attncc.emitter.spills import early_reload
 from attncc.errors import ResourceError, SourceLine, UnsupportedError
 from attncc.frontend.trace import OPTIONS, Trace, backend_for, build_module
+from attncc.passes.rewriting.workarounds import pin_carried_bounds
 from attncc.schedule import Schedule
 from attncc.target import Target
 from attncc.triton_versions import PTXAS_FLAGS, make_ptx
@@ -306,6 +307,7 @@ def plain_job(kernel: KernelOp, target: Target, hints: Mapping[str, Any], asynch
 
     The kernel checks its own assertions, whatever the hints, and no others: its integers may be meant to wrap around.
     """
+    pin_carried_bounds(kernel := kernel.clone())
     module, checks = emit_triton(kernel), {"debug": bool(find(kernel, AssertOp)), "sanitize_overflow": False}
     finish = _stock_stages(plain_source(module), target, {**hints, **checks}, asynchronous)
 

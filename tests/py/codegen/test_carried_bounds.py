@@ -3,9 +3,12 @@
 import pytest
 import torch
 import triton.language as tl
-from support.common import assert_close, nans, randn
+from support.common import assert_close, imported, nans, randn
 
 import attncc
+from attncc.driver.lowering import kernel_of
+from attncc.emitter.backend import plain_job
+from attncc.target import SM90
 
 
 @attncc.jit(strict=True)
@@ -24,6 +27,11 @@ def doubled(A, O, counts, rounds):
 def test_the_next_count_is_loaded_as_well_as_the_first(dtype):
     ptx = doubled.compile(torch.bfloat16, torch.bfloat16, dtype, 3).ptx
     assert ptx.count(f"ld.global.b{dtype.itemsize * 8} ") > 1
+
+
+def test_so_it_is_in_a_generated_kernel_that_is_not_scheduled():
+    module, _ = imported(doubled, (randn(64, 64), nans(64, 64), torch.zeros(5, dtype=torch.int32), 3), {})
+    assert plain_job(kernel_of(module), SM90, {})().ptx.count("ld.global.b32 ") > 1
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])

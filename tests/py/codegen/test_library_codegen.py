@@ -78,7 +78,7 @@ def test_every_kernel_keeps_its_schedule_and_can_be_launched(name, arch, monkeyp
     assert kernel.report.schedule == "default"
     if arch == "sm90":
         assert "runs under the next step's vector work" in remarks(kernel)
-        assert "rescaling is optimistic" in remarks(kernel)
+        assert f"rescaling is {'eager' if name == 'fp8' else 'optimistic'}" in remarks(kernel)
         assert not kernel.report.serialised
         assert (loops := main_loops(kernel.sass))
         assert not re.search(r"\b(STL|LDL)", "\n".join(loops))
