@@ -31,6 +31,8 @@ class Fp8Plan:
     """The shape of what the pre-pass writes for each input, or None if it is read where it lies."""
     scales: Trio
     """The shape of the scales that it writes, or None if they are given."""
+    writes_lse: bool
+    """An LSE takes a second sum of the weights, so a prefill leaves out one that is not asked for."""
 
 
 def _is_ready(spec: Spec) -> bool:
@@ -74,7 +76,7 @@ def _blocks(plan: ForwardPlan, n: Scalars, is_paged: bool) -> Trio:
 
 
 @functools.lru_cache(maxsize=256)
-def fp8_plan_for(plan: ForwardPlan, tape: str, *specs: SpecFields | None) -> Fp8Plan:
+def fp8_plan_for(plan: ForwardPlan, tape: str, with_lse: bool, *specs: SpecFields | None) -> Fp8Plan:
     """`specs` are those of q, k and v, then of their scales or None, then of the captured tensors."""
     known = as_specs(specs)
     inputs, given, captured = Trio(*known[:3]), Trio(*known[3:6]), known[6:]
@@ -115,4 +117,4 @@ def fp8_plan_for(plan: ForwardPlan, tape: str, *specs: SpecFields | None) -> Fp8
     fixed = layouts, n, score_mod, mask_mod, tiling
     attend = Launch(plan.attend.kernel, plan.attend.grid, *fixed, schedule=plan.attend.schedule)
     written = Trio(*(None if spec else shape for spec, shape in zip(given, blocks, strict=True)))
-    return Fp8Plan(replace(plan, attend=attend), prepass, targets, written)
+    return Fp8Plan(replace(plan, attend=attend), prepass, targets, written, writes_lse=with_lse or decodes)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 
 from attncc.library.kernels.arguments import Numbers, Tensors, Trio
-from attncc.library.kernels.attention import prefill
 from attncc.library.planning.forward import ForwardPlan
 from attncc.library.planning.fp8 import E4M3, fp8_plan_for
 from attncc.library.planning.rehearsal import side_by_side
@@ -38,11 +37,12 @@ def _either(first: Trio, second: Sequence[torch.Tensor | None]) -> list[torch.Te
 def stage(
     request: Request, scales: Sequence[torch.Tensor | None], with_lse: bool = False
 ) -> tuple[ForwardPlan, Tensors, Numbers]:
-    """As `forward.stage`, with the pre-pass. An LSE takes a second sum of the weights, so a prefill may skip it."""
+    """As `forward.stage`, with the pre-pass."""
     inputs = request.inputs[:3]
     given = [_given_scale(*each) for each in zip(Trio._fields, inputs, scales, strict=True)]
     plan, tensors, numbers = forward.stage(request, fp8_as=output_type(inputs))
-    own = fp8_plan_for(plan, request.options.tape, *map(spec_of, (*tensors[:3], *given, *tensors.captured)))
+    specs = map(spec_of, (*tensors[:3], *given, *tensors.captured))
+    own = fp8_plan_for(plan, request.options.tape, with_lse, *specs)
     targets = Trio(*(shape and tensors.q.new_empty(shape, dtype=E4M3) for shape in own.targets))
     written = Trio(*(shape and tensors.q.new_empty(shape, dtype=torch.float32) for shape in own.scales))
     needed = Tensors(*tensors[:3], kv_lengths=tensors.kv_lengths, page_table=tensors.page_table, scales=written)
@@ -50,7 +50,7 @@ def stage(
     offsets = None if q_offsets is None else Trio(q_offsets.contiguous(), *[kv_offsets.contiguous()] * 2)
     own.prepass(tensors.q.device, needed, offsets, targets)
     q, k, v = _either(targets, tensors[:3])
-    if not with_lse and plan.attend.kernel is prefill:
+    if not own.writes_lse:
         tensors = tensors._replace(lse=None, residue=None)
     return own.plan, tensors._replace(q=q, k=k, v=v, scales=Trio(*_either(written, given))), numbers
 

@@ -214,6 +214,14 @@ def test_equal_weights_leave_no_bias_in_the_output_or_the_lse(queries, device):
             assert (each == 1.375).all()
 
 
+def test_calls_with_and_without_an_lse_do_not_share_a_launch(device):
+    """A launch keeps the kernel that it first found."""
+    request = make_request(Inputs(*qkv(130, device=device)), (None, 0), None, None, None, None)
+    (one, without, _), (other, tensors, _) = (stage(request, [None] * 3, with_lse) for with_lse in (False, True))
+    assert (without.lse, tensors.lse.shape) == (None, (1, 2, 130))
+    assert one.attend is not other.attend
+
+
 def test_equal_weights_keep_their_share_beside_a_sink(device):
     """Each tile is fitted on its own, so those of all but the sink's are exact."""
     v = (torch.arange(1024) == 0)[:, None].expand(1024, 64).to(E4M3)
