@@ -29,6 +29,7 @@ from attncc.dialects.hw import MmaOp
 from attncc.dialects.syntax import from_attribute, source_line
 from attncc.dialects.tile import AssertOp, KernelOp
 from attncc.dialects.types import DescriptorType, PointerType, element_bytes, numpy_type, shape_of
+from attncc.emitter.carried_bounds import keep_carried_bounds
 from attncc.emitter.dropped_matmuls import drops_used_matmuls
 from attncc.emitter.gluon import GluonModule
 from attncc.emitter.lines import relocate
@@ -38,7 +39,6 @@ from attncc.emitter.spelling import SWIZZLES
 from attncc.emitter.spills import early_reload
 from attncc.errors import ResourceError, SourceLine, UnsupportedError
 from attncc.frontend.trace import OPTIONS, Trace, backend_for, build_module
-from attncc.passes.rewriting.workarounds import pin_carried_bounds
 from attncc.schedule import Schedule
 from attncc.target import Target
 from attncc.triton_versions import PTXAS_FLAGS, make_ptx
@@ -271,9 +271,10 @@ def _stock_stages(
     ir = build_module(source, target, options)
 
     def finish() -> tuple[str, bytes, dict[str, Any]]:
-        metadata, code = dict(vars(options)), ir
+        metadata = dict(vars(options))
+        keep_carried_bounds(code := stages["ttir"](ir, metadata))
         with _choosing_matmuls(asynchronous):
-            code = stages["ttgir"](stages["ttir"](code, metadata), metadata)
+            code = stages["ttgir"](code, metadata)
         code = stages["llir"](code, metadata)
         _check_fit(metadata, target)
         with _WRITING_PTX:
@@ -307,7 +308,6 @@ def plain_job(kernel: KernelOp, target: Target, hints: Mapping[str, Any], asynch
 
     The kernel checks its own assertions, whatever the hints, and no others: its integers may be meant to wrap around.
     """
-    pin_carried_bounds(kernel := kernel.clone())
     module, checks = emit_triton(kernel), {"debug": bool(find(kernel, AssertOp)), "sanitize_overflow": False}
     finish = _stock_stages(plain_source(module), target, {**hints, **checks}, asynchronous)
 

@@ -207,7 +207,7 @@ def _signature_type(parameter: SSAValue) -> str:
 
 
 def emit_triton(kernel: tile.KernelOp) -> TritonModule:
-    """The kernel may hold only `hw.pin`, `tile` and `scf`. Triton keeps assertions only under the option `debug`."""
+    """The kernel may hold only ops of `tile` and `scf`. Triton keeps its assertions only under the option `debug`."""
     module, parameters = _PlainModule(), kernel.body.block.args
     entry, f = module.names.fresh(kernel.kind.data), Function(module)
     names = [f.declare(parameter) for parameter in parameters]
