@@ -150,6 +150,7 @@ def huge(device):
         return torch.from_file(file.name, shared=True, size=33 * 2**29, dtype=torch.bfloat16)
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_attention_takes_a_small_view_of_a_huge_cache(device):
     q, k, v = qkv(100, device=device)
     check(q, *huge(device)[: 2 * k.numel()].view(2, *k.shape).copy_(torch.stack([k, v])), causal=True)
