@@ -125,7 +125,7 @@ def _attend(
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     """A mask says all about causality and windows, so those arguments count only where there is none."""
-    if dropout or kwargs.get("output_attentions") or _UNSUPPORTED & kwargs.keys():
+    if dropout or kwargs.get("output_attentions") or any(name in kwargs for name in _UNSUPPORTED):
         refuse(dropout=dropout != 0, output_attentions=bool(kwargs.get("output_attentions")))
         refuse(**{name: kwargs.get(name) is not None for name in sorted(_UNSUPPORTED)})
     shape, band, score_mod, mask, recorded = (*query.shape[:3], key.shape[2]), (None, None), None, None, None
