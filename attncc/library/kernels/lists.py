@@ -116,7 +116,7 @@ def _list_blocks(t: Tensors, n: Scalars, work: Work, h: Value, captured: Value, 
                 if (not is_whole) | may_start_a_run:
                     parts = bits.evaluate(work, h, block, captured, mask_mod)
                     is_whole, is_live = _outcome(parts)
-                    if is_live & (count < width):
+                    if isinstance(t.lists.bits, tl.tensor) and is_live & (count < width):
                         bits.store(bits.address(t, n, row, count), parts)
                 if is_live & (count >= width):  # the list is full, so its last entry's run grows to this block
                     count = width + block - run_start

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -64,6 +64,11 @@ class ListShape:
         widths = self.cut_width, self.whole_width, self.bits_width
         return ListLayout(*contiguous_strides((*self.counts, 1))[:2], *widths)
 
+    @property
+    def bits_bytes_per_query(self) -> int:
+        """Over all the heads of one batch entry."""
+        return self.counts[1] * self.bits_width * BLOCK // 8
+
     def empty(self, device: torch.device, allocate: Callable[..., torch.Tensor] = torch.empty) -> TileLists:
         shapes = self.counts, (*self.counts, self.cut_width), self.counts, (*self.counts, self.whole_width)
         lists = TileLists(*(allocate(shape, dtype=torch.int32, device=device) for shape in shapes))
@@ -87,10 +92,9 @@ class Search:
 
 
 def _search(
-    helpers: Helpers, layouts: Shape, grid: Shape, n: Scalars | BackwardScalars, digests: int | None = None
+    helpers: Helpers, layouts: Shape, lists: ListShape, n: Scalars | BackwardScalars, digests: int | None = None
 ) -> Search:
-    lists = ListShape.searched(grid[::-1], n.q_len, n.kv_len)
-    scalars = Scalars(n.q_len, n.kv_len, n.before, n.after, lists.layout)
+    grid, scalars = lists.counts[::-1], Scalars(n.q_len, n.kv_len, n.before, n.after, lists.layout)
     masks = helpers.mask_mod, helpers.mask_span
     return Search(Launch.on_one_axis(find_live_tiles, grid, digests, layouts, scalars, *masks), lists)
 
@@ -109,7 +113,12 @@ def is_worth_searching(inputs: Inputs, helpers: Helpers, grid: Shape) -> bool:
 
 
 def search_for(inputs: Inputs, helpers: Helpers, layouts: Shape, grid: Shape, n: Scalars | BackwardScalars) -> Search:
-    return _search(helpers, layouts, _grid_of_lists(inputs, helpers, grid), n)
+    """The search of one call. It keeps no bits where they would take more memory than the call's output."""
+    lists = ListShape.searched(_grid_of_lists(inputs, helpers, grid)[::-1], n.q_len, n.kv_len)
+    output_bytes_per_query = inputs.q.shape[1] * inputs.v.shape[3] * torch.bfloat16.itemsize
+    if lists.bits_bytes_per_query > output_bytes_per_query:
+        lists = replace(lists, bits_width=0)
+    return _search(helpers, layouts, lists, n)
 
 
 @dataclass(frozen=True)
@@ -146,12 +155,13 @@ def renewal_for(tape: str, sizes: Shape, bits: Shape, device: torch.device, *spe
     """For a mask by itself. `sizes` are the batch, the heads, and the lengths of the queries and the keys."""
     (batch, heads, q_len, kv_len), captured = sizes, as_specs(specs)
     check_devices({"the live tiles": Spec((), (), torch.int32, device, 0)}, captured)
-    grid, extents = (cdiv(q_len, BLOCK), heads, batch), Extents(batch, heads, q_len, kv_len)
+    extents = Extents(batch, heads, q_len, kv_len)
     helpers = helpers_for(tape, types_of(captured), extents.widths(bits))
     check_plain_reads(helpers, captured, extents)
     walks = tuple(map(_walk, captured))
     programs = min(cdiv(max((count for count, _ in walks), default=0), DIGESTED.value), MOST_DIGESTS.value)
-    search = _search(helpers, layouts_of(captured), grid, Scalars(q_len, kv_len), programs)
+    lists = ListShape.searched((batch, heads, cdiv(q_len, BLOCK)), q_len, kv_len)
+    search = _search(helpers, layouts_of(captured), lists, Scalars(q_len, kv_len), programs)
     return Renewal(search, Launch(digest_tensors, (programs,), walks))
 
 

@@ -71,6 +71,14 @@ def test_blocks_that_have_lost_their_bits_are_still_masked(dim, any_device):
     check(*qkv(150, 9 * BLOCK - 3, device=any_device, dim=dim), mask_mod=mask_mod)
 
 
+@pytest.mark.parametrize(("heads", "keeps_bits"), [(1, False), (2, True)])
+def test_a_search_keeps_no_bits_that_would_outweigh_the_output(heads, keeps_bits, any_device):
+    owner = torch.arange(9 * BLOCK, device=any_device) % 700 // 90
+    with mock.patch.object(tables.Search, "__call__", autospec=True, side_effect=tables.Search.__call__) as search:
+        check(*qkv(150, 9 * BLOCK, device=any_device, heads=heads), mask_mod=lambda b, h, i, j: owner[i] == owner[j])
+    assert {call.args[0].lists.bits_width > 0 for call in search.call_args_list} == {keeps_bits}
+
+
 @pytest.mark.parametrize(("heads", "keys_of"), [(1, spread), (4, lambda x: x % 384 // 12)], ids=["bits", "remainder"])
 def test_index_arithmetic_is_searched_where_that_pays(heads, keys_of, device):
     with mock.patch.object(tables.Search, "__call__", autospec=True, side_effect=tables.Search.__call__) as search:
