@@ -34,7 +34,7 @@ from attncc.emitter.dropped_matmuls import drops_used_matmuls
 from attncc.emitter.gluon import GluonModule
 from attncc.emitter.lines import relocate
 from attncc.emitter.plain import TritonModule, emit_triton
-from attncc.emitter.ptx_edits import awaiting_earlier_kernels, evicting_first
+from attncc.emitter.ptx_edits import awaiting_earlier_kernels, evicting_first, with_base_in_each_role
 from attncc.emitter.spelling import SWIZZLES
 from attncc.emitter.spills import early_reload
 from attncc.errors import ResourceError, SourceLine, UnsupportedError
@@ -222,6 +222,7 @@ def gluon_job(module: GluonModule, kernel: KernelOp, target: Target, schedule: S
         with _explaining_refusals(kernel):
             ptx, metadata = _lower_to_ptx(ir, options, target)
             ptx = relocate(ptx, module, lambda op: source_line(op or kernel) or SourceLine(module.file, 0))
+            ptx = with_base_in_each_role(ptx)
             ptx = evicting_first(ptx) if schedule.evict_first else ptx
             cubin, log = run_ptxas(ptx, target)
         _check_reloads(kernel, cubin)

@@ -10,6 +10,7 @@ from support.ptx_thread import Thread, follow, parse
 from attncc.dialects import hw, pipe, tmem
 from attncc.dialects.control import find
 from attncc.dialects.types import DescriptorType, ViewType, element_bytes, shape_of, size_in_bytes
+from attncc.emitter.ptx_edits import with_base_in_each_role
 from attncc.simulator.machine import parameter_values, simulate
 from attncc.simulator.settings import Settings
 
@@ -182,3 +183,9 @@ def test_mistakes_in_the_ptx_are_noticed():
         assert count
         with pytest.raises(AssertionError):
             check(wrong, *rest)
+
+
+def test_each_role_takes_the_base_of_shared_memory_again_but_not_a_variable_that_starts_there():
+    start = "\tmov.b32 \t%r1, global_smem;\n\tmov.b32 \t%r12, global_smem;\n\tadd.s32 \t%r12, %r12, %r1;\n"
+    budget = "\tsetmaxnreg.inc.sync.aligned.u32 \t240;"
+    assert with_base_in_each_role(start + budget) == f"{start}{budget}\n\tmov.b32 %r1, global_smem;"
