@@ -16,9 +16,9 @@ from attncc.passes.canonical.retype_matmuls import RetypeMatmulsPass
 from attncc.passes.canonical.unsign_addresses import UnsignAddressesPass
 from attncc.passes.fp8.defer_scales import DeferScalesPass
 from attncc.passes.fp8.find_interleaving import FindInterleavingPass
+from attncc.passes.fp8.keep_in_units import KeepInUnitsPass
 from attncc.passes.fp8.promote_sums import PromoteSumsPass
 from attncc.passes.fp8.repack_operands import RepackOperandsPass
-from attncc.passes.fp8.rescale_seldom import RescaleSeldomPass
 from attncc.passes.fp8.sum_rounded_weights import SumRoundedWeightsPass
 from attncc.passes.grid.cluster_programs import ClusterProgramsPass
 from attncc.passes.grid.forecast_loss import ForecastLossPass
@@ -89,7 +89,7 @@ def pipeline(
         BoxPointersPass(overlapping, unbounded, all_tiles=not frugal),
         FoldRowSumsPass(),
         SumRoundedWeightsPass(arch),
-        RescaleSeldomPass(),
+        KeepInUnitsPass(),
         LowerSoftmaxPass(schedule.softmax, arch, exact=not polynomial),
         DropFullMasksPass(),
         RegroupDistancesPass(arch),
@@ -102,7 +102,7 @@ def pipeline(
         PlanPipelinePass(overlapping, arch),
         ExpandPipelinePass(),
         InterleaveMatmulsPass(schedule.ping_pong),
-        SeparateUsualStepsPass(overlapping),
+        SeparateUsualStepsPass(overlapping, for_branches=schedule.interleave),
         PrefetchScalesPass(overlapping),
         EmulateExp2Pass(polynomial),
         AssignLayoutsPass(arch, overlapping),
@@ -163,7 +163,6 @@ def pipeline(
         PairProgramsPass: schedule.consumers > 1,
         PlanPipelinePass: schedule.interleave,
         ExpandPipelinePass: schedule.interleave,
-        SeparateUsualStepsPass: schedule.interleave,
     }
     return [step for step in {"sm90": sm90, "sm100": sm100}[arch] if switches.get(type(step), True)]
 

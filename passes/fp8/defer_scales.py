@@ -15,7 +15,7 @@ from attncc.dialects.types import element_of, is_fp8, numpy_type, shape_of, tens
 from attncc.passes.analysis.match import either_order, number, operands
 from attncc.passes.analysis.recurrence import Sum, as_sum
 from attncc.passes.base import DeclinedError, KernelPass
-from attncc.passes.softmax.limits import limits_for
+from attncc.passes.softmax.limits import largest_product, limits_for
 from attncc.passes.softmax.rows import Rows
 
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).smallest_subnormal), float(np.finfo(np.float32).max)
@@ -124,7 +124,7 @@ def _step(b: Builder, old: _InUnits, term: _Term, factor: SSAValue | None) -> _I
     decay = b.constant(1, f32) if factor is None else _by_row(b, factor)
     adds = named(_has_weights(b, dot), "adds")
     kept = b.map("min_nan", b.mul(old.reach, b.map("abs", decay)), _LARGEST / 2)
-    floor = b.map("max", b.mul(kept, _largest_product(dot) / _MOST_IN_UNITS), _SMALLEST)
+    floor = b.map("max", b.mul(kept, largest_product(dot) / _MOST_IN_UNITS), _SMALLEST)
     wanted = b.select(adds, scale, b.mul(old.unit, decay))
     unit = named(b.select(b.map("lt", b.map("abs", wanted), floor), floor, wanted), "unit")
     reach = named(b.add(kept, b.select(adds, b.map("abs", scale), 0.0)), "reach")
@@ -135,10 +135,6 @@ def _step(b: Builder, old: _InUnits, term: _Term, factor: SSAValue | None) -> _I
 def _by_row(b: Builder, factor: SSAValue) -> SSAValue:
     """A scalar as it is, or a single column as a vector."""
     return b.reshape(factor, shape_of(factor)[:1])
-
-
-def _largest_product(dot: tile.DotOp) -> float:
-    return dot.depth * math.prod(float(ml_dtypes.finfo(numpy_type(x)).max) for x in (dot.a, dot.b))
 
 
 def _has_weights(b: Builder, dot: tile.DotOp) -> SSAValue:

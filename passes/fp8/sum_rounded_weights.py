@@ -6,7 +6,7 @@ from xdsl.ir import SSAValue
 
 from attncc.dialects import attn, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import add_variable, find, users, variables_of, wrap_uses
+from attncc.dialects.control import add_variable, ancestors, find, users, variables_of, wrap_uses
 from attncc.dialects.types import element_of, is_fp8, shape_of, tensor
 from attncc.passes.analysis.match import either_order, kind_of, number, operands
 from attncc.passes.analysis.recurrence import Sum, as_sum
@@ -113,8 +113,10 @@ def _add_by_matmul(denominator: Sum, weights: SSAValue, factor: float) -> SSAVal
     It is the first matmul: issuing holds a warp up until the last few instructions, so those should be long.
     """
     loop, initial = denominator.variable.op, denominator.variable.initial
-    columns, share, b = attn.FOLDED_COLUMNS, 2 / attn.FOLDED_COLUMNS, Builder.before(loop)
+    kernel = next(op for op in ancestors(loop) if isinstance(op, tile.KernelOp))
+    columns, share, b = attn.FOLDED_COLUMNS, 2 / attn.FOLDED_COLUMNS, Builder.at_start(kernel.body.block)
     shares = named(b.constant(share, tensor(element_of(weights), (columns, shape_of(weights)[1]))), "shares")
+    b = Builder.before(loop)
     spread = b.broadcast(b.expand(b.mul(b.reduce("add", initial, 1), share), 1), shape_of(initial))
 
     b = Builder.after_definition(weights)

@@ -3,19 +3,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import i1
 from xdsl.ir import Operation, Region, SSAValue
 
 from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder, Values, named
 from attncc.dialects.control import defined_in, defining_op, find, is_innermost, ops_after, replace, terminator
 from attncc.dialects.types import FutureType, is_tile
-from attncc.passes.analysis.match import number
+from attncc.passes.analysis.match import number, operands
 from attncc.passes.analysis.memory import origins, reads_fixed_memory
 from attncc.passes.analysis.recurrence import has_steps
-from attncc.passes.analysis.slices import dependents, is_pure, needed_by, recompute
+from attncc.passes.analysis.slices import dependents, is_pure, recompute
 from attncc.passes.base import DeclinedError, KernelPass
-from attncc.passes.rewriting.workarounds import keep_inside
+from attncc.passes.rewriting.workarounds import is_wide, keep_inside
 
 _FEWEST_MATMULS = 3
 """In a shorter step the other consumer's matmuls hide a branch, and a second copy would only cost time to compile."""
@@ -32,43 +31,85 @@ class SeparateUsualStepsPass(KernelPass):
 
     ptxas schedules only within a basic block, and keeps what a branch needs in registers throughout its loop. Each
     branch must have an idle arm, and a condition that follows from the number of the step. That is worked out a step
-    ahead, under the matmuls, and the scalars that it loads are carried to the step. The numbers do not change.
+    ahead, under the matmuls, and the scalars that it loads are carried to the step.
+
+    A usual step also skips the multiplication of a tile by a scalar that is chosen to be 1. That is worth a loop even
+    if some branches must stay, and without `for_branches` nothing else is. The numbers do not change.
     """
 
     name = "attn-separate-usual-steps"
     overlapping: tuple[int, ...] = ()
+    for_branches: bool = True
 
     def run(self, kernel: tile.KernelOp) -> None:
         for role in filter(pipe.is_consumer, self.roles(kernel)):
-            for loop in find(role, scf.ForOp):
-                branches = [op for op in loop.body.block.ops if isinstance(op, scf.IfOp)]
-                matmuls = sum(isinstance(op, hw.MmaOp) for op in loop.body.block.ops)
-                if branches and matmuls >= _FEWEST_MATMULS and is_innermost(loop):
-                    with self.unless_declined():
-                        self._check(kernel, loop, branches)
-                        self.remark(loop, "the steps that skip every branch have a loop of their own")
-                        _separate(loop, branches)
+            for loop in filter(is_innermost, find(role, scf.ForOp)):
+                with self.unless_declined():
+                    self._run_on(kernel, loop)
 
-    def _check(self, kernel: tile.KernelOp, loop: scf.ForOp, branches: Sequence[scf.IfOp]) -> None:
+    def _run_on(self, kernel: tile.KernelOp, loop: scf.ForOp) -> None:
+        branches = [op for op in loop.body.block.ops if isinstance(op, scf.IfOp)]
+        factors = [x for x in _factors_of_one(loop) if self._is_foreseeable(x, kernel, loop)]
+        matmuls = sum(isinstance(op, hw.MmaOp) for op in loop.body.block.ops)
+        if not ((factors and matmuls) or (branches and self.for_branches and matmuls >= _FEWEST_MATMULS)):
+            return
         if number(loop.step) != 1 or any(isinstance(value.type, FutureType) for value in loop.iter_args):
             raise DeclinedError(loop, "the steps of this loop cannot be told apart, so its branches stay")
-
-        def is_foreseeable(op: Operation) -> bool:
-            is_fixed = isinstance(op, tile.LoadOp) and reads_fixed_memory(op, kernel, self.overlapping)
-            return (is_pure(op) or is_fixed) and op.parent is loop.body.block and not any(map(is_tile, op.results))
-
-        carried = dependents(loop.body.block.args[1:], within=loop)
+        skipped = []
         for branch in branches:
-            if not any(map(_is_idle, branch.regions)):
-                raise DeclinedError(branch, "both arms of this branch do work, so the loop keeps its branches")
-            sources = origins([branch.cond], lambda op: op.operands if is_foreseeable(op) else ())
-            unknown = [x for x in sources - {loop.body.block.args[0]} if defined_in(x, loop) and number(x) is None]
-            if unknown or branch.cond in carried:
-                raise DeclinedError(branch, "this branch cannot be foreseen, so the loop keeps its branches")
+            if (obstacle := self._obstacle(branch, kernel, loop)) is None:
+                skipped.append(branch)
+            elif not factors:
+                raise DeclinedError(branch, f"{obstacle}, so the loop keeps its branches")
+        what = "every branch" if branches and skipped == branches else "a factor of 1"
+        self.remark(loop, f"the steps that skip {what} have a loop of their own")
+        _separate(loop, skipped, factors)
+
+    def _obstacle(self, branch: scf.IfOp, kernel: tile.KernelOp, loop: scf.ForOp) -> str | None:
+        if not any(map(_is_idle, branch.regions)):
+            return "both arms of this branch do work"
+        if branch.cond in _carried_by(loop) or not self._is_foreseeable(branch.cond, kernel, loop):
+            return "this branch cannot be foreseen"
+        return None
+
+    def _is_foreseeable(self, value: SSAValue, kernel: tile.KernelOp, loop: scf.ForOp) -> bool:
+        """Whether it can be worked out by the end of the step before."""
+
+        def is_early(op: Operation) -> bool:
+            if isinstance(op, tile.LoadOp):
+                return reads_fixed_memory(op, kernel, self.overlapping) and op.result not in _carried_by(loop)
+            return is_pure(op)
+
+        return all(is_early(op) and not any(map(is_tile, op.results)) for op in _ops_behind(value, loop))
 
 
 def _is_idle(arm: Region) -> bool:
     return not arm.blocks or len(arm.block.ops) == 1
+
+
+def _carried_by(loop: scf.ForOp) -> set[SSAValue]:
+    return dependents(loop.body.block.args[1:], within=loop)
+
+
+def _ops_behind(value: SSAValue, loop: scf.ForOp) -> list[Operation]:
+    """Those that compute it within one step, in order."""
+    wanted, ops = {value}, []
+    for op in reversed(loop.body.block.ops):
+        if not wanted.isdisjoint(op.results):
+            wanted.update(op.operands)
+            ops.append(op)
+    return ops[::-1]
+
+
+def _factors_of_one(loop: scf.ForOp) -> list[SSAValue]:
+    """The scalars that multiply a whole tile in a step, and that a select may make 1."""
+
+    def may_be_one(factor: SSAValue) -> bool:
+        return all(1 in map(number, operands(choice, "select")[1:]) for choice in origins([factor], lambda _: ()))
+
+    products = [operands(x, "mul") for op in loop.body.block.ops for x in op.results if is_wide(x)]
+    scalars = dict.fromkeys(pair[1] for pair in products if pair and not is_tile(pair[1]))
+    return [x for x in scalars if defined_in(x, loop) and may_be_one(x)]
 
 
 def _wait_to_foresee_before(loop: scf.ForOp, loads: int) -> Operation:
@@ -77,35 +118,40 @@ def _wait_to_foresee_before(loop: scf.ForOp, loads: int) -> Operation:
     return next(op for op in ops_after(matmuls[-1 if loads > 1 else 0]) if isinstance(op, hw.MmaWaitOp))
 
 
-def _separate(loop: scf.ForOp, branches: Sequence[scf.IfOp]) -> None:
-    block = loop.body.block
+def _separate(loop: scf.ForOp, branches: Sequence[scf.IfOp], factors: Values) -> None:
+    block, (own_index, *arguments) = loop.body.block, loop.body.block.args
     end = Builder.before(terminator(block))
     skips = [branch.cond if _is_idle(branch.true_region) else end.negate(branch.cond) for branch in branches]
-    skips_all = functools.reduce(functools.partial(end.map, "and"), skips)
-    needed = needed_by([skips_all])[0]
-    loaded = [op.result for op in block.ops if isinstance(op, tile.LoadOp) and op in needed]
+    skips_all = functools.reduce(functools.partial(end.map, "and"), [*skips, *(end.map("eq", x, 1) for x in factors)])
+    usual = {x.cond: _is_idle(x.true_region) for x in branches} | dict.fromkeys(factors, 1)
+    loaded = [op.result for op in _ops_behind(skips_all, loop) if isinstance(op, tile.LoadOp)]
     idle_until = _wait_to_foresee_before(loop, len(loaded))
     for branch in branches:
         keep_inside(branch, loop)
 
-    def foresee(b: Builder, index: SSAValue) -> Values:
-        """Whether there is such a step and it skips every branch. Then its number, and what was loaded to tell."""
-        exists, known = b.map("lt", index, loop.ub), {block.args[0]: b.map("min", index, b.sub(loop.ub, 1))}
+    def load_for(b: Builder, index: SSAValue) -> dict[SSAValue, SSAValue]:
+        """What a step loads to tell whether it is usual. The last step stands in for one that does not exist."""
+        known = {own_index: b.map("min", index, b.sub(loop.ub, 1))}
         for value in loaded:
             known[value] = recompute(b, value, known, loop.is_ancestor)
-        is_usual = named(b.map("and", exists, recompute(b, skips_all, known, loop.is_ancestor)), "usual")
-        return [is_usual, index, *(known[value] for value in loaded)]
+        return known
 
     def step(b: Builder, carried: Values, skips_branches: bool) -> Values:
-        """From what was foreseen of a step and the loop's variables: those of the next, led by whether it is usual."""
-        copies = dict(zip([block.args[0], *loaded, *block.args[1:]], carried, strict=True))
-        following = named(b.add(carried[0], 1), block.args[0].name_hint)
-        known = {x.cond: b.constant(_is_idle(x.true_region), i1) for x in branches} if skips_branches else {}
+        """From a step's number, loads and variables: those of the next, led by whether it exists and is usual."""
+        copies = dict(zip([own_index, *loaded, *arguments], carried, strict=True))
+        following = named(b.add(carried[0], 1), own_index.name_hint)
+        constants = {x: b.constant(value, x.type) for x, value in usual.items()} if skips_branches else {}
         for op in (op for op in list(block.ops)[:-1] if op not in (value.owner for value in loaded)):
-            copies |= known
+            copies |= constants
             b.insert(op.clone(copies))
+        yielded = [copies.get(x, x) for x in terminator(block).operands]
+
         under_matmuls = Builder.before(defining_op(copies[idle_until.results[0]]))
-        return [*foresee(under_matmuls, following), *(copies.get(x, x) for x in terminator(block).operands)]
+        exists, known = under_matmuls.map("lt", following, loop.ub), load_for(under_matmuls, following)
+        known |= zip(arguments, yielded, strict=True)
+        deciding = b if factors else under_matmuls  # a factor may follow from what the step yields
+        is_usual = deciding.map("and", exists, recompute(deciding, skips_all, known, loop.is_ancestor))
+        return [named(is_usual, "usual"), following, *(known[value] for value in loaded), *yielded]
 
     def any_step_then_usual_ones(b: Builder, carried: Values) -> Values:
         after_one = step(b, carried, skips_branches=False)
@@ -113,7 +159,7 @@ def _separate(loop: scf.ForOp, branches: Sequence[scf.IfOp]) -> None:
 
     b = Builder.before(loop)
     unread = [b.constant(0, value.type) for value in loaded]
-    first = b.if_(has_steps(b, loop), lambda b: foresee(b, loop.lb)[2:], lambda _: unread)
+    first = b.if_(has_steps(b, loop), lambda b: list(load_for(b, loop.lb).values())[1:], lambda _: unread)
     initial = [loop.lb, *first, *loop.iter_args]
     ends = b.while_(initial, lambda b, own: b.map("lt", own[0], loop.ub), any_step_then_usual_ones)[1 + len(loaded) :]
     replace(loop, [named(new, old.name_hint) for new, old in zip(ends, loop.results, strict=True)])

@@ -10,7 +10,7 @@ from attncc.dialects import attn, pipe, tile
 from attncc.dialects.control import defined_in, defining_op, find, inputs_of, terminator, users, variables_of
 from attncc.dialects.types import element_bytes, shape_of
 from attncc.passes.analysis.dependences import Dependences
-from attncc.passes.analysis.match import operands
+from attncc.passes.analysis.match import operands, per_row
 from attncc.passes.analysis.slices import first_effect, is_pure
 
 
@@ -106,16 +106,21 @@ class Step:
         for op in reversed(graph.ops):
             takes_slot = isinstance(first_effect(op), pipe.GetOp | pipe.AnyPutOp) and not find(op, tile.PlannedOp)
             gives_to_others = isinstance(op, pipe.PutOp) and is_exchange(op)
-            if (takes_slot and not gives_to_others) or op in read - computed or self._rescales(op):
+            if (takes_slot and not gives_to_others) or op in read - computed or self._is_cheaper_late(op):
                 served = [x for x in graph.ops if op in graph.direct[x] and not is_closing(x)]
                 is_carried = any(end in users(result) for result in op.results)
                 if served and delayed.issuperset(served) and not is_carried:
                     delayed.add(op)
         return graph.after(delayed)
 
-    def _rescales(self, op: Operation) -> bool:
-        """Whether an op multiplies a carried matrix. Late, that passes under the first matmuls of the next step."""
-        factors = operands(op.results[0], "mul") if op.results else ()
+    def _is_cheaper_late(self, op: Operation) -> bool:
+        """Whether an op multiplies a carried matrix, which then passes under the first matmuls of the next step.
+
+        Or a vector that has other uses by a scalar, which then need not be carried twice.
+        """
+        factors = operands(per_row(op.results[0]), "mul") if op.results else ()
+        if [len(shape_of(x)) for x in factors] == [1, 0]:
+            return not factors[0].has_one_use()
         return any(x in self.loop.body.block.args and shape_of(x)[1:] > (attn.FOLDED_COLUMNS,) for x in factors)
 
 

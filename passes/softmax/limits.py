@@ -6,12 +6,13 @@ Scores are counted here in exponents of 2: one that is 7 above the maximum has a
 import math
 from dataclasses import dataclass
 
+import ml_dtypes
 from xdsl.dialects.builtin import bf16, f16
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from attncc.dialects import attn, tile
 from attncc.dialects.control import users
-from attncc.dialects.types import e4m3, element_bytes, element_of, is_float
+from attncc.dialects.types import e4m3, element_bytes, element_of, is_float, is_fp8, numpy_type
 from attncc.passes.analysis.match import kind_of, number, operands
 from attncc.passes.analysis.slices import dependents
 from attncc.schedule import Rescale
@@ -81,6 +82,22 @@ def laziest_mode(op: attn.SoftmaxOp, in_registers: bool) -> tuple[Rescale, str]:
     if not in_registers or not all(map(_packs, users(op.weights))):
         return "lazy", "redoing a tile would keep the weights in registers beside the scores"
     return "optimistic", ""
+
+
+def largest_product(dot: tile.DotOp) -> float:
+    return dot.depth * math.prod(float(ml_dtypes.finfo(numpy_type(x)).max) for x in (dot.a, dot.b))
+
+
+def largest_unmasked(scores: SSAValue) -> float | None:
+    """The most that the magnitude of a score can be, if they are a product of FP8 operands."""
+    while (choice := operands(scores, "select")) and _is_infinite(choice[2]):
+        scores = choice[1]
+    is_bounded = isinstance(dot := scores.owner, tile.DotOp) and is_fp8(dot.a) and number(dot.accumulator) == 0
+    return largest_product(dot) if is_bounded else None  # pyright: ignore[reportArgumentType]
+
+
+def _is_infinite(fill: SSAValue) -> bool:
+    return all(number(x) in (math.inf, -math.inf) for x in operands(fill, "select")[1:] or [fill])
 
 
 def is_narrowing(value: SSAValue) -> bool:

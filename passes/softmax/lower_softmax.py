@@ -14,7 +14,7 @@ from attncc.passes.analysis.match import number
 from attncc.passes.analysis.recurrence import as_sum
 from attncc.passes.analysis.slices import dependents
 from attncc.passes.base import KernelPass
-from attncc.passes.softmax.limits import DOMINANT, FITTING_RANGE, laziest_mode, limits_for
+from attncc.passes.softmax.limits import DOMINANT, FITTING_RANGE, largest_unmasked, laziest_mode, limits_for
 from attncc.passes.softmax.rounding import RoundingErrors, dominant_from, find_denominator, undo_rounding
 from attncc.passes.softmax.rows import Rows, finite, times_rows
 from attncc.schedule import Rescale
@@ -225,7 +225,10 @@ class _Step:
         return _Checked(maximum, finite_maximum, moves, any_huge, errors, *operands)
 
     def _follow(self, b: Builder) -> _Checked:
-        """Stage 1 where the maximum always moves. A negative gain or a huge row takes a branch, and starts again."""
+        """Stage 1 where the maximum always moves. A negative gain or a huge row takes a branch, and starts again.
+
+        Scores from FP8 operands are bounded, so a small gain rules out both without a vote.
+        """
         rows = self.rows
 
         def again(b: Builder) -> Values:
@@ -236,10 +239,18 @@ class _Step:
         largest = b.map("mul_rn", b.reduce("max", b.fold("max", rows.raw), 1), rows.gain)
         maximum = named(b.map("max", rows.least, rows.lifted(b, largest)), "raised")
         shift = finite(b, maximum)
-        is_large = _any_above(b, rows.magnitude(b, shift), self.limits.huge_from / 2)
-        is_rare = named(b.any_of(is_large, b.map("lt", rows.gain, 0.0)), "is_rare")
         usual = [maximum, rows.raw, rows.scale, rows.offset(b, shift)]  # a scale for each row would take registers
-        maximum, *operands = b.if_(is_rare, again, lambda _: usual)
+        large_from = self.limits.huge_from / 2
+
+        def vote(b: Builder) -> Values:
+            is_large = _any_above(b, rows.magnitude(b, shift), large_from)
+            return b.if_(named(b.any_of(is_large, b.map("lt", rows.gain, 0.0)), "is_rare"), again, lambda _: usual)
+
+        if bound := largest_unmasked(rows.raw):
+            is_mild = b.map("and", b.map("ge", rows.gain, 0.0), b.map("le", rows.scale, large_from / bound))
+            maximum, *operands = b.if_(named(is_mild, "is_mild"), lambda _: usual, vote)
+        else:
+            maximum, *operands = vote(b)
         yes, no = b.constant(True, i1), b.constant(False, i1)
         return _Checked(maximum, finite(b, maximum), yes, no, self.state.errors.argument, *operands)
 

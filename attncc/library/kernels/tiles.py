@@ -199,6 +199,6 @@ def load_laid_out(t: Tensors, n: Scalars, work: Work, h: Value, start: Value, T:
 
 @helper
 def scale_of(scales: Value, strides: Strides, b: Value, h: Value, row: Value, present: Value) -> Value:
-    """The scale of a row of an FP8 input, or 1 if that is not `present`."""
-    head = scales + (b.to(tl.int64) * strides.batch + h.to(tl.int64) * strides.head)
+    """The scale of a row of an FP8 input, or 1 if that is not `present`. The plan checks that 32 bits reach it."""
+    head = scales + (b * strides.batch + h * strides.head)
     return tl.load(head + row // SCALED_ROWS * strides.row, present, 1.0)

@@ -53,7 +53,10 @@ def _scale_strides(name: str, spec: Spec | None, shape: Shape, sequences: int | 
         f"`{name}_scale` must be a number, or of shape {list(shape[:2])} or {list(shape)}, not {list(spec.shape)}",
         f"give a scale for each head of each batch entry, or for each {SCALED_ROWS.value} rows of it",
     )
-    return Strides(*(spec.strides[axis] if size > 1 else 0 for axis, size in enumerate(sizes)))
+    strides = Strides(*(spec.strides[axis] if size > 1 else 0 for axis, size in enumerate(sizes)))
+    reach = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    require(reach < 2**31, f"`{name}_scale` spans 2^31 elements or more", "pass a contiguous copy")
+    return strides
 
 
 def _strides(shape: Shape, row: int) -> Strides:

@@ -1,4 +1,4 @@
-"""Sums of FP8 products that each have a scale, which sm100 keeps in tensor memory."""
+"""Sums of FP8 products that each have a scale, which both chips keep in units of the latest."""
 
 import math
 
@@ -20,6 +20,9 @@ SCALES = {
     "zeros around the others": [0, 2**-100, 2**60, 0, 0],
     "all zeros": [0] * BLOCKS,
     "subnormal": [2**-127, 3 * 2**-130, -(2**-128), 2**-129, 5 * 2**-131],
+    "the ends of the ordinary": [2**24, 2**-24, -(2**24), 2**-24, 2**24],
+    "ordinary around a huge one": [2**-20, 2**-22, 2**100, 1, 2**-24],
+    "ordinary around a tiny one": [2**20, 1, 2**-120, 1, 2**24],
     "2^60 apart": [2**30, 2**-30, -(2**30), 2**-30, 2**30],
     "2^220 apart": [2**-120, 2**100, 2**-120, -(2**100), 2**-120],
     "rising": [2**-120, 2**-65, 2**-10, 2**45, 2**100],
@@ -95,6 +98,14 @@ def device(request):
     """The simulator as sm100, then the GPU."""
     with attncc.simulation(arch="sm100" if request.param == "cpu" else None):
         yield request.param
+
+
+@pytest.mark.parametrize("name", SCALES)
+def test_sm90_leaves_out_ordinary_scales_in_a_loop_of_their_own(name):
+    with attncc.simulation(arch="sm90"):
+        compiled = check("cpu", SCALES[name], softmax=True)
+    assert "this sum is kept in units of its latest scale" in remarks(compiled)
+    assert "the steps that skip a factor of 1 have a loop of their own" in remarks(compiled)
 
 
 @pytest.mark.parametrize("softmax", [True, False])

@@ -144,7 +144,7 @@ def test_the_tensor_cores_alone_would_lose_a_tenth_of_4k_keys(device, monkeypatc
 
 @pytest.mark.parametrize("form", ["rows", pytest.param("transposed", marks=pytest.mark.slow), "laid out"])
 def test_weights_reach_the_tensor_cores_without_shuffles(form):
-    """Only the row maxima, and the rare branch that takes them again, talk between lanes: twice for each row."""
+    """Only the row maxima talk between lanes: twice for each row."""
     compiled = kernel.compile(*arguments(*random_inputs(), 0.1, form)[0])
     assert (compiled.report.schedule, compiled.report.serialised) == ("default", False)
     loops = main_loops(compiled.sass)
@@ -152,7 +152,7 @@ def test_weights_reach_the_tensor_cores_without_shuffles(form):
     for loop in loops:
         assert "QGMMA.64x128x32.F32.E4M3.E4M3" in loop
         assert set(re.findall(r"SHFL\.(\w+)", loop)) == {"BFLY"}
-        assert loop.count("SHFL") == 2 * 4
+        assert loop.count("SHFL") == 2 * 2
         assert not re.search("STL|LDL" if form != "laid out" else "STL|LDL|PRMT|STS|LDS", loop)
 
 

@@ -11,7 +11,9 @@ from support.fp8 import assert_within_rounding, equal_scores, hard_scores, sprea
 import attncc
 from attncc.errors import GradientError, LaunchError
 from attncc.library.api import make_request
+from attncc.library.planning.fp8 import _scale_strides
 from attncc.library.planning.request import Inputs
+from attncc.library.planning.specs import Spec
 from attncc.library.reference import reference
 from attncc.library.running.fp8 import stage
 
@@ -184,13 +186,30 @@ def test_a_tile_that_outscores_the_others_in_either_order(device):
         assert_within_rounding(out[0, 0].cpu(), (q.double() @ k.double().T).softmax(1), v)
 
 
-def test_a_wide_sum_is_paid_its_rescaling_whichever_way_the_scores_go(device):
+def test_a_wide_sum_follows_its_scales_whichever_way_the_scores_go(device):
     narrow, scales, meant = quantised(randn(1, 1, 640, 256, device=device) + 2)
     steep = torch.arange(640) // 128 * 9.0
     for scores in (*hard_scores(640).values(), steep, -steep):
         q, k = with_scores(scores, dim=64)
         out = attncc.attention(q[None, None].to(device), k[None, None].to(device), narrow, scale=1.0, v_scale=scales)
         assert_within_rounding(out[0, 0].cpu(), (q.double() @ k.double().T).softmax(1), meant[0, 0].cpu())
+
+
+@pytest.mark.parametrize("gains", [[1, 1, 1, 1, 1], [1, 1, -1, 1, 1], [1, 2**30, 1, 1, 1], [1, 1, 1, -(2**30), 0]])
+def test_a_block_whose_gain_is_negative_or_huge_among_usual_ones(gains, device):
+    """The other blocks' gains are small enough to rule out a huge score."""
+    v, k_scale = (randn(640, 64) + 2).to(E4M3), torch.tensor(gains) * 2.0**-12
+    q, k = with_scores(randn(640, dtype=torch.float32).round() * 32, dim=64)
+    q = (q.float() * 128).to(E4M3)
+    inputs = (x[None, None].to(device) for x in (q, k, v))
+    out = attncc.attention(*inputs, scale=1.0, k_scale=k_scale[None, None].to(device))
+    assert_within_rounding(out[0, 0].cpu(), (q.double() @ k.double().T * k_scale.repeat_interleave(128)).softmax(1), v)
+
+
+def test_scales_that_32_bits_cannot_reach_are_refused():
+    spec = Spec(torch.Size([2, 2]), (2**31, 1), torch.float32, torch.device("cpu"), 0)
+    with pytest.raises(LaunchError, match=r"`k_scale` spans 2\^31 elements"):
+        _scale_strides("k", spec, (2, 2, 1), None)
 
 
 @pytest.mark.parametrize("jump", [3.5, 4.5, 5.8, 9.5])

@@ -157,3 +157,45 @@ tile.kernel by_carried() {
   ^bb0:
   }
 }
+
+// -----
+
+// A factor that may be 1 is worth a loop, though it is carried, and a branch must stay.
+// CHECK-LABEL: tile.kernel by_factor
+// CHECK:      scf.while
+// CHECK:        tile.map mul(%{{.*}}) : tensor<64x64xf32>
+// CHECK:        tile.map eq(%chosen
+// CHECK:        scf.while
+// CHECK-NOT:      tile.map mul(%{{.*}}) : tensor<64x64xf32>
+// CHECK:          scf.if
+// CHECK:          tile.map eq(%chosen
+!s = tensor<64x64xf32>
+!slot = !pipe.slot<tensor<64x64xf16>>
+tile.kernel by_factor() {
+^bb0(%a: !slot, %start: !s, %out: !tile.descriptor<!s>, %n: i32, %edge: i32, %other: f32, %is_odd: i1):
+  pipe.role consumer0() <warps = 4> {
+    %zero = tile.constant 0 : i32
+    %one = tile.constant 1 : i32
+    %idle = tile.constant 1.0 : f32
+    %first = tile.map select(%is_odd, %other, %idle) : f32
+    %total, %last = scf.for %j = %zero to %n step %one iter_args(%sum = %start, %factor = %first) -> (!s, f32) : i32 {
+      %issued = hw.mma(%a, %a, %sum) : !hw.future<!s>
+      %s = hw.mma_wait(%issued) <pending = 0> : !s
+      %scaled = tile.map mul(%s, %factor) : !s
+      %is_large = attn.any_above(%scaled, %other) : i1
+      %next = scf.if %is_large -> (!s) {
+        %doubled = tile.map add(%scaled, %scaled) : !s
+        scf.yield %doubled : !s
+      } else {
+        scf.yield %scaled : !s
+      }
+      %is_early = tile.map lt(%j, %edge) : i1
+      %chosen = tile.map select(%is_early, %other, %idle) : f32
+      scf.yield %next, %chosen : !s, f32
+    }
+    tile.store_box(%out, %total, %zero, %zero)
+  }
+  pipe.role producer() <warps = 1> {
+  ^bb0:
+  }
+}

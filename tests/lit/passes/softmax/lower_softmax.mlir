@@ -268,3 +268,33 @@ tile.kernel scaled_weights() {
   }
   tile.store_box(%d, %total, %lo, %lo)
 } loc("scaled_weights":1:0)
+
+// -----
+
+// Scores from FP8 operands are at most 16 × 448², so a gain from 0 to 2^13 over that needs no vote.
+// CHECK-LABEL: tile.kernel bounded
+// CHECK:      tile.constant {{0\.00255|2\.55}}
+// CHECK:      scf.if %is_mild
+// CHECK-NEXT:   scf.yield
+// CHECK-NEXT: else
+// CHECK:        attn.any_above
+// CHECK:        scf.if %is_rare
+!s = tensor<4x16xf32>
+!rows = tensor<4xf32>
+!narrow = tensor<4x16xf8E4M3FN>
+tile.kernel bounded() {
+^bb0(%d: !tile.descriptor<!s>, %q: !narrow, %v: tensor<16x16xf8E4M3FN>, %gain: f32, %floors: !rows, %init: !s, %lo: i32, %hi: i32, %by: i32):
+  %one = tile.constant 1.0 : f32
+  %zero = tile.constant 0.0 : f32
+  %zeros = tile.broadcast(%zero) : !s
+  %max, %total = scf.for %j = %lo to %hi step %by iter_args(%m = %floors, %acc = %init) -> (!rows, !s) : i32 {
+    %s = tile.dot(%q, %v, %zeros) : !s
+    %new, %p, %alpha = attn.softmax(%s, %gain, %one, %m) <stale> : !rows, !s, !rows
+    %narrow = tile.map cast(%p) : !narrow
+    %column = tile.expand(%alpha) <axis = 1> : tensor<4x1xf32>
+    %kept = tile.map mul(%acc, %column) : !s
+    %next = tile.dot(%narrow, %v, %kept) : !s
+    scf.yield %new, %next : !rows, !s
+  }
+  tile.store_box(%d, %total, %lo, %lo)
+}
