@@ -246,7 +246,7 @@ def make_request(
     return Request(inputs, options, lists, captured, integers, floats)
 
 
-def _is_usual(inputs: Inputs, scale: object, softcap: object, mask_mod: object) -> bool:
+def _may_take_shortcut(inputs: Inputs, scale: object, softcap: object, mask_mod: object) -> bool:
     """Whether a call has no lists and no inputs but q, k and v, and leaves `make_request` nothing to refuse."""
     _, _, _, sinks, kv_lengths, page_table, q_offsets, _ = inputs
     if not (sinks is None and kv_lengths is None and page_table is None and q_offsets is None):
@@ -274,7 +274,8 @@ def attend(
     if recorded is None and score_mod is None and mask_mod is None:
         recorded = _NO_MODS
     try:
-        if fp8_scales is None and not with_lse and recorded is not None and _is_usual(inputs, scale, softcap, mask_mod):
+        is_plain = fp8_scales is None and not with_lse
+        if is_plain and recorded is not None and _may_take_shortcut(inputs, scale, softcap, mask_mod):
             inputs, (before, after) = _autocast(inputs), band
             options = AttentionOptions(
                 recorded.tape, scale, softcap, before, after, splits, BLOCK, BLOCK, False, bool(softmax)

@@ -1,6 +1,7 @@
 """Choose a kernel, its tiles and its grid. A plan depends on no tensor's contents, so it serves many calls."""
 
 import functools
+import math
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -12,7 +13,7 @@ from attncc.library.kernels.arguments import Scalars, Strides
 from attncc.library.kernels.splits import merge_splits
 from attncc.library.mods.helpers import Helpers, helpers_for
 from attncc.library.planning.decoding import choose_reading, streams
-from attncc.library.planning.forward_tiles import schedule_for, tiling_for
+from attncc.library.planning.forward_tiles import SMALL_TILE, schedule_for, suits_small_tiles, tiling_for
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.ranges import Guard, check_plain_reads, extents_of, guard_for
 from attncc.library.planning.request import BLOCK, LONGEST, AttentionOptions, Inputs, check, check_devices, split_specs
@@ -82,7 +83,7 @@ def scalars_for(inputs: Inputs, options: AttentionOptions) -> Scalars:
 def plan_for(
     options: AttentionOptions,
     sms: int,
-    is_usual: bool,
+    is_tuned: bool,
     bits: Shape,
     probing: bool,
     lists: int,
@@ -90,8 +91,8 @@ def plan_for(
 ) -> ForwardPlan | list[str]:
     """The plan, or else the names of the inputs that must first be copied. `bits` are those of the mods' integers.
 
-    `is_usual` says that the call is in 16 bits, on sm90, where head dims may lie in two pieces. With `probing`, the
-    mods make way for their probes, and the kernel is run as it is written.
+    `is_tuned` says that the call is in 16 bits on sm90, for which tiles and schedules are fitted to the shape. With
+    `probing`, the mods make way for their probes, and the kernel is run as it is written.
     """
     inputs, listed, captured = split_specs(lists, specs)
     named = {f"`{name}`": spec for name, spec in inputs._asdict().items() if spec}
@@ -111,7 +112,7 @@ def plan_for(
         n = n._replace(lists=(sorting.lists if sorting else ListShape.of(listed)).layout)
     decodes = not inputs.q_offsets and (n.q_len <= DECODE_ROWS or (options.splits or 1) > 1)
     planner = functools.partial(_decode, sms=sms) if decodes else _prefill
-    plan = planner(inputs, options, helpers, layouts_of(captured), n, is_usual)
+    plan = planner(inputs, options, helpers, layouts_of(captured), n, is_tuned)
     if probing:
         plan = replace(plan, attend=Launch(_as_written(plan.attend.kernel), plan.attend.grid, *plan.attend.fixed))
     guard = guard_for(inputs, n, longest)
@@ -130,7 +131,7 @@ def _output(inputs: Inputs) -> tuple[Shape, Shape]:
 
 
 def _prefill(
-    inputs: Inputs, options: AttentionOptions, helpers: Helpers, layouts: Shape, n: Scalars, is_usual: bool
+    inputs: Inputs, options: AttentionOptions, helpers: Helpers, layouts: Shape, n: Scalars, is_tuned: bool
 ) -> ForwardPlan:
     (batch, heads, *_), order, search = inputs.q.shape, order_for(inputs, n.q_len, n.kv_len), None
     grid = order.slots if order else cdiv(n.q_len, BLOCK), heads, batch
@@ -139,8 +140,11 @@ def _prefill(
         n = n._replace(lists=search.lists.layout)
     out, strides = _output(inputs)
     n = n._replace(out=strides_for(out, strides), lse=contiguous_strides((*out[:3], 1)))
-    constants = helpers.score_mod, helpers.mask_mod, tiling_for(inputs, options, helpers, BLOCK, may_cut=is_usual)
-    attend = Launch(attention.prefill, grid, layouts, n, *constants, schedule=schedule_for(n) if is_usual else None)
+    tiling = tiling_for(inputs, options, helpers, BLOCK, may_cut=is_tuned)
+    if is_tuned and not order and suits_small_tiles(tiling, n, math.prod(grid)):
+        tiling, grid = replace(tiling, rows=SMALL_TILE, keys=SMALL_TILE), (cdiv(n.q_len, SMALL_TILE), heads, batch)
+    schedule = schedule_for(tiling, n) if is_tuned else None
+    attend = Launch(attention.prefill, grid, layouts, n, helpers.score_mod, helpers.mask_mod, tiling, schedule=schedule)
     return ForwardPlan(attend, out, strides, inputs.q.dtype, order, search)
 
 
@@ -153,13 +157,13 @@ def _merge(out: Shape, strides: Strides, splits: int, softmax: bool, *_spec: tor
 
 
 def _decode(
-    inputs: Inputs, options: AttentionOptions, helpers: Helpers, layouts: Shape, n: Scalars, is_usual: bool, sms: int
+    inputs: Inputs, options: AttentionOptions, helpers: Helpers, layouts: Shape, n: Scalars, is_tuned: bool, sms: int
 ) -> ForwardPlan:
     (batch, heads, *_), tiling = inputs.q.shape, tiling_for(inputs, options, helpers, DECODE_ROWS)
     one_list = n.lists is None or (n.lists.head_stride == 0 and n.q_len <= options.list_rows)
     stacked = max(n.group, 1) if one_list else 1
     grid = cdiv(n.q_len * stacked, tiling.rows), heads // stacked, batch
-    is_streamed = is_usual and streams(tiling, n, helpers)
+    is_streamed = is_tuned and streams(tiling, n, helpers)
     tiling, splits, schedule = choose_reading(inputs, n, tiling, grid, options.splits, sms, is_streamed)
 
     (out, strides), q = _output(inputs), inputs.q

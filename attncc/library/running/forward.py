@@ -31,8 +31,8 @@ def _planned(request: Request, fp8_as: torch.dtype | None = None, probing: bool 
     specs, (target, sms) = specs_of(request.tensors), machine_of(request.inputs.q.device)
     if fp8_as is not None:
         specs[:3] = [(*x[:2], fp8_as, *x[3:]) if x and x[2].itemsize == 1 else x for x in specs[:3]]
-    is_usual = fp8_as is None and not target.tensor_columns
-    plan = plan_for(request.options, sms, is_usual, bits_of(request.integers), probing, len(request.lists), *specs)
+    is_tuned = fp8_as is None and not target.tensor_columns
+    plan = plan_for(request.options, sms, is_tuned, bits_of(request.integers), probing, len(request.lists), *specs)
     if isinstance(plan, list):
         return _planned(request._replace(inputs=with_copies(request.inputs, plan)), fp8_as, probing)
     return plan, request
