@@ -4,6 +4,7 @@ A ratio is SDPA's time over ours. Each time is the median of rounds in which the
 """
 
 import functools
+import itertools
 import statistics
 import sys
 import time
@@ -14,7 +15,6 @@ import torch
 from harness import Measure, main
 
 import attncc
-from attncc.library.planning import forward
 
 Run = Callable[[], Sequence[torch.Tensor]]
 OURS, PEER, DEVICE = "attncc", "sdpa", "cuda"
@@ -123,31 +123,32 @@ def training(padding: int) -> Measure:
 def generation(padding: int) -> Measure:
     """The time for each token of two sequences, at lengths that have been seen before, and at new ones.
 
-    Both sides plan for each length. Only ours is made to forget its plans, so SDPA's time is the same for both.
+    Both sides plan for each length that is new to them.
     """
-    models, batch = llamas(), batch_of(2, PROMPT, padding)
+    models, seen = llamas(), batch_of(2, PROMPT, padding)
+    lengths = {name: itertools.count(PROMPT + NEW_TOKENS, NEW_TOKENS) for name in models}
 
-    def generate(name: str, **options: Any) -> Any:
+    def generate(name: str, batch: dict[str, torch.Tensor], **options: Any) -> Any:
         return models[name].eval().generate(**batch, max_new_tokens=NEW_TOKENS, do_sample=False, **options)
 
-    def token_seconds(name: str, forgets: bool = False) -> float:
-        if forgets:
-            forward.plan_for.cache_clear()
-        return seconds(lambda: generate(name), 1, with_gpu=True) / NEW_TOKENS
+    def token_seconds(name: str, is_new: bool) -> float:
+        batch = batch_of(2, next(lengths[name]), padding) if is_new else seen
+        return seconds(lambda: generate(name, batch), 1, with_gpu=True) / NEW_TOKENS
 
     @torch.no_grad()
     def gap() -> float:
         """Greedy tokens may part ways by rounding, so SDPA is given ours, and the logits are compared."""
-        ours = generate(OURS, output_logits=True, return_dict_in_generate=True)
-        mask = torch.nn.functional.pad(batch["attention_mask"], (0, NEW_TOKENS), value=1)
+        ours = generate(OURS, seen, output_logits=True, return_dict_in_generate=True)
+        mask = torch.nn.functional.pad(seen["attention_mask"], (0, NEW_TOKENS), value=1)
         logits = models[PEER](ours.sequences, mask, (mask.cumsum(1) - 1).clamp(min=0)).logits
         return distance([torch.stack(ours.logits, 1)], [logits[:, PROMPT - 1 : -1]])
 
-    timers = {name: functools.partial(token_seconds, name) for name in models}
-    for timer in timers.values():
-        timer()
-    timers[f"{OURS}, new lengths"] = functools.partial(token_seconds, OURS, forgets=True)
-    return lambda _: {"token": compare(timers, 7, gap())}
+    def race(is_new: bool, rounds: int) -> dict[str, Any]:
+        return compare({name: functools.partial(token_seconds, name, is_new) for name in models}, rounds, gap())
+
+    for name in models:
+        token_seconds(name, is_new=False)
+    return lambda _: {"token": race(is_new=False, rounds=7), "token at a new length": race(is_new=True, rounds=3)}
 
 
 CASES = {
