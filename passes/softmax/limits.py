@@ -37,6 +37,10 @@ _E4M3_PEAK = 256.0
 FITTING_RANGE = 16
 """How far below a row's largest score its maximum may fall to fit a tile. The sums grow by as much meanwhile."""
 
+FP8_HUGE_FROM = 2.0**23
+"""sm90 keeps 13 bits of a product of FP8 operands, so large scores are equal or far apart. The error of a multiply-add
+then matters only if it takes a tile's largest weight out of range. Up to here, it is a factor of under 4."""
+
 
 @dataclass(frozen=True)
 class Limits:

@@ -14,7 +14,14 @@ from attncc.passes.analysis.match import number
 from attncc.passes.analysis.recurrence import as_sum
 from attncc.passes.analysis.slices import dependents
 from attncc.passes.base import KernelPass
-from attncc.passes.softmax.limits import DOMINANT, FITTING_RANGE, largest_unmasked, laziest_mode, limits_for
+from attncc.passes.softmax.limits import (
+    DOMINANT,
+    FITTING_RANGE,
+    FP8_HUGE_FROM,
+    largest_unmasked,
+    laziest_mode,
+    limits_for,
+)
 from attncc.passes.softmax.rounding import RoundingErrors, dominant_from, find_denominator, undo_rounding
 from attncc.passes.softmax.rows import Rows, finite, times_rows
 from attncc.schedule import Rescale
@@ -240,14 +247,13 @@ class _Step:
         maximum = named(b.map("max", rows.least, rows.lifted(b, largest)), "raised")
         shift = finite(b, maximum)
         usual = [maximum, rows.raw, rows.scale, rows.offset(b, shift)]  # a scale for each row would take registers
-        large_from = self.limits.huge_from / 2
 
         def vote(b: Builder) -> Values:
-            is_large = _any_above(b, rows.magnitude(b, shift), large_from)
+            is_large = _any_above(b, rows.magnitude(b, shift), self.limits.huge_from / 2)
             return b.if_(named(b.any_of(is_large, b.map("lt", rows.gain, 0.0)), "is_rare"), again, lambda _: usual)
 
-        if bound := largest_unmasked(rows.raw):
-            is_mild = b.map("and", b.map("ge", rows.gain, 0.0), b.map("le", rows.scale, large_from / bound))
+        if self.limits.fitted and (bound := largest_unmasked(rows.raw)):
+            is_mild = b.map("and", b.map("ge", rows.gain, 0.0), b.map("le", rows.scale, FP8_HUGE_FROM / bound))
             maximum, *operands = b.if_(named(is_mild, "is_mild"), lambda _: usual, vote)
         else:
             maximum, *operands = vote(b)

@@ -206,6 +206,18 @@ def test_a_block_whose_gain_is_negative_or_huge_among_usual_ones(gains, device):
     assert_within_rounding(out[0, 0].cpu(), (q.double() @ k.double().T * k_scale.repeat_interleave(128)).softmax(1), v)
 
 
+@pytest.mark.parametrize("scale", [0.0625, 0.3, 0.4526, 0.4527, -0.3, 30.0])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_scores_that_fp8_can_give(scale, sign, device):
+    """Keys of several tiles tie for the largest score. A scale past 0.4526 takes the careful path."""
+    q, v = torch.full((128, 64), 448.0), (randn(640, 64) + 2).to(E4M3)
+    k = sign * torch.where(torch.arange(640) % 100 == 3, 448.0, 416.0)[:, None].expand(640, 64)
+    out, lse = attncc.attention(*(x.to(device, E4M3)[None, None] for x in (q, k, v)), scale=scale, return_lse=True)
+    scores = q.double() @ k.double().T * scale
+    assert_close(out[0, 0].cpu(), scores.softmax(1) @ v.double())
+    assert torch.allclose(lse[0, 0].cpu().double(), scores.logsumexp(1), rtol=2**-20)
+
+
 def test_scales_that_32_bits_cannot_reach_are_refused():
     spec = Spec(torch.Size([2, 2]), (2**31, 1), torch.float32, torch.device("cpu"), 0)
     with pytest.raises(LaunchError, match=r"`k_scale` spans 2\^31 elements"):

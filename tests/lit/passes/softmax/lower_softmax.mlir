@@ -271,9 +271,9 @@ tile.kernel scaled_weights() {
 
 // -----
 
-// Scores from FP8 operands are at most 16 × 448², so a gain from 0 to 2^13 over that needs no vote.
+// Scores from FP8 operands are at most 16 × 448², so a gain from 0 to 2^23 over that needs no vote.
 // CHECK-LABEL: tile.kernel bounded
-// CHECK:      tile.constant {{0\.00255|2\.55}}
+// CHECK:      tile.constant 2.61{{.*}} : f32
 // CHECK:      scf.if %is_mild
 // CHECK-NEXT:   scf.yield
 // CHECK-NEXT: else
