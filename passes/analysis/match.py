@@ -37,6 +37,14 @@ def either_order(value: SSAValue, *kinds: str) -> Iterator[tuple[SSAValue, SSAVa
         yield pair[1], pair[0]
 
 
+def is_magnitude(value: SSAValue) -> bool:
+    """Whether a float is never below 0, being a product of absolute values and such constants, or a choice of them."""
+    if (constant := number(value)) is not None:
+        return constant >= 0
+    parts = operands(value, "mul") or operands(value, "select")[1:]
+    return all(map(is_magnitude, parts)) if parts else kind_of(value) == "abs"
+
+
 def per_row(value: SSAValue) -> SSAValue:
     """The vector `v` if `value` is `v[:, None]`, and otherwise `value`."""
     owner = unbroadcast(value).owner

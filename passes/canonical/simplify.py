@@ -20,7 +20,7 @@ from attncc.dialects.internals import operands_of
 from attncc.dialects.syntax import from_attribute
 from attncc.dialects.types import element_of, is_float, is_tile, layout_of, shape_of
 from attncc.passes.analysis.linear import Linear, Prover, is_index
-from attncc.passes.analysis.match import either_order, kind_of, number, operands, unbroadcast
+from attncc.passes.analysis.match import either_order, is_magnitude, kind_of, number, operands, unbroadcast
 
 
 class Map(NamedTuple):
@@ -144,6 +144,12 @@ def _mask_to_select(b: Builder, m: Map) -> SSAValue | None:
 def _decide_comparison(b: Builder, m: Map) -> SSAValue | None:
     if is_index(m.args[0]) and (outcome := m.prover.compare(m.kind, *m.args)) is not None:
         return b.constant(outcome, i1)
+
+
+@_rule("lt")
+def _decide_sign(b: Builder, m: Map) -> SSAValue | None:
+    if is_float(m.args[0]) and number(m.args[1]) == 0 and is_magnitude(m.args[0]):
+        return b.constant(False, m.result.type)
 
 
 @_rule("min", "max")

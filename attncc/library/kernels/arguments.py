@@ -164,3 +164,5 @@ class Tiling:
     """Whether V is stored as FP8 matmuls take it."""
     softmax: bool = True
     """If not, the scores themselves are the weights, and there is no LSE."""
+    negative: bool = False
+    """Whether the scale is."""

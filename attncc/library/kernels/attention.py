@@ -57,7 +57,7 @@ def _attend(
             first = tiles.listed_before(t, n, row, listed, first, T.list_keys, T.keys)
             end = tiles.listed_before(t, n, row, listed, end, T.list_keys, T.keys)
 
-    scale = n.scale
+    scale = -tl.abs(n.scale) if T.negative else tl.abs(n.scale)  # a known sign spares the softmax a tenth of its code
     if t.scales is not None:
         row_of_scale = work.first_row if split is None else q_idx  # a tile of one head lies within one block
         has_scale = tiles.has_own_block(t, work)
@@ -77,7 +77,7 @@ def _attend(
         k = tiles.load_keys(t.k, n.k, T.head_dim, t, n, work, kv_head, start, T)
         s = pieces.inner_products(query, k) * gain
         if n.softcap is not None:
-            s = n.softcap * tanh(s / n.softcap)
+            s = tl.abs(n.softcap) * tanh(s / n.softcap)
         if score_mod is not None:
             s = tl.broadcast_to(score_mod(s, work.b, h, q_idx, kv_idx, captured), s.shape)
         keep = tiles.in_band(n, work, q_idx, kv_idx)

@@ -35,7 +35,8 @@ def tiling_for(inputs: Inputs, options: AttentionOptions, helpers: Helpers, rows
     fits = _columns(head_dim, cut) <= 192 and value_dim <= 128
     keys = 128 if fits and not helpers.reads_tiles and (page_size or 128) % 128 == 0 else 64
     listed = options.list_rows, options.list_keys
-    return Tiling(head_dim, value_dim, rows, keys, page_size, *listed, cut, softmax=options.softmax)
+    flags = dict(softmax=options.softmax, negative=(options.scale or 0) < 0)
+    return Tiling(head_dim, value_dim, rows, keys, page_size, *listed, cut, **flags)
 
 
 def _has_narrow_band(n: Scalars) -> bool:

@@ -162,3 +162,25 @@ tile.kernel transposed() {
   %y = tile.dot(%a, %b, %x) : tensor<8x8xf32>
   tile.store(%out, %y)
 }
+
+// -----
+
+// A product of absolute values is never below 0. With a factor of unknown sign it may be.
+// CHECK-LABEL: tile.kernel signs
+// CHECK:      %[[NO:.*]] = tile.constant {{0|false}} : i1
+// CHECK:      %unknown = tile.map lt(
+// CHECK-NEXT: tile.store(%out, %[[NO]])
+// CHECK-NEXT: tile.store(%out, %unknown)
+tile.kernel signs() {
+^bb0(%x: f32, %is_tiny: i1, %out: !tile.ptr<i1>):
+  %zero = tile.constant 0.0 : f32
+  %half = tile.constant 0.5 : f32
+  %size = tile.map abs(%x) : f32
+  %scaled = tile.map mul(%size, %half) : f32
+  %chosen = tile.map select(%is_tiny, %scaled, %half) : f32
+  %never = tile.map lt(%chosen, %zero) : i1
+  %signed = tile.map mul(%chosen, %x) : f32
+  %unknown = tile.map lt(%signed, %zero) : i1
+  tile.store(%out, %never)
+  tile.store(%out, %unknown)
+}
