@@ -7,7 +7,16 @@ from xdsl.ir import Operation, Region, SSAValue
 
 from attncc.dialects import hw, pipe, tile
 from attncc.dialects.builder import Builder, Values, named
-from attncc.dialects.control import defined_in, defining_op, find, is_innermost, ops_after, replace, terminator
+from attncc.dialects.control import (
+    defined_in,
+    defining_op,
+    find,
+    is_innermost,
+    ops_after,
+    ops_before,
+    replace,
+    terminator,
+)
 from attncc.dialects.types import FutureType, is_tile
 from attncc.passes.analysis.match import number, operands
 from attncc.passes.analysis.memory import origins, reads_fixed_memory
@@ -63,6 +72,8 @@ class SeparateUsualStepsPass(KernelPass):
                 raise DeclinedError(branch, f"{obstacle}, so the loop keeps its branches")
         what = "every branch" if branches and skipped == branches else "a factor of 1"
         self.remark(loop, f"the steps that skip {what} have a loop of their own")
+        for peeled in (op for op in ops_before(loop) if isinstance(op, scf.IfOp) and factors):
+            keep_inside(peeled, peeled)  # a first step's mask may be the same in all programs
         _separate(loop, skipped, factors)
 
     def _obstacle(self, branch: scf.IfOp, kernel: tile.KernelOp, loop: scf.ForOp) -> str | None:
