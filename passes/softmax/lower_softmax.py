@@ -245,14 +245,16 @@ class _Step:
 
         largest = b.map("mul_rn", b.reduce("max", b.fold("max", rows.raw), 1), rows.gain)
         maximum = named(b.map("max", rows.least, rows.lifted(b, largest)), "raised")
-        shift = finite(b, maximum)
-        usual = [maximum, rows.raw, rows.scale, rows.offset(b, shift)]  # a scale for each row would take registers
+        shift, bound = finite(b, maximum), self.limits.fitted and largest_unmasked(rows.raw)
+        # Without a vote the maximum may be an earlier, huge one. An infinite offset would make a masked score NaN.
+        offset = b.map("min", rows.offset(b, maximum), 2.0**127) if bound else rows.offset(b, shift)
+        usual = [maximum, rows.raw, rows.scale, offset]  # a scale for each row would take registers
 
         def vote(b: Builder) -> Values:
             is_large = _any_above(b, rows.magnitude(b, shift), self.limits.huge_from / 2)
             return b.if_(named(b.any_of(is_large, b.map("lt", rows.gain, 0.0)), "is_rare"), again, lambda _: usual)
 
-        if self.limits.fitted and (bound := largest_unmasked(rows.raw)):
+        if bound:
             is_mild = b.map("and", b.map("ge", rows.gain, 0.0), b.map("le", rows.scale, FP8_HUGE_FROM / bound))
             maximum, *operands = b.if_(named(is_mild, "is_mild"), lambda _: usual, vote)
         else:

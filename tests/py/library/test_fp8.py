@@ -218,6 +218,14 @@ def test_the_largest_scores_that_fp8_can_give(scale, sign, device):
     assert torch.allclose(lse[0, 0].cpu().double(), scores.logsumexp(1), rtol=2**-20)
 
 
+def test_a_hidden_block_after_scores_near_the_lowest_float(device):
+    """Their maximum overflows as an exponent of 2. The hidden block's own gain is an ordinary one."""
+    q, k, v = torch.full((128, 64), 448.0), torch.full((256, 64), -448.0), torch.full((256, 64), 1.375)
+    options = dict(k_scale=torch.tensor([[[0.01, 2.3e31]]], device=device), scale=1.0)
+    inputs = (x.to(device, E4M3)[None, None] for x in (q, k, v))
+    assert (attncc.attention(*inputs, mask_mod=lambda b, h, i, j: (i >= 64) | (j >= 128), **options) == 1.375).all()
+
+
 def test_scales_that_32_bits_cannot_reach_are_refused():
     spec = Spec(torch.Size([2, 2]), (2**31, 1), torch.float32, torch.device("cpu"), 0)
     with pytest.raises(LaunchError, match=r"`k_scale` spans 2\^31 elements"):
