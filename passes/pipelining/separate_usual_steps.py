@@ -17,7 +17,7 @@ from attncc.dialects.control import (
     replace,
     terminator,
 )
-from attncc.dialects.types import FutureType, is_tile
+from attncc.dialects.types import FutureType, is_float, is_tile
 from attncc.passes.analysis.match import number, operands
 from attncc.passes.analysis.memory import origins, reads_fixed_memory
 from attncc.passes.analysis.recurrence import has_steps
@@ -72,8 +72,9 @@ class SeparateUsualStepsPass(KernelPass):
                 raise DeclinedError(branch, f"{obstacle}, so the loop keeps its branches")
         what = "every branch" if branches and skipped == branches else "a factor of 1"
         self.remark(loop, f"the steps that skip {what} have a loop of their own")
-        for peeled in (op for op in ops_before(loop) if isinstance(op, scf.IfOp) and factors):
-            keep_inside(peeled, peeled)  # a first step's mask may be the same in all programs
+        if factors:  # FP8 has no registers for the mask of a first step, which may be the same in all programs
+            for peeled in (op for op in ops_before(loop) if isinstance(op, scf.IfOp)):
+                keep_inside(peeled, peeled)
         _separate(loop, skipped, factors)
 
     def _obstacle(self, branch: scf.IfOp, kernel: tile.KernelOp, loop: scf.ForOp) -> str | None:
@@ -123,10 +124,11 @@ def _factors_of_one(loop: scf.ForOp) -> list[SSAValue]:
     return [x for x in scalars if defined_in(x, loop) and may_be_one(x)]
 
 
-def _wait_to_foresee_before(loop: scf.ForOp, loads: int) -> Operation:
-    """The first wait for a matmul. But several loads may wait for one another, and the last batch hides more."""
+def _wait_to_foresee_before(loop: scf.ForOp, loaded: Values) -> Operation:
+    """The first wait for a matmul. But several indices may wait for one another, and the last batch hides more."""
     matmuls = [op for op in loop.body.block.ops if isinstance(op, hw.MmaOp)]
-    return next(op for op in ops_after(matmuls[-1 if loads > 1 else 0]) if isinstance(op, hw.MmaWaitOp))
+    indices = [x for x in loaded if not is_float(x)]
+    return next(op for op in ops_after(matmuls[-1 if len(indices) > 1 else 0]) if isinstance(op, hw.MmaWaitOp))
 
 
 def _separate(loop: scf.ForOp, branches: Sequence[scf.IfOp], factors: Values) -> None:
@@ -136,7 +138,7 @@ def _separate(loop: scf.ForOp, branches: Sequence[scf.IfOp], factors: Values) ->
     skips_all = functools.reduce(functools.partial(end.map, "and"), [*skips, *(end.map("eq", x, 1) for x in factors)])
     usual = {x.cond: _is_idle(x.true_region) for x in branches} | dict.fromkeys(factors, 1)
     loaded = [op.result for op in _ops_behind(skips_all, loop) if isinstance(op, tile.LoadOp)]
-    idle_until = _wait_to_foresee_before(loop, len(loaded))
+    idle_until = _wait_to_foresee_before(loop, loaded)
     for branch in branches:
         keep_inside(branch, loop)
 
