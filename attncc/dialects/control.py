@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from xdsl.dialects import scf
 from xdsl.ir import Attribute, Block, BlockArgument, Operation, OpResult, SSAValue, Use
 
-from attncc.dialects.internals import operands_of, retype, set_results, walk
+from attncc.dialects.internals import operands_of, parent_of, retype, set_results, walk
 
 OpT = TypeVar("OpT", bound=Operation)
 Loop = scf.ForOp | scf.WhileOp
 Control = scf.ForOp | scf.WhileOp | scf.IfOp
+
+_STEERING_OPERANDS: dict[type[Operation], int] = {scf.ForOp: 3, scf.IfOp: 1, scf.ConditionOp: 1}
+"""How many of an op's operands come before those that go to variables."""
 
 
 def terminator(block: Block) -> Operation:
@@ -21,14 +24,13 @@ def terminator(block: Block) -> Operation:
 
 def defining_op(value: SSAValue) -> Operation:
     """The op that has `value` as a result, or as an argument of its block."""
-    op = value.owner if isinstance(value.owner, Operation) else value.owner.parent_op()
-    assert op is not None
-    return op
+    owner = value.owner
+    return cast(Operation, owner.parent_op() if type(owner) is Block else owner)  # `isinstance` is slow on xDSL's IR
 
 
 def ancestors(op: Operation) -> Iterator[Operation]:
     """The ops around `op`, innermost first."""
-    while (parent := op.parent_op()) is not None:
+    while (parent := parent_of(op)) is not None:
         yield parent
         op = parent
 
@@ -53,7 +55,9 @@ def defined_in(value: SSAValue, op: Operation) -> bool:
 
 def find(root: Operation, cls: type[OpT]) -> list[OpT]:
     """The ops of a class under `root`, in program order. The list is safe to rewrite from."""
-    return [op for op in walk(root) if isinstance(op, cls)]
+    ops = walk(root)
+    classes = {each for each in set(map(type, ops)) if issubclass(each, cls)}
+    return cast(list[OpT], [op for op in ops if type(op) in classes])
 
 
 def is_innermost(loop: scf.ForOp) -> bool:
@@ -68,7 +72,7 @@ def users(value: SSAValue) -> list[Operation]:
 def inputs_of(op: Operation) -> list[SSAValue]:
     """The operands of `op`, and the values that its regions use from outside it."""
     if not op.regions:
-        return list(op.operands)
+        return list(operands_of(op))
     inside = walk(op)
     owners = {*inside[1:], *(block for inner in inside for region in inner.regions for block in region.blocks)}
     return [value for inner in inside for value in operands_of(inner) if value.owner not in owners]
@@ -169,8 +173,8 @@ def _outgoing(op: Control, index: int) -> Variable:
     """The variable that gives result `index`."""
     result = op.results[index]
     if isinstance(op, scf.ForOp):
-        ports = Port(op, 3 + index), Port(terminator(op.body.block), index)
-        return Variable(ports, (op.body.block.args[1 + index], result))
+        body = op.regions[0].block
+        return Variable((Port(op, 3 + index), Port(terminator(body), index)), (body.args[1 + index], result))
     if isinstance(op, scf.IfOp):
         return Variable(tuple(Port(terminator(region.block), index) for region in op.regions), (result,))
     port = Port(terminator(op.before_region.block), 1 + index)
@@ -183,7 +187,7 @@ def _incoming(op: scf.WhileOp, index: int) -> Variable:
 
 
 def variables_of(op: Operation) -> list[Variable]:
-    if not isinstance(op, Control):
+    if not op.regions or not isinstance(op, Control):
         return []
     incoming = [_incoming(op, i) for i in range(len(op.operands))] if isinstance(op, scf.WhileOp) else []
     return incoming + [_outgoing(op, index) for index in range(len(op.results))]
@@ -192,7 +196,7 @@ def variables_of(op: Operation) -> list[Variable]:
 def variable_of(value: SSAValue) -> Variable | None:
     """The variable that has `value` as a target."""
     op = defining_op(value)
-    if not isinstance(op, Control):
+    if not op.regions or not isinstance(op, Control):
         return None
     assert isinstance(value, OpResult | BlockArgument)
     if isinstance(value, BlockArgument):
@@ -203,13 +207,22 @@ def variable_of(value: SSAValue) -> Variable | None:
     return _outgoing(op, value.index)
 
 
+def receiver(user: Operation) -> Operation | None:
+    """The op that gets the operands of `user`. What ends a block hands them to its loop or its branch."""
+    return parent_of(user) if type(user) in (scf.YieldOp, scf.ConditionOp) else user
+
+
 def variable_fed_by(use: Use) -> Variable | None:
     """The variable that has `use` as a port."""
     op = use.operation
-    owner = op.parent_op() if isinstance(op, scf.YieldOp | scf.ConditionOp) else op
-    if not isinstance(owner, Control):
+    owner = receiver(op)
+    if owner is None or not owner.regions or not isinstance(owner, Control):
         return None
-    return next((variable for variable in variables_of(owner) if (op, use.index) in variable.ports), None)
+    if (index := use.index - _STEERING_OPERANDS.get(type(op), 0)) < 0:
+        return None
+    if isinstance(owner, scf.WhileOp) and not isinstance(op, scf.ConditionOp):
+        return _incoming(owner, index)
+    return _outgoing(owner, index)
 
 
 def add_variable(op: Control, value: SSAValue, name: str | None = None) -> Variable:
@@ -244,7 +257,10 @@ def wrap_uses(value: SSAValue, wrap: Callable[[SSAValue], SSAValue]) -> SSAValue
 
 def erase(op: Operation) -> None:
     op.detach()
-    op.erase(safe_erase=False)
+    op.drop_all_references()
+    for result in op.results:
+        if result.first_use is not None:
+            result.erase(safe_erase=False)
 
 
 def replace(op: Operation, values: Sequence[SSAValue]) -> None:

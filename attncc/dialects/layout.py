@@ -1,9 +1,10 @@
 """The `layout` dialect: which thread holds which element of a tile. A layout is a tensor type's encoding."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, TensorType, UnitAttr
@@ -34,10 +35,20 @@ def to_thread_order(matrix: Array, axis: int) -> Array:
     return matrix.take(np.add.outer(starts, THREAD_ORDER).ravel(), axis)
 
 
+def _hashable(value: object) -> Hashable:
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(cls: type["Layout"], *parameters: Hashable) -> Any:
+    """Layouts never change, so types can share them. That spares xDSL verifying each anew."""
+    return cls.new([to_attribute(parameter) for parameter in parameters])
+
+
 class Layout(ParametrizedAttribute):
     @classmethod
     def of(cls, *parameters: Attribute | int | Sequence[int] | Sequence[Shape]) -> Self:
-        return cls.new([to_attribute(parameter) for parameter in parameters])
+        return _layout(cls, *map(_hashable, parameters))
 
     def threads_along(self) -> Shape:
         """Over how many threads each dimension is spread."""

@@ -6,12 +6,11 @@ from typing import Any, Self
 
 from xdsl.dialects.builtin import ArrayAttr, FileLineColLoc, IntegerAttr, StringAttr, UnitAttr, i64
 from xdsl.ir import Attribute, Operation
-from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from attncc.dialects.internals import PlainChecks
+from attncc.dialects.internals import QuickOp
 from attncc.errors import SourceLine
 
 
@@ -23,14 +22,14 @@ def _scalar_attribute(value: int | str) -> Attribute:
 
 def to_attribute(value: object) -> Attribute:
     match value:
-        case Attribute():
-            return value
         case True:
             return UnitAttr()
         case int() | str():
             return _scalar_attribute(value)
         case list() | tuple():
             return ArrayAttr([to_attribute(item) for item in value])
+        case Attribute():
+            return value
     raise TypeError(f"no attribute holds {value!r}")
 
 
@@ -75,7 +74,7 @@ def _print_bare(printer: Printer, attribute: Attribute) -> None:
         printer.print_attribute(attribute)
 
 
-class Op(IRDLOperation, metaclass=PlainChecks):
+class Op(QuickOp):
     """Reads and prints as `%result = dialect.op kind(%operands) <property = value, flag> : types {region}`.
 
     `kind` is the property of that name, where the op has one. Operand types are left out: they stand where the

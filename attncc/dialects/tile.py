@@ -188,7 +188,7 @@ class ConstantOp(Op):
         """The nearest constant that the type can hold."""
         with np.errstate(over="ignore"):
             rounded = np.asarray(number).astype(numpy_type(type_))
-        value = IntegerAttr(int(rounded), i64) if is_integer(type_) else FloatAttr(float(rounded), f64)
+        value = to_attribute(int(rounded)) if is_integer(type_) else FloatAttr(float(rounded), f64)
         return cls.create(result_types=[type_], properties={"value": value})
 
 

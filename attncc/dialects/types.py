@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import IntegerType, NoneAttr, TensorType
 from xdsl.ir import Attribute, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
 
-from attncc.dialects.internals import PlainChecks
+from attncc.dialects.internals import PlainChecks, kept_in_type
 
 Shape = tuple[int, ...]
 
@@ -113,23 +113,25 @@ _SCALARS: dict[Attribute, tuple[type, str]] = {
 Typed = SSAValue | Attribute
 
 
-def _unwrapped(thing: Typed) -> Attribute:
-    type_ = thing.type if isinstance(thing, SSAValue) else thing
+def _unwrapped(type_: Attribute) -> Attribute:
     return type_.tile if isinstance(type_, HoldsTile) else type_
 
 
-def shape_of(thing: Typed) -> Shape:
+@kept_in_type
+def shape_of(thing: Attribute) -> Shape:
     """The shape of a tile, wherever it is kept, or () for a scalar."""
     type_ = _unwrapped(thing)
     return type_.get_shape() if isinstance(type_, TensorType) else ()
 
 
-def element_of(thing: Typed) -> Attribute:
+@kept_in_type
+def element_of(thing: Attribute) -> Attribute:
     type_ = _unwrapped(thing)
     return cast(Attribute, type_.element_type) if isinstance(type_, TensorType) else type_
 
 
-def layout_of(thing: Typed) -> Attribute | None:
+@kept_in_type
+def layout_of(thing: Attribute) -> Attribute | None:
     type_ = _unwrapped(thing)
     return type_.encoding if isinstance(type_, TensorType) and not isinstance(type_.encoding, NoneAttr) else None
 
@@ -160,14 +162,16 @@ def is_slot(value: SSAValue) -> bool:
 
 def is_tile(value: SSAValue) -> bool:
     """Whether the value is a tile in registers."""
-    return isinstance(value.type, TensorType)
+    return type(value.type) is TensorType
 
 
-def is_integer(thing: Typed) -> bool:
+@kept_in_type
+def is_integer(thing: Attribute) -> bool:
     return isinstance(element_of(thing), IntegerType)
 
 
-def is_float(thing: Typed) -> bool:
+@kept_in_type
+def is_float(thing: Attribute) -> bool:
     return element_of(thing) in _SCALARS and not is_integer(thing)
 
 
@@ -175,7 +179,8 @@ def is_fp8(thing: Typed) -> bool:
     return is_float(thing) and element_bytes(thing) == 1
 
 
-def numpy_type(thing: Typed) -> np.dtype:
+@kept_in_type
+def numpy_type(thing: Attribute) -> np.dtype:
     element = element_of(thing)
     return np.dtype(np.int64 if isinstance(element, PointerType) else _SCALARS[element][0])
 

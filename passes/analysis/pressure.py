@@ -7,6 +7,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import hw, pipe, tile, tmem
 from attncc.dialects.control import Control, Loop, find, inputs_of, users, variable_of
+from attncc.dialects.internals import walk
 from attncc.dialects.layout import ConvertOp, Layout
 from attncc.dialects.types import element_bytes, is_float, is_tile, layout_of, shape_of
 from attncc.passes.analysis.memory import is_program_loop
@@ -81,9 +82,9 @@ class Peak:
 
     def __init__(self, role: pipe.RoleOp):
         self.registers, self.at, self.essential = SCALARS, role, SCALARS
-        loops = [op for op in role.walk() if isinstance(op, Loop) and not is_program_loop(op)]
+        loops = [op for op in role.walk() if op.regions and isinstance(op, Loop) and not is_program_loop(op)]
         innermost = [loop for loop in loops if sum(map(loop.is_ancestor, loops)) == 1]
-        self._steps = {op for loop in innermost for op in loop.walk()}
+        self._steps = {op for loop in innermost for op in walk(loop)}
         sources = (op for op in role.walk() if isinstance(op, hw.MmaOp | tmem.LoadOp | pipe.ReadOp | tile.LoadOp))
         sources = (op for op in sources if layout_of(op.results[0]))
         self._data = dependents((result for op in sources for result in op.results), only=layout_of)
@@ -102,21 +103,22 @@ class Peak:
             self.registers, self.at = total, op
 
     def _scan(self, block: Block, live: set[SSAValue]) -> None:
+        live = set(live)
         for op in reversed(block.ops):
             if isinstance(op, hw.MmaWaitOp | tmem.LoadOp):
                 self._sample(op, live | set(op.results))
-            live = live - set(op.results)
-            if isinstance(op, Control):
+            live.difference_update(op.results)
+            if is_control := bool(op.regions) and isinstance(op, Control):
                 looping = set(inputs_of(op)) - set(op.operands) if isinstance(op, Loop) else set()
                 for region in op.regions:
                     for inner in region.blocks:
                         self._scan(inner, live | looping)
-            live |= set(inputs_of(op))
+            live.update(inputs_of(op))
             if isinstance(op, hw.GatherInOp) and isinstance(layout := layout_of(op.pointers), Layout):
                 copies = layout.elements_per_thread(shape_of(op.pointers)) // op.run.value.data
                 is_vector = shape_of(op.pointers)[0] == 1  # whose few addresses are worked out one at a time
                 self._sample(op, live - {op.pointers, op.mask}, extra=0 if is_vector else 16 + 2 * copies)
             elif isinstance(op, tmem.MmaOp):
                 self._sample(op, live, extra=_TO_ISSUE)
-            elif isinstance(op, Control | tmem.StoreOp):
+            elif is_control or isinstance(op, tmem.StoreOp):
                 self._sample(op, live)

@@ -13,12 +13,13 @@ from attncc.dialects.control import (
     Control,
     ancestors,
     defining_op,
+    receiver,
     steering,
     variable_fed_by,
     variable_of,
     variables_of,
 )
-from attncc.dialects.internals import operands_of, walk
+from attncc.dialects.internals import operands_of, parent_of, walk
 from attncc.dialects.pipe import RoleOp
 
 
@@ -46,21 +47,27 @@ def needed_by(roots: Iterable[Operation | SSAValue]) -> tuple[set[Operation], se
     """The ops and values that `roots` need, through data and through the control flow around them."""
     ops: set[Operation] = set()
     values: set[SSAValue] = set()
-    work: list[Operation | SSAValue] = list(roots)
+    work: list[SSAValue] = []
+
+    def need(op: Operation | None) -> None:
+        while op is not None and op not in ops:
+            ops.add(op)
+            work.extend(steering(op) if op.regions and isinstance(op, Control) else operands_of(op))
+            if op.regions and isinstance(op, tile.CombineOp):
+                for inner in op.body.ops:
+                    need(inner)
+            op = parent_of(op)
+
+    for root in roots:
+        if isinstance(root, Operation):
+            need(root)
+        else:
+            work.append(root)
     while work:
-        item = work.pop()
-        if isinstance(item, Operation):
-            if item not in ops:
-                ops.add(item)
-                work += steering(item) if isinstance(item, Control) else operands_of(item)
-                if (parent := item.parent_op()) is not None:
-                    work.append(parent)
-                if isinstance(item, tile.CombineOp):
-                    work += item.body.ops
-        elif item not in values:
-            values.add(item)
-            work.append(owner := defining_op(item))
-            if isinstance(owner, Control) and (variable := variable_of(item)):
+        if (value := work.pop()) not in values:
+            values.add(value)
+            need(owner := defining_op(value))
+            if owner.regions and (variable := variable_of(value)):
                 work += variable.sources
     return ops, values
 
@@ -76,13 +83,12 @@ def dependents(
     work = list(found)
     while work:
         for use in work.pop().uses:
-            op = use.operation
-            owner = op.parent_op() if isinstance(op, scf.YieldOp | scf.ConditionOp) else op
+            owner = receiver(use.operation)
             if owner is None or (within is not None and within not in ancestors(owner)):
                 continue
             if variable := variable_fed_by(use):
                 reached = list(variable.targets)
-            elif isinstance(owner, Control):
+            elif owner.regions and isinstance(owner, Control):
                 reached = [target for variable in variables_of(owner) for target in variable.targets]
                 reached += owner.body.block.args[:1] if isinstance(owner, scf.ForOp) else ()
             else:
