@@ -20,7 +20,7 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from attncc.abi import Source
-from attncc.dialects import make_context, tile
+from attncc.dialects import tile
 from attncc.dialects.builder import Builder, Values
 from attncc.dialects.control import terminator
 from attncc.dialects.functions import REDUCTIONS, WRAPPING, unwrapped
@@ -335,7 +335,7 @@ def sources_of(argument_types: Sequence[str]) -> Iterator[Source]:
 
 def functions_of(trace: Trace) -> tuple[str, dict[str, Operation]]:
     """The name of the kernel, and all the functions in Triton's IR."""
-    functions = {_property(op, "sym_name"): op for op in parse_ttir(trace.ttir, make_context()).ops}
+    functions = {_property(op, "sym_name"): op for op in parse_ttir(trace.ttir).ops}
     del functions[SENTINEL]
     return next(name for name, op in functions.items() if _property(op, "sym_visibility") == "public"), functions
 

@@ -5,9 +5,12 @@ import os
 import re
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import Builtin, FileLineColLoc, ModuleOp, StringAttr
+from xdsl.dialects.builtin import Builtin, FileLineColLoc, LocationAttr, ModuleOp, StringAttr
+from xdsl.ir import Attribute, Operation
 from xdsl.parser import Parser
 
+from attncc.dialects.internals import walk
+from attncc.dialects.tile import Tile
 from attncc.frontend.trace import TRITON_HOME
 from attncc.triton_versions import FIRST_COLUMN, with_tensor_boxes
 
@@ -19,6 +22,12 @@ _LOCATION = re.compile(rf" loc\(((?:{_STRING}|[^()]|\((?:{_STRING}|[^()]|\([^()]
 _CONSTANT = re.compile(r'("arith\.constant"\(\) <\{value = )(?:dense<([^>]*)>|([^ }]+))[^}]*\}>')
 _TRITON_TYPE = re.compile(r"!tt\.(ptr|tensordesc)<")
 _SIGNED = re.compile(r"(?<=x)[su](i\d+>>)")
+_USUAL_OP = re.compile(
+    r'(?:%(?P<result>\w+) = )?"(?P<name>[\w.]+)"\((?P<operands>[%\w, ]*)\)'
+    r' (?P<details>[<:].*) loc\((?P<place>unknown|"\d+":\d+:\d+)\)$',
+    re.MULTILINE,
+)
+"""An op on one line, with at most one result, and no operand that is one of several results."""
 
 
 def _path(literal: str) -> str:
@@ -47,16 +56,63 @@ def _with_plain_locations(text: str) -> tuple[str, list[str]]:
     return text, list(files)
 
 
-def parse_ttir(text: str, context: Context) -> ModuleOp:
+@functools.cache
+def _context() -> Context:
+    """There is only one, because it makes a class for each op that it meets."""
+    context = Context(allow_unregistered=True)
+    context.load_dialect(Builtin)
+    context.load_dialect(Tile)
+    return context
+
+
+@functools.lru_cache(maxsize=4096)
+def _details(text: str) -> tuple[dict[str, Attribute], dict[str, Attribute], tuple[Attribute, ...]]:
+    """The properties, attributes and result types in what follows an op's operands."""
+    parser = Parser(_context(), text)
+    properties, attributes = parser.parse_optional_properties_dict(), parser.parse_optional_attr_dict()
+    parser.parse_punctuation(":")
+    return properties, attributes, parser.parse_function_type().outputs.data
+
+
+@functools.lru_cache(maxsize=4096)
+def _location(text: str) -> LocationAttr | None:
+    return Parser(_context(), f"loc({text})").parse_optional_location()
+
+
+class _Parser(Parser):
+    """Takes most ops a line at a time. xDSL's parser is slow, and lines differ in little but their values' names."""
+
+    def parse_operation(self) -> Operation:
+        line = _USUAL_OP.match(self.lexer.input.content, self.pos)
+        names = re.findall(r"\w+", line["operands"]) if line else []
+        if not line or self.attribute_aliases or not all(name in self.ssa_values for name in names):
+            return super().parse_operation()
+        properties, attributes, types = _details(line["details"])
+        op = self.ctx.get_op(line["name"]).create(
+            operands=[self.ssa_values[name][0] for name in names],
+            result_types=types,
+            properties=properties,
+            attributes=attributes,
+            location=_location(line["place"]),
+        )
+        if line["result"]:
+            self._register_ssa_definition(line["result"], op.results, self._current_token.span)
+        self._resume_from(line.end())
+        return op
+
+
+def parse_ttir(text: str) -> ModuleOp:
     text, paths = _with_plain_locations(text)
     # Constants stay text, because xDSL reads a hexadecimal float inside `dense<>` as an integer.
     text = _CONSTANT.sub(lambda match: f'{match[1]}"{match[2] or match[3]}"}}>', with_tensor_boxes(text))
     text = _TRITON_TYPE.sub(lambda match: "!tile.ptr<" if match[1] == "ptr" else "!tile.descriptor<", text)
-    lenient = Context(allow_unregistered=True)
-    lenient.load_dialect(Builtin)
-    lenient.load_dialect(context.get_dialect("tile"))
-    module = Parser(lenient, _SIGNED.sub(r"\1", text)).parse_module()
-    for op in module.walk():
-        if isinstance(place := op.location, FileLineColLoc):
-            op.location = FileLineColLoc(StringAttr(paths[int(place.filename.data)]), place.line, place.column)
+    module = _Parser(_context(), _SIGNED.sub(r"\1", text)).parse_module()
+
+    @functools.cache
+    def with_path(place: FileLineColLoc) -> FileLineColLoc:
+        return FileLineColLoc(StringAttr(paths[int(place.filename.data)]), place.line, place.column)
+
+    for op in walk(module):
+        if isinstance(op.location, FileLineColLoc):
+            op.location = with_path(op.location)
     return module
