@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from attncc.abi import Source
 from attncc.dialects import make_context
+from attncc.dialects.changes import Changes
 from attncc.dialects.tile import KernelOp, LoadOp, StoreOp
 from attncc.errors import ResourceError, UnsupportedError
 from attncc.passes.base import Remark, collect_remarks
@@ -79,14 +80,16 @@ def run_pipeline(
     imported: ModuleOp, options: Options, observe: Callable[[str, ModuleOp], None] | None = None
 ) -> Lowered:
     """Lower a copy of the module. `observe` sees it, verified, as imported and after each pass."""
-    module, context = imported.clone(), make_context()
+    module, context, verified = imported.clone(), make_context(), Changes()
     passes = pipeline(**{name: value for name, value in vars(options).items() if name != "may_shrink"})
     with collect_remarks() as remarks, tidying_only_changes(), paused_collector():
         for step in [None, *passes]:
             if step:
                 step.apply(context, module)
             if observe:
-                module.verify()
+                if not verified.is_settled(module):
+                    module.verify()
+                    verified.settle(module)
                 observe(step.name if step else IMPORTED, module)
     return Lowered(kernel_of(module), options, remarks)
 

@@ -11,7 +11,7 @@ from attncc.dialects import tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.changes import Changes
 from attncc.dialects.control import Control, defined_in, erase, replace, variables_of
-from attncc.dialects.internals import operands_of, walk
+from attncc.dialects.internals import operands_of, ops_of, walk
 from attncc.dialects.pipe import PRODUCER, ChannelOp, RoleOp, roles_of
 from attncc.dialects.types import is_tile, layout_of, shape_of
 from attncc.passes.analysis.linear import Prover
@@ -28,7 +28,10 @@ _changes: ContextVar[Changes | None] = ContextVar("changes", default=None)
 
 @contextlib.contextmanager
 def tidying_only_changes() -> Iterator[None]:
-    """Meanwhile, rules that have failed on an op in one run of `tidy` are not tried on it again in the next."""
+    """Meanwhile, rules that have failed on an op in one run of `tidy` are not tried on it again in the next.
+
+    A kernel that has not changed at all is left alone, as it is after most passes.
+    """
     token = _changes.set(Changes())
     try:
         yield
@@ -38,6 +41,8 @@ def tidying_only_changes() -> Iterator[None]:
 
 def tidy(kernel: tile.KernelOp) -> None:
     changes = _changes.get() or Changes()
+    if changes.is_settled(kernel):
+        return
     untidy = roles_of(kernel) or [kernel]
     while untidy:
         remove_dead_code(kernel)
@@ -46,6 +51,7 @@ def tidy(kernel: tile.KernelOp) -> None:
         if isinstance(op, ChannelOp) and op.result.first_use is None:  # its loop has turned out to be empty
             erase(op)
     kernel.drop_unused_parameters()
+    changes.settle(kernel)
 
 
 def remove_dead_code(root: tile.KernelOp | RoleOp) -> None:
@@ -110,8 +116,8 @@ def _simplify_variables(op: Control) -> bool:
 def _hoist(loop: scf.ForOp) -> bool:
     """Move invariant scalars out of a loop. Tiles stay, since registers are scarcer than instructions."""
     changed = False
-    for op in list(loop.body.block.ops):
-        scalar = is_pure(op) and not any(map(is_tile, (*op.results, *operands_of(op))))
+    for op in ops_of(loop.body.block):
+        scalar = is_pure(op) and not any(map(is_tile, op.results + operands_of(op)))
         if scalar and not any(defined_in(operand, loop) for operand in operands_of(op)):
             Builder.before(loop).insert(op)
             changed = True
@@ -155,13 +161,10 @@ class _Sweep:
         """Replace an op by something simpler, or by an equal op, and return whether it is gone."""
         is_affected = self.changes.notice(op) or not self.affected.isdisjoint(operands_of(op))
         if is_affected:
-            self.affected.update(op.body.block.args[:1] if isinstance(op, scf.ForOp) else op.results)
-        if isinstance(op, scf.IfOp):
-            return _resolve_branch(op)
-        if isinstance(op, scf.ForOp) and self.prover.compare("ge", op.lb, op.ub):
-            replace(op, tuple(op.iter_args))
-            return True
-        if op.regions or not is_pure(op):
+            self.affected.update(op.body.block.args[:1] if op.regions and isinstance(op, scf.ForOp) else op.results)
+        if op.regions:
+            return is_affected and self._resolve_control(op)
+        if not is_pure(op):
             return False
         if is_affected and (simpler := simplify(op, self.prover)) is not None:
             values = [simpler]
@@ -173,6 +176,13 @@ class _Sweep:
             result.replace_all_uses_with(value)
         _erase_if_unused(op)
         return True
+
+    def _resolve_control(self, op: Operation) -> bool:
+        """Replace a branch whose outcome is known, or a loop that has no step, and return whether it is gone."""
+        if isinstance(op, scf.ForOp) and self.prover.compare("ge", op.lb, op.ub):
+            replace(op, tuple(op.iter_args))
+            return True
+        return isinstance(op, scf.IfOp) and _resolve_branch(op)
 
     def _run_inside(self, op: Operation, known: Known) -> bool:
         changed = False
