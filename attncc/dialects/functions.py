@@ -137,7 +137,7 @@ def neutral(kind: str, result: SSAValue) -> float | None:
 
 def widened(x: Array) -> Array:
     """Floats of under 32 bits as float32, in which they are computed."""
-    return x.astype(np.float32) if x.dtype.kind not in "biu" and x.itemsize < 4 else x
+    return x.astype(np.float32) if x.itemsize < 4 and x.dtype.kind not in "biu" else x
 
 
 def evaluate(name: str, operands: Sequence[Array], result: Attribute) -> Array:
@@ -145,18 +145,18 @@ def evaluate(name: str, operands: Sequence[Array], result: Attribute) -> Array:
     function, dtype, name = FUNCTIONS[name], numpy_type(result), unwrapped(name)
     if name == "bitcast":
         return operands[0].view(dtype)
-    operands = [widened(x) for x in operands]
+    operands = list(map(widened, operands))
     if function.unsigned:
         operands = [x.view(f"u{x.itemsize}") if x.dtype.kind == "i" else x for x in operands]
     if name == "offset":
         operands[1] = operands[1].astype(np.int64) * element_bytes(pointee_of(result))
-    if operands[0].dtype == np.bool_ and name in _ARITHMETIC:
+    if name in _ARITHMETIC and operands[0].dtype.kind == "b":
         operands = [x.astype(np.uint8) for x in operands]
     value = np.asarray(function.compute(*operands))
-    if dtype == np.bool_ and value.dtype != np.bool_:
+    if dtype.kind == "b" and value.dtype.kind != "b":
         value = value.astype(np.int64) & 1
-    elif name in CONVERSIONS and dtype != np.bool_:
-        if name == "cast" and value.dtype == np.bool_:
+    elif name in CONVERSIONS and dtype.kind != "b":
+        if name == "cast" and value.dtype.kind == "b":
             value = -value.astype(np.int8)
         elif name == "castu" and value.dtype.kind == "f":
             value = value.astype(f"u{dtype.itemsize}")

@@ -26,24 +26,32 @@ class Descriptor:
         for first, length, size, stride in zip(start, box, self.sizes, self.strides, strict=True):
             index = int(first) + np.arange(length)
             addresses = addresses[..., None] + index * stride * itemsize
-            inside = inside[..., None] & (index >= 0) & (index < size)
+            inside = inside[..., None] & ((index >= 0) & (index < size))
         return addresses.reshape(-1, box[-1]), inside.reshape(-1, box[-1])
+
+
+def _elements(start: int, count: int, dtype: np.dtype) -> Array:
+    return np.frombuffer(memoryview((ctypes.c_char * (count * dtype.itemsize)).from_address(start)), dtype)
 
 
 class GlobalMemory:
     def __init__(self, tensors: Iterable[torch.Tensor]):
-        self._storages = [tensor.untyped_storage() for tensor in tensors]
+        self._storages = [tensor.untyped_storage() for tensor in tensors]  # which keeps them alive
+        self._spans = [(storage.data_ptr(), storage.nbytes()) for storage in self._storages]
 
     def _locate(self, addresses: Array, dtype: np.dtype) -> Iterable[tuple[Array, Array, Array]]:
-        """Each storage that is addressed, as an array, with the addresses that fall in it and their indices."""
-        missing = np.ones(addresses.shape, bool)
-        for storage in self._storages:
-            if not missing.any():
+        """Each storage that is addressed, as an array, with what selects the addresses in it, and their indices."""
+        if not addresses.size:
+            return
+        lowest, highest, missing = int(addresses.min()), int(addresses.max()), np.ones(addresses.shape, bool)
+        for start, size in self._spans:
+            count = size // dtype.itemsize
+            end = start + count * dtype.itemsize
+            if start <= lowest and highest < end and missing.all():  # as is usual, one storage has them all
+                yield _elements(start, count, dtype), ..., (addresses - start) // dtype.itemsize
                 return
-            start, count = storage.data_ptr(), storage.nbytes() // dtype.itemsize
-            if count and (hit := missing & (addresses >= start) & (addresses < start + count * dtype.itemsize)).any():
-                raw = (ctypes.c_char * (count * dtype.itemsize)).from_address(start)
-                yield np.frombuffer(memoryview(raw), dtype), hit, (addresses[hit] - start) // dtype.itemsize
+            if lowest < end and start <= highest and (hit := missing & (addresses >= start) & (addresses < end)).any():
+                yield _elements(start, count, dtype), hit, (addresses[hit] - start) // dtype.itemsize
                 missing &= ~hit
         if missing.any():
             raise SimulationError(f"{missing.sum()} of {missing.size} addresses lie outside every tensor of the launch")

@@ -7,22 +7,28 @@ import numpy as np
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation
 
-from attncc.dialects import hw, tile
-from attncc.dialects.control import terminator
+from attncc.dialects import hw, layout, tile
+from attncc.dialects.internals import operands_of, ops_of
 from attncc.simulator.channel_ops import run_channel
 from attncc.simulator.cluster_ops import is_collective, run_cluster
 from attncc.simulator.hardware_ops import run_hardware
 from attncc.simulator.state import Event, Role, Steps
 from attncc.simulator.tensor_ops import run_tensor
 from attncc.simulator.tile_ops import run_atomic, run_tile
+from attncc.simulator.values import compute
+
+_ARITHMETIC = tile.MapOp, tile.ConstantOp, tile.RearrangeOp, layout.ConvertOp
+"""Most ops are of these classes, which need no more than `compute`."""
 
 
 def run(role: Role, ops: Sequence[Operation]) -> Steps:
     for op in ops:
-        role.op, args, dialect = op, [role.values[operand] for operand in op.operands], op.dialect_name()
+        role.op, args = op, [role.values[operand] for operand in operands_of(op)]
         if role.events is not None:
             role.events.append(Event(op, tuple(int(arg) for arg in args if isinstance(arg, np.integer | np.bool_))))
-        if dialect == "scf":
+        if isinstance(op, _ARITHMETIC):
+            results = compute(op, list(map(role.contents, args)))
+        elif (dialect := op.dialect_name()) == "scf":
             results = yield from _control(role, op, args)
         elif is_collective(op):
             yield None
@@ -43,10 +49,11 @@ def run(role: Role, ops: Sequence[Operation]) -> Steps:
 
 def _block(role: Role, block: Block, args: Sequence[Any]) -> Steps:
     role.values.update(zip(block.args, args, strict=True))
-    yield from run(role, list(block.ops)[:-1])
+    *body, last = ops_of(block)
+    yield from run(role, body)
     if role.events is not None:
-        role.events.append(Event(terminator(block), ()))
-    return [role.values[operand] for operand in terminator(block).operands]
+        role.events.append(Event(last, ()))
+    return [role.values[operand] for operand in operands_of(last)]
 
 
 def _control(role: Role, op: Operation, args: Sequence[Any]) -> Steps:
