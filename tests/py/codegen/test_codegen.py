@@ -38,11 +38,11 @@ def main_loops(sass):
 @pytest.mark.parametrize("name", slow_unless([*QUICK, "pointers"], EXAMPLES))
 def test_matmuls_overlap_and_the_main_loop_does_not_spill(name):
     kernel = compiled(name)
-    loops = main_loops(kernel.sass)
+    loops = main_loops(sass := kernel.sass)
     assert len(loops) == 2
     assert not re.search(r"\b(STL|LDL)", "\n".join(loops))
     assert not kernel.report.serialised
-    assert early_reload(kernel.sass) is None
+    assert early_reload(sass) is None
 
 
 @pytest.mark.parametrize("dtype", slow_unless(["bf16"], ["bf16", "fp16"]))
@@ -66,8 +66,8 @@ def test_the_causal_kernel_has_every_stage(dtype):
 def test_sm100_multiplies_into_tensor_memory(name):
     kernel = compiled(name, "sm100")
     assert ".target sm_100a" in kernel.ptx
-    assert re.search("UTC[HQ]MMA", kernel.sass)
-    assert "GMMA" not in kernel.sass
+    assert re.search("UTC[HQ]MMA", sass := kernel.sass)
+    assert "GMMA" not in sass
 
 
 @pytest.mark.parametrize("head_dim", slow_unless([128], [64, 128]))

@@ -17,8 +17,8 @@ def assert_overlaps_without_spilling(kernel, consumers):
     roles = [role.name for role in kernel.report.roles]
     assert (consumers_of(kernel), "correction" in roles) == (consumers, True)
     assert re.search(r"a step issues .* of the step before", remarks(kernel))
-    assert "UTCQMMA" in kernel.sass
-    assert not re.search(r"\b(STL|LDL)", kernel.sass)
+    assert "UTCQMMA" in (sass := kernel.sass)
+    assert not re.search(r"\b(STL|LDL)", sass)
 
 
 def test_the_example():
