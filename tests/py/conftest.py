@@ -60,6 +60,16 @@ def pytest_collection_finish():
     gc.set_threshold(500_000, 5, 5)
 
 
+def pytest_runtest_logstart():
+    """What outlives a test is mostly compiled kernels, which stay. So later collections need not walk over it either.
+
+    The little that dies later is never freed, which a GPU's memory could not afford.
+    """
+    if not HAS_GPU:
+        gc.collect()
+        gc.freeze()
+
+
 def pytest_runtest_logfinish():
     """A stray access kills the CUDA context. Its worker then makes way for a new one, rather than fail every test.
 
