@@ -146,8 +146,9 @@ def generation(padding: int) -> Measure:
     def race(is_new: bool, rounds: int) -> dict[str, Any]:
         return compare({name: functools.partial(token_seconds, name, is_new) for name in models}, rounds, gap())
 
-    for name in models:
-        token_seconds(name, is_new=False)
+    # A padding mask whose length is a multiple of 16 has kernels of its own, which the new lengths soon meet.
+    for name, is_new in itertools.product(models, (False, True, True)):
+        token_seconds(name, is_new)
     return lambda _: {"token": race(is_new=False, rounds=7), "token at a new length": race(is_new=True, rounds=3)}
 
 
