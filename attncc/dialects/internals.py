@@ -136,7 +136,7 @@ def operands_of(op: Operation) -> tuple[SSAValue, ...]:
     return op._operands
 
 
-def ops_of(block: Block) -> list[Operation]:
+def ops_in(block: Block) -> list[Operation]:
     """The same as `list(block.ops)`, which goes through them twice, with two calls for each."""
     ops, op = [], block.first_op
     while op is not None:

@@ -47,6 +47,10 @@ _HARMLESS_SPILLS = 64
 _USUAL = Schedule()
 
 
+def _spilled_bytes(log: str) -> int:
+    return sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+
+
 @dataclass(frozen=True)
 class Assembly:
     gluon: str
@@ -59,7 +63,7 @@ class Assembly:
 
     @property
     def spilled_bytes(self) -> int:
-        return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.log)))
+        return _spilled_bytes(self.log)
 
     @property
     def serialised(self) -> bool:
@@ -222,9 +226,11 @@ def gluon_job(module: GluonModule, kernel: KernelOp, target: Target, schedule: S
         with _explaining_refusals(kernel):
             ptx, metadata = _lower_to_ptx(ir, options, target)
             ptx = relocate(ptx, module, lambda op: source_line(op or kernel) or SourceLine(module.file, 0))
-            ptx = with_base_in_each_role(ptx)
             ptx = evicting_first(ptx) if schedule.evict_first else ptx
             cubin, log = run_ptxas(ptx, target)
+            if _spilled_bytes(log):  # a kernel that has registers to spare is up to 1% faster without this
+                ptx = with_base_in_each_role(ptx)
+                cubin, log = run_ptxas(ptx, target)
         _check_reloads(kernel, cubin)
         _check_matmuls_kept(kernel, ptx, cubin, target)
         tensor_maps = [meta | {"l2_fetch": schedule.l2_fetch} for meta in metadata["tensordesc_meta"]]

@@ -8,7 +8,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation
 
 from attncc.dialects import hw, layout, tile
-from attncc.dialects.internals import operands_of, ops_of
+from attncc.dialects.internals import operands_of, ops_in
 from attncc.simulator.channel_ops import run_channel
 from attncc.simulator.cluster_ops import is_collective, run_cluster
 from attncc.simulator.hardware_ops import run_hardware
@@ -49,7 +49,7 @@ def run(role: Role, ops: Sequence[Operation]) -> Steps:
 
 def _block(role: Role, block: Block, args: Sequence[Any]) -> Steps:
     role.values.update(zip(block.args, args, strict=True))
-    *body, last = ops_of(block)
+    *body, last = ops_in(block)
     yield from run(role, body)
     if role.events is not None:
         role.events.append(Event(last, ()))

@@ -11,7 +11,7 @@ from attncc.dialects import tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.changes import Changes
 from attncc.dialects.control import Control, defined_in, erase, replace, variables_of
-from attncc.dialects.internals import operands_of, ops_of, walk
+from attncc.dialects.internals import operands_of, ops_in, walk
 from attncc.dialects.pipe import PRODUCER, ChannelOp, RoleOp, roles_of
 from attncc.dialects.types import is_tile, layout_of, shape_of
 from attncc.passes.analysis.linear import Prover
@@ -116,7 +116,7 @@ def _simplify_variables(op: Control) -> bool:
 def _hoist(loop: scf.ForOp) -> bool:
     """Move invariant scalars out of a loop. Tiles stay, since registers are scarcer than instructions."""
     changed = False
-    for op in ops_of(loop.body.block):
+    for op in ops_in(loop.body.block):
         scalar = is_pure(op) and not any(map(is_tile, op.results + operands_of(op)))
         if scalar and not any(defined_in(operand, loop) for operand in operands_of(op)):
             Builder.before(loop).insert(op)
