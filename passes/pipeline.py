@@ -12,6 +12,7 @@ from attncc.passes.canonical.forward_stores import ForwardStoresPass
 from attncc.passes.canonical.hoist_descriptors import HoistDescriptorsPass
 from attncc.passes.canonical.join_loops import JoinLoopsPass
 from attncc.passes.canonical.merge_branches import MergeBranchesPass
+from attncc.passes.canonical.merge_loads import MergeLoadsPass
 from attncc.passes.canonical.retype_matmuls import RetypeMatmulsPass
 from attncc.passes.canonical.unsign_addresses import UnsignAddressesPass
 from attncc.passes.fp8.defer_scales import DeferScalesPass
@@ -44,6 +45,7 @@ from attncc.passes.pipelining.separate_usual_steps import SeparateUsualStepsPass
 from attncc.passes.roles.assign_roles import AssignRolesPass
 from attncc.passes.roles.orient_operands import OrientOperandsPass
 from attncc.passes.roles.pad_rows import PadRowsPass
+from attncc.passes.roles.split_columns import SplitColumnsPass
 from attncc.passes.roles.stream_columns import StreamColumnsPass
 from attncc.passes.softmax.emulate_exp2 import EmulateExp2Pass
 from attncc.passes.softmax.find_softmax import FindSoftmaxPass
@@ -77,6 +79,8 @@ def pipeline(
         MergeBranchesPass(),
         UnsignAddressesPass(),
         HoistDescriptorsPass(),
+        MergeLoadsPass(overlapping),
+        SplitColumnsPass(schedule.consumers, overlapping, arch),
         PersistProgramsPass(),
         CountLoopsPass(),
         FindInterleavingPass(),
@@ -119,6 +123,8 @@ def pipeline(
         MergeBranchesPass(),
         UnsignAddressesPass(),
         HoistDescriptorsPass(),
+        MergeLoadsPass(overlapping),
+        SplitColumnsPass(schedule.consumers, overlapping, arch),
         CountLoopsPass(),
         FindInterleavingPass(),
         RespellSoftmaxPass(),

@@ -48,12 +48,16 @@ def verify_gather(pointers: SSAValue, mask: SSAValue, destination: SSAValue) -> 
 
 @irdl_op_definition
 class RoleOp(Op):
-    """Code that its own warps run, at the same time as the kernel's other roles."""
+    """Code that its own warps run, at the same time as the kernel's other roles.
+
+    A consumer that `leads` does work for the other, so the two are unlike.
+    """
 
     name = "pipe.role"
     kind = prop_def(StringAttr)
     warps = prop_def(IntegerAttr)
     registers = opt_prop_def(IntegerAttr)
+    leads = opt_prop_def(UnitAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator(), HasParent(KernelOp))
 
@@ -67,6 +71,10 @@ class RoleOp(Op):
 
 def roles_of(kernel: KernelOp) -> list[RoleOp]:
     return [op for op in kernel.body.block.ops if isinstance(op, RoleOp)]
+
+
+def has_leader(kernel: KernelOp) -> bool:
+    return any(role.leads for role in roles_of(kernel))
 
 
 def is_consumer(role: RoleOp) -> bool:
@@ -121,6 +129,12 @@ class ChannelOp(Op):
     @property
     def is_read_by_consumer(self) -> bool:
         return any(role and is_consumer(role) for role in self.roles_with(GetOp))
+
+    @property
+    def is_handed_on(self) -> bool:
+        """Whether a leader computes its tiles for the other consumer."""
+        readers = filter(None, self.roles_with(GetOp) - {self.writer})
+        return bool(self.writer.leads) and self.parts == 1 and any(map(is_consumer, readers))
 
     @property
     def parts(self) -> int:

@@ -46,20 +46,29 @@ class AllocateRegistersPass(KernelPass):
             loader = helpers.index([producer])
             needs[loader] = min(needs[loader] + max(spare, 0), _MOST_FOR_HELPERS)
         share = equal_share(pool - sum(needs), groups)
-        for role, peak in zip(consumers, peaks, strict=True):
+        shares = _with_more_for_leader(share, peaks) if pipe.has_leader(kernel) else [share] * len(consumers)
+        for role, peak, share in zip(consumers, peaks, shares, strict=True):
             message = f"a consumer has about {peak.registers} registers live here, and is given {share}"
             if peak.essential > share and not self.allow_spills:
                 raise ResourceError(message, source_line(peak.at), "use smaller tiles")
             self.remark(peak.at, message, applied=peak.registers <= share)
             role.properties["registers"] = to_attribute(share)
+        taken = sum(shares) * groups // len(consumers)
         for index, group in enumerate(helpers):
             most = _MOST_FOR_HELPERS if needs[index] <= _MOST_FOR_HELPERS else min(needs[index] + SCALARS, MOST)
-            needs[index] = min(needs[index] + pool - groups * share - sum(needs), most)
+            needs[index] = min(needs[index] + pool - taken - sum(needs), most)
             for role in group:
                 role.properties["registers"] = to_attribute(needs[index])
         for role in roles if find(kernel, tmem.MmaOp) else ():
             pin_sizes(kernel, role)
         pin_carried_bounds(kernel)
+
+
+def _with_more_for_leader(share: int, peaks: list[Peak]) -> list[int]:
+    """A follower keeps what it needs of an equal `share`, and gives up the rest."""
+    _, follower = peaks
+    leader = min(2 * share - min(_round_up(follower.registers + SCALARS), share), MOST)
+    return [leader, 2 * share - leader]
 
 
 def helper_need(role: pipe.RoleOp) -> int:

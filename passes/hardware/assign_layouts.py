@@ -92,6 +92,13 @@ def _blocked(shape: Shape, warps: int, fastest: int, run: int) -> BlockedLayout:
     return BlockedLayout.of(runs, *shares, order)
 
 
+def _for_gathering(shape: Shape, warps: int, fastest: int, run: int) -> BlockedLayout:
+    """Lines that are longer than a warp can copy at once get eight lanes each, so that a thread has few to look up."""
+    if shape[fastest] > 32 * run:
+        shape = tuple(8 * run if axis == fastest else size for axis, size in enumerate(shape))
+    return _blocked(shape, warps, fastest, run)
+
+
 def _for_turning(read: pipe.ReadOp, warps: int) -> BlockedLayout | None:
     """The layout of a matrix that only goes to a channel that lies the other way, in which neither has bank conflicts.
 
@@ -248,7 +255,7 @@ class _Assigner(OnDemand[Layout]):
             case tile.RepeatOp():
                 return result
             case pipe.PutGatherOp():
-                return _blocked(shape_of(op.pointers), self.warps, op.axis.value.data, op.run.value.data)
+                return _for_gathering(shape_of(op.pointers), self.warps, op.axis.value.data, op.run.value.data)
             case tile.PieceOp() if len(shape := shape_of(op.source)) != 2 or shape[0] == 1:
                 return _blocked(shape, self.warps, len(shape) - 1, shape[-1])
             case tile.StoreOp() if not self.whole_rows and (run := wide_run(op, self.role, self.overlapping)):

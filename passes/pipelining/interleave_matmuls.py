@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from xdsl.dialects import scf
 
-from attncc.dialects import tile
+from attncc.dialects import pipe, tile
 from attncc.dialects.builder import Builder
 from attncc.dialects.control import find
 from attncc.passes.analysis.dependences import Reordering
@@ -42,7 +42,7 @@ class InterleaveMatmulsPass(KernelPass):
         peeled = {plan.step: plan.peeled() for own in plans.values() for plan in own}
         for matmul in find(kernel, tile.PlannedOp):
             matmul.forget_plan()
-        turns = turns_of(plans) if self.ping_pong else {}
+        turns = turns_of(plans) if self.ping_pong and not pipe.has_leader(kernel) else {}
         for role in plans:
             for plan in plans[role]:
                 self._carry_out(plan, turns.get(role))

@@ -1,6 +1,8 @@
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
 
 from attncc.dialects import pipe, tile
 from attncc.dialects.control import Loop, ancestors, defined_in, find, inputs_of, variables_of
@@ -9,7 +11,7 @@ from attncc.passes.analysis import pressure
 from attncc.passes.analysis.memory import Write, is_bound_by_memory, may_overlap
 from attncc.passes.analysis.recurrence import counts_from_zero
 from attncc.passes.base import DeclinedError, KernelPass
-from attncc.passes.hardware.plan_memory import least_memory
+from attncc.passes.hardware.plan_memory import least_memory, streamed_channels
 from attncc.passes.pipelining.plan import Plan
 from attncc.passes.pipelining.step import Product, Step, TensorMemoryStep, is_exchange, ops_of, step_of, target_of
 from attncc.target import target_named
@@ -109,7 +111,29 @@ class PlanPipelinePass(KernelPass):
             operands = {dot.operands[0] for dot in ops_of(late) if is_tile(dot.operands[0])}
             needed = pressure.registers_for([*results, *operands], role.warps.value.data)
             room, unit = pressure.room_for_tiles(target, pressure.consumer_warps(kernel)), "registers"
-        return f"two steps would take {needed} {unit}, and there are {room}" if needed > room else None
+        if needed > room:
+            return f"two steps would take {needed} {unit}, and there are {room}"
+        if not isinstance(step, TensorMemoryStep) and not self._can_load_ahead(step, late, kernel):
+            return "shared memory would have no room for the next step's tiles"
+        return None
+
+    def _can_load_ahead(self, step: Step, late: list[Product], kernel: tile.KernelOp) -> bool:
+        """A tile that is multiplied both early and late takes two slots, and needs a third to be loaded into.
+
+        A leader's tiles are so large that memory may not hold two of any. Loads then set the pace, and are best kept
+        in the order of the program.
+        """
+
+        def slots_of(dots: Iterable[Operation]) -> set[SSAValue]:
+            return {x for dot in dots for x in dot.operands if is_slot(x) and defined_in(x, step.loop)}
+
+        early, delayed = slots_of(ops_of(x for x in step.products if x not in late)), slots_of(ops_of(late))
+        if early.isdisjoint(delayed) and not pipe.has_leader(kernel):
+            return True
+        memory = least_memory(kernel, target_named(self.arch).shared_bytes)
+        memory.slots |= dict.fromkeys(streamed_channels(memory), 2)
+        memory.slots |= {pipe.declaration(pipe.channel_of(slot)): 3 for slot in early & delayed}
+        return memory.total() <= memory.capacity
 
     def _delay_exchange(self, step: Step, kernel: tile.KernelOp, role: pipe.RoleOp) -> Plan:
         graph = step.graph

@@ -58,6 +58,11 @@ def is_exchange(op: Operation) -> bool:
     return isinstance(op, pipe.PutOp | pipe.GetOp) and pipe.declaration(op.channel).parts > 1
 
 
+def hands_on(op: Operation) -> bool:
+    """Whether a leader puts a tile for its follower."""
+    return isinstance(op, pipe.PutOp) and pipe.declaration(op.channel).is_handed_on
+
+
 def step_of(loop: scf.ForOp) -> "Step":
     return TensorMemoryStep(loop) if find(loop, pipe.MultiplyOp) else Step(loop)
 
@@ -105,7 +110,7 @@ class Step:
         read = graph.after(op for op in graph.ops if isinstance(op, pipe.ReadOp))
         for op in reversed(graph.ops):
             takes_slot = isinstance(first_effect(op), pipe.GetOp | pipe.AnyPutOp) and not find(op, tile.PlannedOp)
-            gives_to_others = isinstance(op, pipe.PutOp) and is_exchange(op)
+            gives_to_others = hands_on(op) or (isinstance(op, pipe.PutOp) and is_exchange(op))
             if (takes_slot and not gives_to_others) or op in read - computed or self._is_cheaper_late(op):
                 served = [x for x in graph.ops if op in graph.direct[x] and not is_closing(x)]
                 is_carried = any(end in users(result) for result in op.results)

@@ -14,7 +14,7 @@ from attncc.passes.analysis.slices import has_effect
 from attncc.passes.pipelining.futures import issue, wait
 from attncc.passes.pipelining.pacing import pace_for
 from attncc.passes.pipelining.plan import Plan
-from attncc.passes.pipelining.step import Product, is_exchange, ops_of
+from attncc.passes.pipelining.step import Product, hands_on, is_exchange, ops_of
 from attncc.passes.pipelining.turns import Turn
 from attncc.passes.rewriting.workarounds import (
     end_block,
@@ -79,7 +79,8 @@ class _Waits(Reordering):
         # Small loads go first, so that their latency passes under the matmuls. FP8 cannot spare their instructions.
         loads = self._small_loads() if is_last else []
         self.place(needs if self.is_fp8 else [*needs, *loads])
-        self.place(op for op in self._free_work() if isinstance(op, pipe.PutOp | pipe.ReleaseOp))
+        # A leader first gives the tensor cores its own work, and under that hands on the follower's.
+        self.place(op for op in self._free_work() if isinstance(op, pipe.PutOp | pipe.ReleaseOp) and not hands_on(op))
         self._release()
         if batch[0] in self.sent:
             for dot in ops_of(batch[1:]):

@@ -16,10 +16,12 @@ from attncc.passes.analysis.pressure import WARPGROUP, registers_for, room_for_t
 from attncc.passes.base import DeclinedError, KernelPass
 from attncc.passes.canonical.tidy import tidy
 from attncc.passes.roles.choose_cuts import Cuts, choose_cuts
-from attncc.passes.roles.cut_matmuls import cut_matmuls
+from attncc.passes.roles.cut_matmuls import cut_matmuls, stand_in_for_part
 from attncc.passes.roles.delegate_matmuls import delegate_matmuls
+from attncc.passes.roles.leading import drop_unread_tiles, skip_idle_rescaling, values_to_hand_on
 from attncc.passes.roles.route_tiles import Router
 from attncc.passes.roles.separate_roles import separate_roles
+from attncc.passes.roles.wide_cuts import CONSUMERS, WideCuts, wide_matmuls
 from attncc.target import Target, target_named
 
 _SHARING = {COLUMNS: "the consumers share this matmul by columns", None: "each consumer computes all of this matmul"}
@@ -42,6 +44,9 @@ class AssignRolesPass(KernelPass):
     matmul by rows or by columns, or each computes a copy of it, whichever costs least. What a loop adds to memory by
     boxes goes through an `epilogue` role. `overlapping` lists the launch arguments that share memory.
 
+    Two consumers share a product by columns if it is too wide for one. The first then leads: it alone computes what
+    both need, such as the weights, and hands that on.
+
     With tensor memory, each program of a pair has a consumer, and up to three more roles serve both: `mma` issues
     the matmuls, `correction` rescales and finishes the accumulators, and `epilogue` stores them. Without
     `interleave`, products that do not fit side by side use the same columns in turn.
@@ -57,12 +62,23 @@ class AssignRolesPass(KernelPass):
         target = target_named(self.arch)
         _check_supported(kernel, target)
         has_tensor_memory = bool(target.tensor_columns)
+        is_led = not has_tensor_memory and bool(wide_matmuls(kernel, target))
         parts, warps = (1, WARPGROUP) if has_tensor_memory else self._share_matmuls(kernel, target)
+        if wide := wide_matmuls(kernel, target):
+            message = f"the tensor cores cannot compute a result of shape {shape_of(wide[0].result)} asynchronously"
+            way_out = f"use at most {target.mma_columns} columns where all of a row is needed at once, as by a softmax"
+            raise UnsupportedError(message, source_line(wide[0]), way_out)
+        if is_led:
+            skip_idle_rescaling(kernel)
         router = Router(kernel, parts, self.overlapping, self.remark, has_tensor_memory)
-        channels = router.route()
+        channels = router.route(values_to_hand_on(kernel, stand_in_for_part(kernel)) if is_led else ())
         if has_tensor_memory:
             delegate_matmuls(router, target, self.interleave)
         separate_roles(kernel, channels, warps)
+        if is_led:
+            pipe.roles_of(kernel)[0].set_flags(leads=True)
+            tidy(kernel)
+            drop_unread_tiles(kernel)
         if has_tensor_memory:
             self.remark(kernel, f"the roles are {', '.join(role.kind.data for role in pipe.roles_of(kernel))}")
 
@@ -78,14 +94,15 @@ class AssignRolesPass(KernelPass):
 
     def _cut(self, kernel: tile.KernelOp, target: Target) -> int:
         """Cut the kernel into as many parts as it allows, and return their number."""
-        for parts in range(self.consumers, 1, -1):
+        is_wide = bool(wide_matmuls(kernel, target))
+        for parts in range(min(self.consumers, CONSUMERS) if is_wide else self.consumers, 1, -1):
             with self.unless_declined():
-                cuts = choose_cuts(kernel, parts, target.mma_rows)
+                cuts = WideCuts(kernel, parts, target) if is_wide else choose_cuts(kernel, parts, target.mma_rows)
                 if _suits_one_consumer(kernel, target):
                     _check_worth_it(cuts)
                 cut_matmuls(kernel, cuts, self.overlapping, as_consumers=True)
                 for dot, axis in cuts.products:
-                    if axis != ROWS:
+                    if axis == COLUMNS or (axis is None and not is_wide):
                         self.remark(dot, _SHARING[axis])
                 tidy(kernel)
                 return parts
@@ -128,8 +145,8 @@ def _check_supported(kernel: tile.KernelOp, target: Target) -> None:
         if not has_type or element_of(dot.result) != (i32 if element == i8 else f32):
             message = f"a matmul of {element} into {element_of(dot.result)} is not supported on {target.name}"
             refuse(dot, message, "cast the operands to bfloat16, float16 or FP8, and accumulate in float32")
-        if len(shape) != 2 or shape[0] < target.mma_rows or not 8 <= shape[1] <= target.mma_columns:
-            way_out = f"multiply matrices into a result of 8 to {target.mma_columns} columns"
+        if len(shape) != 2 or shape[0] < target.mma_rows or shape[1] < 8:
+            way_out = "multiply matrices into a result of at least 8 columns"
             refuse(dot, f"the tensor cores cannot compute a result of shape {shape} asynchronously", way_out)
         if target.tensor_columns and (shape[0] > LANES or shape[1] < shape[0] // 8):
             way_out = f"use {LANES // 2} rows, or {LANES} rows and at least {LANES // 8} columns"

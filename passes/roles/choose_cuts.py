@@ -39,7 +39,7 @@ class Cuts:
         """For the tiles that are computed from matmuls, the axis along which those leave them cut."""
         for dot, axis in chosen.items():
             self._spread(dot.result, axis)
-        self.roots = {op: axes for op in kernel.walk() if (axes := self._root_axes(op))}
+        self.roots = {op: axes for op in kernel.walk() if (axes := self.root_axes(op))}
         """The ops that every consumer does once, with the axes of their operands."""
         self.needs: dict[tuple[SSAValue, Axis], list[Axis]] = {}
         """Each tile with an axis along which it is computed, and the axes of the operands for that."""
@@ -79,7 +79,8 @@ class Cuts:
             return [SHARE if is_share else None for is_share in shares]
         return None
 
-    def _root_axes(self, op: Operation) -> list[Axis] | None:
+    def root_axes(self, op: Operation) -> list[Axis] | None:
+        """The axes of the operands of an op that every consumer does once, or None for any other op."""
         if isinstance(op, tile.AtomicOp) and op.expected is not None:
             raise DeclinedError(op, "this may take or release a lock, which must cover all the rows")
         if isinstance(op, Write):
@@ -141,7 +142,7 @@ class Cuts:
         return axes
 
     def options(self, dot: tile.DotOp) -> list[Axis]:
-        return _options(dot, self.parts, self.min_rows)
+        return ways_to_share(dot, self.parts, self.min_rows)
 
     def _is_handed(self, dot: tile.DotOp, index: int, wanted: Axis) -> bool:
         """Whether an operand is cut in another way than its matmul wants, and can be assembled in shared memory."""
@@ -197,7 +198,7 @@ def _work(dot: tile.DotOp) -> int:
     return math.prod(shape_of(dot.result)) * (dot.depth + _VECTOR_WORK)
 
 
-def _options(dot: tile.DotOp, parts: int, min_rows: int) -> list[Axis]:
+def ways_to_share(dot: tile.DotOp, parts: int, min_rows: int) -> list[Axis]:
     """The ways to share a matmul, with the best first."""
     rows, columns = shape_of(dot.result)
     fits = {ROWS: rows % (parts * min_rows) == 0, COLUMNS: columns % (parts * _FEWEST_COLUMNS) == 0, None: True}
@@ -215,7 +216,7 @@ def can_slice(matrix: SSAValue, axis: Axis, parts: int, column_major: bool = Fal
 
 def choose_cuts(kernel: tile.KernelOp, parts: int, min_rows: int) -> Cuts:
     """Start from each matmul's best way, and from columns for all. Change one at a time while that costs less."""
-    options = {dot: _options(dot, parts, min_rows) for dot in find(kernel, tile.DotOp)}
+    options = {dot: ways_to_share(dot, parts, min_rows) for dot in find(kernel, tile.DotOp)}
     untried = [
         {dot: COLUMNS if COLUMNS in axes else axes[0] for dot, axes in options.items()},
         {dot: axes[0] for dot, axes in options.items()},

@@ -17,7 +17,7 @@ from attncc.dialects.syntax import to_attribute
 from attncc.dialects.types import shape_of
 from attncc.passes.analysis.axes import Axis, operand_axes
 from attncc.passes.analysis.match import is_matmul_operand
-from attncc.passes.analysis.memory import Write
+from attncc.passes.analysis.memory import Load, Write
 from attncc.passes.rewriting.cutting import move_box, move_window, resized
 from attncc.passes.rewriting.on_demand import OnDemand
 from attncc.passes.roles.choose_cuts import SHARE, Cuts, can_slice
@@ -108,11 +108,13 @@ class _Cutter(OnDemand[Axis]):
             retype(result, self._type(result, axis))
 
     def load_once(self) -> None:
-        """Where matmuls cut a box in several ways, let each read its part of one whole copy."""
+        """Where matmuls cut a loaded tile in several ways, let each read its part of one whole copy."""
         copies: dict[SSAValue, list[SSAValue]] = {}
         for (value, axis), copy in self.made.items():
-            is_operand = isinstance(value.owner, tile.LoadBoxOp) and all(map(is_matmul_operand, copy.uses))
-            if is_operand and can_slice(value, axis, self.cuts.parts):
+            is_operand = isinstance(value.owner, Load) and all(map(is_matmul_operand, copy.uses))
+            # A left operand that is loaded through pointers may stay in registers, of which no part can be taken.
+            is_shared = isinstance(value.owner, tile.LoadBoxOp) or axis is None or all(use.index for use in copy.uses)
+            if is_operand and is_shared and can_slice(value, axis, self.cuts.parts):
                 copies.setdefault(value, []).append(copy)
         for value in (value for value in copies if len(copies[value]) > 1):
             for use in [use for copy in copies[value] if copy.type != value.type for use in copy.uses]:

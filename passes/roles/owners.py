@@ -21,6 +21,9 @@ OWNERS = "pipe.owners"
 SITE = "pipe.site"
 """Equal on the ops that together compute or store one value. A role that serves two programs does them together."""
 
+LEADER, FOLLOWER = "leader", "follower"
+"""Owners that stand for the first consumer, and for the others."""
+
 EVERYONE = (CONSUMER, CORRECTION, MMA, EPILOGUE)
 """The roles that may get from a channel, with those of four warps first."""
 

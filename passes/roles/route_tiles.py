@@ -29,7 +29,7 @@ from attncc.passes.analysis.memory import (
 )
 from attncc.passes.analysis.slices import dependents, needed_by, recompute
 from attncc.passes.roles.cut_matmuls import stand_in_for_part
-from attncc.passes.roles.owners import EVERYONE, by, holding, new_channel
+from attncc.passes.roles.owners import EVERYONE, FOLLOWER, LEADER, by, holding, new_channel
 
 _WORTH_PREFETCHING = 2048
 """Bytes below which a pointer load is cheaper than the barriers around it."""
@@ -55,8 +55,11 @@ class Router:
     has_tensor_memory: bool
     routes: dict[Hashable, list[Route]] = field(default_factory=dict)
 
-    def route(self) -> list[dict[SSAValue, SSAValue]]:
-        """Returns for each part the channels that it has in place of the first part's."""
+    def route(self, handed_on: Sequence[SSAValue] = ()) -> list[dict[SSAValue, SSAValue]]:
+        """Returns for each part the channels that it has in place of the first part's.
+
+        The first consumer computes the tiles that are `handed_on` for the others too.
+        """
         self.part = stand_in_for_part(self.kernel)
         self.by_part = dependents([self.part])
         loads = [op for op in self.kernel.walk() if isinstance(op, Load)]
@@ -73,6 +76,8 @@ class Router:
                 self._route_pointers(load, obstacle)
             elif is_awaited_vector(load, self.kernel) and load not in steering:
                 self._route_vector(load, obstacle)
+        for value in handed_on:
+            self._hand_on(value)
         for op in find(self.kernel, pipe.AssembleOp):
             self._exchange(op)
         for dot in find(self.kernel, tile.DotOp):
@@ -173,6 +178,16 @@ class Router:
         self.remark(op, "the consumers hand each other their parts of an operand, through shared memory", True)
         erase(op)
 
+    def _hand_on(self, value: SSAValue) -> None:
+        """The leader keeps the tile in its registers, unless its own matmul needs it in shared memory too."""
+        b, uses = Builder.after_definition(value), list(value.uses)
+        multiplied = [(use.operation, use.index) for use in uses if is_matmul_operand(use)]
+        is_direct = all(dot.parent is b.block and _may_be_in_registers(dot, index) for dot, index in multiplied)
+        route = self._route_for(b.anchor or defining_op(value), value, (LEADER, is_direct), private=False)
+        put = by(b.create(pipe.PutOp, route.channels[0], value), LEADER)
+        self._receive(route, value, uses, put, (FOLLOWER,) if is_direct else (CONSUMER,))
+        self.remark(defining_op(value), "the first consumer computes this, and hands it to the other", True)
+
     def _stage_operands(self, dot: tile.DotOp) -> None:
         """The right operand must be in shared memory. So must the left if it is transposed, outlives a step,
         or would not fill the lanes of tensor memory.
@@ -180,7 +195,7 @@ class Router:
         loop = next((op for op in ancestors(dot) if isinstance(op, scf.ForOp)), None)
         for index, value in enumerate(dot.operands[:2]):
             is_short = self.has_tensor_memory and shape_of(value)[0] < LANES
-            direct = index == 0 and not dot.transpose_a and not is_short
+            direct = _may_be_in_registers(dot, index) and not is_short
             if is_tile(value) and (not direct or (loop and not defined_in(value, loop))):
                 b, uses = Builder.after_definition(value), [use for use in value.uses if is_matmul_operand(use)]
                 if dot.chain is not None and defining_op(value).parent is dot.parent:
@@ -234,6 +249,10 @@ class Router:
         route.last_release = next(op for op in users(slot) if isinstance(op, pipe.ReleaseOp))
         for use in uses:
             use.operation.operands[use.index] = slot if use in direct else read
+
+
+def _may_be_in_registers(dot: Operation, index: int) -> bool:
+    return index == 0 and isinstance(dot, tile.DotOp) and not dot.transpose_a
 
 
 def _finished_before(release: Operation, site: Operation) -> bool:

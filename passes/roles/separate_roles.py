@@ -7,7 +7,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from attncc.dialects import attn, pipe, tile
 from attncc.dialects.builder import Builder
-from attncc.dialects.control import erase, find, ops_before, users
+from attncc.dialects.control import erase, find, ops_before, replace, users
 from attncc.dialects.pipe import CONSUMER, CORRECTION, MMA, PRODUCER
 from attncc.dialects.syntax import to_attribute
 from attncc.dialects.types import shape_of
@@ -18,7 +18,7 @@ from attncc.passes.analysis.uniformity import is_shareable, varying
 from attncc.passes.canonical.tidy import remove_dead_code
 from attncc.passes.grid.lockstep import Channels, run_both, run_one
 from attncc.passes.roles.cut_matmuls import stand_in_for_part
-from attncc.passes.roles.owners import EVERYONE, OWNERS, SITE, owners_of, reads_ticket
+from attncc.passes.roles.owners import EVERYONE, FOLLOWER, LEADER, OWNERS, SITE, owners_of
 
 
 def separate_roles(kernel: tile.KernelOp, channels: Sequence[Channels], consumer_warps: int) -> None:
@@ -61,15 +61,25 @@ def separate_roles(kernel: tile.KernelOp, channels: Sequence[Channels], consumer
 
 def _keep_own(role: pipe.RoleOp, name: str, part: int) -> None:
     """Erase the effects of other roles, and all that only they need."""
+    names = {name, FOLLOWER if part else LEADER} if name == CONSUMER else {name}
     for op in reversed(list(role.body.walk())):
-        if name == PRODUCER and reads_ticket(op):  # it has the ticket that it has just put
-            put = next(put for put in ops_before(op) if isinstance(put, pipe.PutOp) and PRODUCER in owners_of(put))
-            op.results[0].replace_all_uses_with(put.value)
-        elif has_effect(op) and name not in owners_of(op):
+        if has_effect(op) and names.isdisjoint(owners_of(op)):
+            if isinstance(op, pipe.GetOp):
+                _use_own_tile(op, names)
             erase(op)
         elif name == CONSUMER and "part" in op.properties:
             op.properties["part"] = to_attribute(part)
     remove_dead_code(role)
+
+
+def _use_own_tile(get: pipe.GetOp, names: set[str]) -> None:
+    """Where a role has itself put the tile that others get, as a leader or with a ticket, it still has that."""
+    put = next((op for op in ops_before(get) if isinstance(op, pipe.PutOp) and op.channel is get.channel), None)
+    if put is None or names.isdisjoint({LEADER, PRODUCER} & {*owners_of(put)}):
+        return
+    for read in (op for op in users(get.result) if isinstance(op, pipe.ReadOp)):
+        replace(read, [put.value])
+    get.result.replace_all_uses_with(put.value)
 
 
 def _pair_in(root: Operation) -> scf.ForOp | None:

@@ -14,6 +14,7 @@ from attncc.passes.analysis.match import number
 from attncc.passes.analysis.recurrence import as_sum
 from attncc.passes.analysis.slices import dependents
 from attncc.passes.base import KernelPass
+from attncc.passes.roles.wide_cuts import wide_matmuls
 from attncc.passes.softmax.limits import (
     DOMINANT,
     FITTING_RANGE,
@@ -61,13 +62,14 @@ class LowerSoftmaxPass(KernelPass):
     exact: bool = True
 
     def run(self, kernel: tile.KernelOp) -> None:
-        in_registers = not target_named(self.arch).tensor_columns
+        in_registers = not (target := target_named(self.arch)).tensor_columns
+        keeps_products = in_registers and not wide_matmuls(kernel, target)
         for op in find(kernel, attn.SoftmaxOp):
             mode, reason = laziest_mode(op, in_registers)
             if _MODES.index(mode) >= _MODES.index(self.mode):
                 mode, reason = self.mode, ""
             self.remark(op, f"rescaling is {mode}" + (reason and f", because {reason}"))
-            _Step(op, mode, in_registers, self.exact).lower()
+            _Step(op, mode, in_registers, self.exact, keeps_products).lower()
 
 
 class _State(NamedTuple):
@@ -141,9 +143,9 @@ def _let_fall(op: attn.SoftmaxOp, maximum: Variable) -> SSAValue | None:
 
 
 class _Step:
-    """Lowers one op. An accumulator that will not be `in_registers` is left for another role to rescale."""
+    """Lowers one op. Unless the role that does so `keeps_products` whole, their sums are left for others to rescale."""
 
-    def __init__(self, op: attn.SoftmaxOp, mode: Rescale, in_registers: bool, exact: bool):
+    def __init__(self, op: attn.SoftmaxOp, mode: Rescale, in_registers: bool, exact: bool, keeps_products: bool):
         maximum = variable_of(op.maximum)
         assert maximum is not None and isinstance(maximum.op, scf.ForOp)
         self.op, self.loop, self.in_registers = op, maximum.op, in_registers
@@ -151,7 +153,7 @@ class _Step:
         self.starts_empty = number(maximum.initial) == -math.inf
         self.packers = users(op.weights) if self.optimistic else []
         sums = [total for total in map(as_sum, variables_of(self.loop)) if total and total.factor is op.rescale]
-        self.sums = [total.variable.argument for total in sums if in_registers or not total.products]
+        self.sums = [total.variable.argument for total in sums if keeps_products or not total.products]
 
         denominator = find_denominator(op.weights, sums) if exact and not self.eager else None
         self.limits = limits_for(op, undoes_rounding=denominator is not None)

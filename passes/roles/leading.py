@@ -1,0 +1,79 @@
+"""Let the first consumer lead: it alone computes the products that are not cut, and hands on what follows from them.
+
+So in attention the leader takes the softmax, and a follower only adds the weighted values to its own columns.
+"""
+
+from xdsl.dialects.builtin import f32, i1
+from xdsl.ir import SSAValue
+
+from attncc.dialects import attn, pipe, tile
+from attncc.dialects.builder import Builder, named
+from attncc.dialects.control import ancestors, defining_op, erase, find, replace, steering, users, variable_of
+from attncc.dialects.syntax import to_attribute
+from attncc.dialects.types import element_bytes, element_of, is_float, is_tile, shape_of
+from attncc.passes.analysis.accumulators import scaled
+from attncc.passes.analysis.match import is_matmul_operand, per_row
+from attncc.passes.analysis.memory import in_loop
+from attncc.passes.analysis.slices import dependents
+
+
+def values_to_hand_on(kernel: tile.KernelOp, part: SSAValue) -> list[SSAValue]:
+    """The tiles that follow from the whole products, where they meet those of a consumer's `part`.
+
+    A follower computes for itself whatever is not among them, so the kernel is right with any choice.
+    """
+    dots = find(kernel, tile.DotOp)
+    if any(element_bytes(dot.a) != 2 for dot in dots):  # other operands must lie in orders of their own
+        return []
+    own = dependents([part, *(dot.result for dot in dots if dot.part is not None)])
+    whole = dependents(dot.result for dot in dots if dot.result not in own) - own
+
+    def is_certain(value: SSAValue) -> bool:
+        """Whether a follower can tell that it is computed. After a vote, not even the leader's warps agree."""
+        block = Builder.after_definition(value).block
+        return whole.isdisjoint(x for op in ancestors(block.ops.last or defining_op(value)) for x in steering(op))
+
+    handed: dict[SSAValue, None] = {}
+    takers = [op for op in kernel.walk() if not op.regions and not own.isdisjoint([*op.operands, *op.results])]
+    for op in takers:
+        for value in (x for x in op.operands if x in whole and is_tile(x)):
+            if _suits_a_channel(value) and is_certain(value):
+                handed[value] = None
+            elif not variable_of(value) and defining_op(value) not in takers:
+                takers.append(defining_op(value))
+    return list(handed)
+
+
+def _suits_a_channel(value: SSAValue) -> bool:
+    """A matmul's operand does, or a vector of floats. What is made of those is less work to compute again."""
+    return any(map(is_matmul_operand, value.uses)) or (len(shape_of(value)) == 1 and is_float(value))
+
+
+def skip_idle_rescaling(kernel: tile.KernelOp) -> None:
+    """Multiply a sum by its rows' factors only if one is not 1. A follower cannot see the softmax's own branch."""
+    for dot in filter(in_loop, find(kernel, tile.DotOp)):
+        total, factor = scaled(dot)
+        if factor is None or len(shape_of(factors := per_row(factor))) != 1 or element_of(factors) != f32:
+            continue
+        b, product = Builder.before(dot), defining_op(dot.accumulator)
+        moved = b.value(attn.AnyAboveOp, i1, b.map("abs", b.sub(factors, 1.0)), b.constant(0.0, f32))
+        (rescaled,) = b.if_(
+            named(moved, "moved"),
+            lambda b, product=product: b.like(product, product.operands).results,
+            lambda _, total=total: [total],
+        )
+        replace(product, [named(rescaled, total.name_hint)])
+
+
+def drop_unread_tiles(kernel: tile.KernelOp) -> None:
+    """Once the roles are apart, stop sending a consumer the tiles that only another multiplies."""
+    for channel in find(kernel, pipe.ChannelOp):
+        for role in channel.roles_with(pipe.GetOp):
+            gets = [op for op in users(channel.result) if isinstance(op, pipe.GetOp) and pipe.role_around(op) is role]
+            uses = [op for get in gets for op in users(get.result)]
+            if all(isinstance(op, pipe.ReleaseOp) for op in uses):
+                for op in (*uses, *gets):
+                    erase(op)
+        channel.properties["readers"] = to_attribute(readers := len(channel.roles_with(pipe.GetOp)))
+        for put in users(channel.result) if not readers else ():
+            erase(put)
