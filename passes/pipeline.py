@@ -46,6 +46,7 @@ from attncc.passes.roles.assign_roles import AssignRolesPass
 from attncc.passes.roles.orient_operands import OrientOperandsPass
 from attncc.passes.roles.pad_rows import PadRowsPass
 from attncc.passes.roles.split_columns import SplitColumnsPass
+from attncc.passes.roles.store_directly import StoreDirectlyPass
 from attncc.passes.roles.stream_columns import StreamColumnsPass
 from attncc.passes.softmax.emulate_exp2 import EmulateExp2Pass
 from attncc.passes.softmax.find_softmax import FindSoftmaxPass
@@ -100,6 +101,7 @@ def pipeline(
         PadRowsPass(arch),
         RepackOperandsPass(arch),
         SeedMatmulsPass(),
+        StoreDirectlyPass(overlapping, arch),
         AssignRolesPass(schedule.consumers, overlapping, arch),
         OrientOperandsPass(),
         PromoteSumsPass(),

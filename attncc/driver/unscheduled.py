@@ -1,4 +1,4 @@
-"""Kernels with no matmul: compiled by Triton's back end, and launched or simulated like any of attncc's."""
+"""Kernels that have nothing to gain from roles: compiled by Triton's back end, and launched or simulated like any of attncc's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,13 +16,12 @@ from attncc.schedule import Schedule
 
 
 class _Unscheduled(Kernel):
-    def __init__(self, fn: Callable[..., Any], warps: int, do_not_specialize: Sequence[str], starts_early: bool):
+    def __init__(self, fn: Callable[..., Any], do_not_specialize: Sequence[str], hints: dict[str, Any]):
         super().__init__(fn, True, Schedule(), do_not_specialize=do_not_specialize)
-        self.hints = {"num_warps": warps, "debug": True, "sanitize_overflow": False}  # to keep their assertions
-        self.hints["launch_pdl"] = starts_early
+        self.hints = hints | {"debug": True, "sanitize_overflow": False}  # to keep their assertions
 
     def _wrap(self, traced: Trace, source: ASTSource, call: Call, options: Options) -> StockKernel:
-        reason = UnsupportedError("the kernel has no matmul to schedule")
+        reason = UnsupportedError("the kernel is not to be scheduled")
         return StockKernel(traced, options, call.names, source, self.hints, reason)
 
     def _compile(self, compiled: CompiledKernel, call: Call, options: Options, assemble: bool) -> CompiledKernel:
@@ -31,7 +30,8 @@ class _Unscheduled(Kernel):
 
 
 def unscheduled(
-    warps: int, do_not_specialize: Sequence[str], starts_early: bool = False
+    warps: int, do_not_specialize: Sequence[str], starts_early: bool = False, stages: int = 3
 ) -> Callable[[Callable[..., Any]], Kernel]:
     """A kernel that `starts_early` is put on the SMs while the one before it still runs, and waits there."""
-    return lambda fn: _Unscheduled(fn, warps, do_not_specialize, starts_early)
+    hints = {"num_warps": warps, "num_stages": stages, "launch_pdl": starts_early}
+    return lambda fn: _Unscheduled(fn, do_not_specialize, hints)

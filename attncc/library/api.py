@@ -10,6 +10,8 @@ from attncc.errors import LaunchError, ModError
 from attncc.library.mods.record import explain_error, mask_facts, record
 from attncc.library.mods.tape import MaskMod, ScoreMod
 from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs, Recorded, Request
+from attncc.library.planning.specs import cdiv
+from attncc.library.running.blocks import lists_of
 from attncc.library.torch_ops import fp8_ops, ops, shortcut
 
 _FLOAT_OR_NONE = (float, type(None))
@@ -19,17 +21,47 @@ _FLOAT_OR_NONE = (float, type(None))
 class LiveTiles:
     """A mask, with the tiles in which it keeps anything. Pass it as `mask_mod` to as many layers as share the mask."""
 
-    mask_mod: MaskMod
+    mask_mod: MaskMod | None
     sizes: tuple[int | None, int | None, int, int]
     """The batch, the heads and the two lengths that it holds for. None stands for any number."""
     lists: list[torch.Tensor]
     block: tuple[int, int] = (BLOCK, BLOCK)
     searched: bool = True
     """False if the lists are given, and say more than the mask does."""
+    serves_groups: bool = False
+    """Whether a head of the lists may stand for several neighbouring heads."""
+
+    @staticmethod
+    def from_blocks(
+        blocks: torch.Tensor,
+        q_len: int,
+        kv_len: int,
+        block_size: int | tuple[int, int] = BLOCK,
+        mask_mod: MaskMod | None = None,
+    ) -> "LiveTiles":
+        """Keep the blocks of keys that are listed for each block of queries, and in them what any `mask_mod` keeps.
+
+        `blocks` is [batch, heads, blocks of queries, count], with -1 for no block. Its batch may be 1, and its heads any
+        divisor of those of q. `block_size` is a multiple of 128, or one for the queries and one for the keys.
+        """
+        check_ranks("[batch, heads, blocks of queries, count]", blocks=blocks)
+        sides = block_size if isinstance(block_size, tuple) else (block_size, block_size)
+        if len(sides) != 2 or any([_whole("block_size", side, 1) % BLOCK for side in sides]):  # noqa: C419
+            way_out = "list the keys of smaller blocks in `kv_indices`"
+            raise LaunchError(f"`block_size` must be a multiple of {BLOCK}, or two, not {block_size}", way_out=way_out)
+        if blocks.dtype not in (torch.int32, torch.int64):
+            raise LaunchError(f"`blocks` must hold int32 or int64, not {blocks.dtype}")
+        (rows, keys), (batch, heads, listed, _) = sides, blocks.shape
+        if listed != (wanted := cdiv(_whole("q_len", q_len, 0), rows)):
+            raise LaunchError(f"{q_len} queries make {wanted} block(s) of {rows}, but `blocks` has lists for {listed}")
+        lists = lists_of(blocks, cdiv(_whole("kv_len", kv_len, 0), keys), are_whole=mask_mod is None)
+        sizes = None if batch == 1 else batch, heads, q_len, kv_len
+        return LiveTiles(mask_mod, sizes, list(lists[:4]), (rows, keys), searched=False, serves_groups=True)
 
     def check(self, sizes: tuple[int, ...]) -> None:
-        for own, size in zip(self.sizes, sizes, strict=True):
-            if own is not None and own != size:
+        for axis, (own, size) in enumerate(zip(self.sizes, sizes, strict=True)):
+            divides = self.serves_groups and axis == 1 and own and size % own == 0
+            if own is not None and own != size and not divides:
                 raise LaunchError(f"the mask is for a batch, heads and lengths of {self.sizes}, not {sizes}")
 
 
@@ -70,6 +102,7 @@ def attention(
     return_lse: bool = False,
     kv_lengths: torch.Tensor | None = None,
     page_table: torch.Tensor | None = None,
+    kv_indices: torch.Tensor | None = None,
     splits: int | None = None,
     deterministic: bool = False,
     precision: Literal["fp8"] | None = None,
@@ -88,6 +121,9 @@ def attention(
 
     For a KV cache, `kv_lengths` says how many keys each sequence has. With `page_table`, of shape [batch, pages],
     k and v are pools of shape [pages, heads, page size, dim]. `splits` overrides how many programs share a row's keys.
+    If v is a view of k's first columns, as in latent attention, the cache is read once.
+
+    `kv_indices`, of shape [batch, heads of k, queries, count], lists the only keys that each query sees. -1 is no key.
 
     Gradients reach q, k, v, `sinks` and the tensors that `score_mod` reads. With `deterministic`, those of q, k and v
     are the same in every run, and take longer.
@@ -98,7 +134,7 @@ def attention(
     if not (type(q) is type(k) is type(v) is torch.Tensor and q.ndim == k.ndim == v.ndim == 4):
         check_ranks("[batch, heads, length, dim]", q=q, k=k, v=v)
     splits = None if splits is None else _whole("splits", splits, 1)
-    inputs = Inputs(q, k, v, sinks, kv_lengths, page_table)
+    inputs = Inputs(q, k, v, sinks, kv_lengths, page_table, kv_indices=kv_indices)
     scales = (q_scale, k_scale, v_scale)
     band, fp8_scales = band_of(causal, window), scales if fp8_ops.is_wanted(precision, inputs, scales) else None
     check_softmax(softmax, return_lse, sinks, fp8=fp8_scales is not None)
@@ -234,6 +270,8 @@ def make_request(
     lists, block, searched = [], (BLOCK, BLOCK), False
     inputs = _autocast(inputs)
     if isinstance(mask_mod, LiveTiles):
+        if inputs.kv_indices is not None:
+            raise LaunchError("`kv_indices` and live tiles both list the keys", way_out="pass the `mask_mod` itself")
         if inputs.q_offsets is not None:
             raise LaunchError("live tiles are for batches that are not packed", way_out="pass the `mask_mod` itself")
         pages = 1 if inputs.page_table is None else inputs.page_table.shape[-1]
@@ -248,8 +286,8 @@ def make_request(
 
 def _may_take_shortcut(inputs: Inputs, scale: object, softcap: object, mask_mod: object) -> bool:
     """Whether a call has no lists and no inputs but q, k and v, and leaves `make_request` nothing to refuse."""
-    _, _, _, sinks, kv_lengths, page_table, q_offsets, _ = inputs
-    if not (sinks is None and kv_lengths is None and page_table is None and q_offsets is None):
+    _, _, _, sinks, kv_lengths, page_table, q_offsets, _, kv_indices = inputs
+    if not (sinks is None and kv_lengths is None and page_table is None and q_offsets is None and kv_indices is None):
         return False
     return type(scale) in _FLOAT_OR_NONE and type(softcap) in _FLOAT_OR_NONE and not isinstance(mask_mod, LiveTiles)
 
@@ -285,6 +323,9 @@ def attend(
         request = make_request(inputs, band, scale, softcap, score_mod, mask_mod, splits, softmax, recorded)
         if fp8_scales is None:
             outputs = ops.attention(request, bool(deterministic), bool(with_lse))
+        elif inputs.kv_indices is not None:
+            way_out = "pass bfloat16 or float16 inputs, with no `precision` and no FP8 scales"
+            raise LaunchError("FP8 attention scales whole blocks of keys, so it cannot take `kv_indices`", way_out=way_out)
         else:
             outputs = fp8_ops.attention(request, fp8_scales, bool(with_lse))
         return outputs[0], outputs[1] if with_lse else None

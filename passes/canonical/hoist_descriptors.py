@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import i1, i32, i64
-from xdsl.ir import BlockArgument, Operation
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from attncc.abi import Source
 from attncc.dialects import tile
@@ -10,7 +10,7 @@ from attncc.dialects.builder import Builder
 from attncc.dialects.control import find, replace, users
 from attncc.dialects.functions import WRAPPING
 from attncc.dialects.syntax import source_line
-from attncc.dialects.types import DescriptorType, element_bytes, element_of, shape_of, tensor
+from attncc.dialects.types import DescriptorType, PointerType, element_bytes, element_of, shape_of, tensor
 from attncc.errors import UnsupportedError
 from attncc.passes.analysis.host import on_host
 from attncc.passes.analysis.linear import Prover, linear
@@ -114,6 +114,18 @@ def hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operati
     for access in accesses:
         first = len(access.operands) - len(box)
         access.operands = [descriptor, *access.operands[1:first], *leading, *access.operands[first:]]
+
+
+def described_again(b: Builder, kernel: tile.KernelOp, descriptor: SSAValue, model: int | None = None) -> tile.DescribeOp:
+    """A parameter's descriptor, made from its tensor and its extents. Those may be the extents of argument `model`."""
+    assert isinstance(descriptor, BlockArgument)
+    (_, number, *hoisted), axes = kernel.source(descriptor), range(len(shape_of(descriptor)))
+    base = kernel.parameter(PointerType(element_of(descriptor)), ("arg", number), descriptor.name_hint, GRANULE)
+    model = number if model is None else model
+    sizes, strides = hoisted[:2] or ([(field, model, axis) for axis in axes] for field in ("size", "stride"))
+    extents = [kernel.parameter(i32, size, "size") for size in sizes]
+    extents += [kernel.parameter(i64, stride, "stride") for stride in strides]
+    return b.create(tile.DescribeOp, base, *extents, types=[descriptor.type])
 
 
 def through_pointers(op: tile.DescribeOp, access: Operation) -> None:

@@ -22,6 +22,7 @@ from attncc.dialects.types import (
 from attncc.errors import GradientError
 from attncc.passes.analysis.memory import Load, Write, arguments_behind
 from attncc.passes.gradients import slots
+from attncc.passes.canonical.hoist_descriptors import described_again
 from attncc.passes.gradients.buffers import Buffer, Buffers, Kind
 
 Box = tile.LoadBoxOp | tile.StoreBoxOp
@@ -57,13 +58,9 @@ def description_of(kernel: tile.KernelOp, op: tile.StoreBoxOp, sized_as: Kind | 
     if isinstance(descriptor.owner, tile.DescribeOp):
         return descriptor.owner
     assert isinstance(descriptor, BlockArgument)
-    (_, number, *hoisted), axes, buffers = kernel.source(descriptor), range(len(shape_of(descriptor))), Buffers(kernel)
-    base = kernel.parameter(PointerType(element_of(descriptor)), ("arg", number), descriptor.name_hint, 16)
-    model = buffers.number(buffers[number]._replace(kind=sized_as)) if sized_as else number
-    sizes, strides = hoisted[:2] or ([(field, model, axis) for axis in axes] for field in ("size", "stride"))
-    extents = [kernel.parameter(i32, size, "size") for size in sizes]
-    extents += [kernel.parameter(i64, stride, "stride") for stride in strides]
-    return Builder.before(op).create(tile.DescribeOp, base, *extents, types=[descriptor.type])
+    number, buffers = kernel.source(descriptor)[1], Buffers(kernel)
+    model = buffers.number(buffers[number]._replace(kind=sized_as)) if sized_as else None
+    return described_again(Builder.before(op), kernel, descriptor, model)
 
 
 class Shadows:

@@ -13,7 +13,7 @@ from attncc.errors import ResourceError
 from attncc.passes.analysis.memory import in_loop, is_bound_by_memory, is_program_loop
 from attncc.passes.hardware.staging import Staging, staging_of
 
-_OVERHEAD_PER_BUFFER, _LEAST_OVERHEAD = 67, 1016
+_OVERHEAD_PER_BUFFER, LEAST_OVERHEAD = 67, 1016
 """For barriers, padding and the arguments of the roles. With a persistent kernel's tickets, the least is 1 KiB."""
 
 _STAGES_IF_BOUND_BY_MEMORY = 2
@@ -89,7 +89,7 @@ def least_memory(kernel: tile.KernelOp, capacity: int) -> MemoryPlan:
         most = shape_of(store.value)[1] * element_bytes(store.value) // SWIZZLE_BYTES
         own = max(most, 1) if store.descriptor.owner is kernel.body.block else 1  # each piece needs its own box
         pieces[staging_of(store)] = min(own, pieces.get(staging_of(store), own))
-    overhead = max(_OVERHEAD_PER_BUFFER * (len(slots) + len(pieces)), _LEAST_OVERHEAD)
+    overhead = max(_OVERHEAD_PER_BUFFER * (len(slots) + len(pieces)), LEAST_OVERHEAD)
     return MemoryPlan(capacity - overhead, slots, pieces)
 
 

@@ -35,9 +35,12 @@ def issue_in_batches(plan: Plan, turn: Turn | None) -> None:
     step.finish()
 
 
+def _kernel_around(op: Operation) -> tile.KernelOp:
+    return next(outer for outer in ancestors(op) if isinstance(outer, tile.KernelOp))
+
+
 def _room(op: Operation) -> int:
-    kernel = next(outer for outer in ancestors(op) if isinstance(outer, tile.KernelOp))
-    return pressure.room_for_tiles(target_named("sm90"), pressure.consumer_warps(kernel))
+    return pressure.room_for_tiles(target_named("sm90"), pressure.consumer_warps(_kernel_around(op)))
 
 
 class _Waits(Reordering):
@@ -55,7 +58,7 @@ class _Waits(Reordering):
         self.issued: dict[Operation, hw.MmaOp] = {}
         self.only_turn: Operation | None = None
         """The op that gives the turn up, if a step has just one and the consumers exchange nothing."""
-        self.has_bias = False
+        self.has_bias, self.has_leader = False, pipe.has_leader(_kernel_around(plan.step.loop))
 
     def _place_one(self, op: Operation) -> None:
         own = self.product_of[op].ops if op in self.product_of else ()
@@ -72,6 +75,8 @@ class _Waits(Reordering):
         """Issue a batch. Nothing in a turn waits for another consumer, so turns cannot deadlock with channels."""
         # A late product gets its operands under the matmuls before it.
         prepared = [x for x in batch if x not in self.late or any(map(is_exchange, self.before(x.ops)))]
+        if self.has_leader:  # Its tiles have few slots, so the first product runs while the next one's are loaded.
+            prepared = prepared[:1]
         needs = {op for dot in ops_of(prepared) for op in self.direct[dot]} - set(ops_of(batch))
         for dot in [dot for dot in self.in_flight if dot in self.before(needs)]:
             self._fetch_for(dot)

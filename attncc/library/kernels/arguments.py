@@ -30,6 +30,10 @@ LONGEST = tl.constexpr(2**29)
 """Positions, lengths and windows are added in 32 bits."""
 
 
+MOST_SPLITS = tl.constexpr(64)
+"""Of the keys of a row."""
+
+
 class Numbers(NamedTuple):
     """The Python numbers in the mods that are passed at run time."""
 
@@ -68,6 +72,24 @@ class TileLists(NamedTuple):
     whole: Value
     bits: Value = ()
     """Empty if there are none, since Triton cannot compare a tuple that holds None."""
+    starts: Value = ()
+    """Empty, or else where each list of `cut` begins. Those then lie end to end."""
+
+    @property
+    def tensors(self) -> list[Any]:
+        return [x for x in self if not isinstance(x, tuple)]
+
+
+class Shares(NamedTuple):
+    """In a packed batch, the programs that share the keys of a long sequence with few queries, and their results."""
+
+    of_work: Value
+    """For each program: its split, how many its sequence has, and the sequence's first share."""
+    sequences: Value
+    """For each share that is a sequence's first: the start and the length of its queries, and its splits. Else zeros."""
+    out: Value = ()
+    lse: Value = ()
+    residue: Value = ()
 
 
 class Tensors(NamedTuple):
@@ -87,6 +109,8 @@ class Tensors(NamedTuple):
     captured: tuple[Value, ...] = ()
     scales: Trio | Any = None
     """In FP8, the factors by which the blocks of the inputs are to be multiplied."""
+    kv_indices: Value = None
+    shares: Shares | Any = None
 
 
 class Strides(NamedTuple):
@@ -102,6 +126,8 @@ class ListLayout(NamedTuple):
     whole_width: Value
     bits_width: Value = 0
     """How many blocks of a list have room for their bits."""
+    group: Value = 1
+    """How many neighbouring heads have the same lists."""
 
 
 class Scalars(NamedTuple):
@@ -118,7 +144,7 @@ class Scalars(NamedTuple):
     group: Value = None
     """Query heads for each head of keys."""
     stacked: Value = None
-    """Query heads that share a tile."""
+    """The rows that a query has in a stack: one for each head that shares its keys. With `kv_indices`, whole tiles."""
     splits: Value = None
     pages: Value = None
     table_stride: Value = None
@@ -133,6 +159,11 @@ class Scalars(NamedTuple):
     """How many a head has of a V that is laid out."""
     grid: Value = None
     """For a kernel that is launched on one axis: the three that it stands for."""
+    kv_indices: Strides | Any = None
+    count: Value = None
+    """How many `kv_indices` a query has."""
+    shares: Strides | Any = None
+    """Those of the shares' LSEs, in which a share is a batch entry."""
 
 
 class Work(NamedTuple):
@@ -166,3 +197,7 @@ class Tiling:
     """If not, the scores themselves are the weights, and there is no LSE."""
     negative: bool = False
     """Whether the scale is."""
+    values_in_keys: bool = False
+    """Whether V is the first pieces of K, so that it need not be loaded."""
+    splits_lists: bool = False
+    """Whether splits share a list's blocks evenly. Otherwise they share the positions."""

@@ -7,8 +7,8 @@ captured, the other scalars `n`, the mods themselves and a `Tiling`.
 import triton.language as tl
 
 from attncc.driver.kernel import jit
-from attncc.library.kernels import bits, pieces, tiles
-from attncc.library.kernels.arguments import Constant, Scalars, Tensors, Value, Work, helper
+from attncc.library.kernels import bits, pieces, stacks, tiles
+from attncc.library.kernels.arguments import Constant, Scalars, Strides, Tensors, Value, Work, helper
 
 NEVER = tl.constexpr(float("-inf"))
 
@@ -25,12 +25,37 @@ def tanh(x: Value) -> Value:
 
 
 @helper
+def _range_of_keys(queries: Value, first_head: Value, split: Value, work: Work, t: Tensors, n: Scalars, T: Value) -> Value:
+    """The range that a tile of so many `queries` loops over, and its row of any lists.
+
+    It counts keys, or the keys of the listed blocks, or `kv_indices`. A `split` is a number, and how many there are.
+    """
+    first, end = tiles.band_of_tile(n, work, queries, T.keys)
+    if t.kv_indices is not None:
+        first, end = 0, n.count
+    row = 0
+    if t.lists is not None:
+        row, _, listed = tiles.listed_range(t, n, work, first_head, T.list_rows, T.list_keys)
+        if split is None or T.splits_lists:
+            first, end = 0, listed
+    if split is not None:
+        share = tl.minimum(tl.cdiv(end - first, T.keys * split[1]) * T.keys, end)
+        first = tl.maximum(first + split[0] * share, 0)
+        end = tl.minimum(first + share, end)
+        # To split by position keeps a row's bits from depending on what other rows list.
+        if t.lists is not None and not T.splits_lists:
+            first = tiles.listed_before(t, n, row, listed, first, T.list_keys, T.keys)  # pyright: ignore[reportPossiblyUnboundVariable]
+            end = tiles.listed_before(t, n, row, listed, end, T.list_keys, T.keys)  # pyright: ignore[reportPossiblyUnboundVariable]
+    return first, end, row
+
+
+@helper
 def _attend(
     query: Value,
     h: Value,
     q_idx: Value,
     first_head: Value,
-    split: Value,
+    keys: Value,
     work: Work,
     t: Tensors,
     n: Scalars,
@@ -39,27 +64,14 @@ def _attend(
     mask_mod: Value,
     T: Value,
 ) -> Value:
-    """The online softmax of a tile of queries over its share of the keys. `h` and `q_idx` are those of its rows.
+    """The online softmax of a tile of queries over a range of `keys`. `h` and `q_idx` are those of its rows.
 
     Returns the rows' maxima, their sums of weights, and the weighted values. Without a softmax only the last count.
     """
-    first, end = tiles.band_of_tile(n, work, T.rows, T.keys)
-    if split is not None:
-        share = tl.minimum(tl.cdiv(end - first, T.keys * n.splits) * T.keys, end)
-        first = tl.maximum(first + split * share, 0)
-        end = tl.minimum(first + share, end)
-    row = 0
-    if t.lists is not None:  # from here on, the range counts the keys of the listed blocks
-        row, _, listed = tiles.listed_range(t, n, work, first_head, T.list_rows, T.list_keys)
-        if split is None:
-            first, end = 0, listed
-        else:  # splitting by position keeps a row's bits from depending on what other rows list
-            first = tiles.listed_before(t, n, row, listed, first, T.list_keys, T.keys)
-            end = tiles.listed_before(t, n, row, listed, end, T.list_keys, T.keys)
-
+    first, end, row = keys
     scale = -tl.abs(n.scale) if T.negative else tl.abs(n.scale)  # a known sign spares the softmax a tenth of its code
     if t.scales is not None:
-        row_of_scale = work.first_row if split is None else q_idx  # a tile of one head lies within one block
+        row_of_scale = work.first_row if n.stacked is None else q_idx  # a tile of one head lies within one block
         has_scale = tiles.has_own_block(t, work)
         scale *= tiles.scale_of(t.scales.q, n.scales.q, work.b, h, work.q_start + row_of_scale, has_scale)
     kv_head, m = first_head // n.group, tl.full([T.rows], NEVER, tl.float32)
@@ -69,6 +81,8 @@ def _attend(
         if t.lists is not None:
             start, whole = tiles.listed_start(t, n, row, 0, count, T.list_keys, T.keys)
         kv_idx = start + tl.arange(0, T.keys)[None, :]
+        if t.kv_indices is not None:
+            kv_idx = tiles.chosen_keys(t, n, work, kv_head, start, T.keys)[None, :]
         gain = scale
         if t.scales is not None:
             present = True if t.lists is None else start < work.kv_len  # a list may name a block past the end
@@ -82,8 +96,8 @@ def _attend(
             s = tl.broadcast_to(score_mod(s, work.b, h, q_idx, kv_idx, captured), s.shape)
         keep = tiles.in_band(n, work, q_idx, kv_idx)
         if mask_mod is not None:
-            # FP8 has no registers for a block's bits, and the rows of a decoding tile are not a block's.
-            if t.lists is not None and isinstance(t.lists.bits, tl.tensor) and t.scales is None and split is None:
+            # FP8 has no registers for a block's bits, and the rows of a stack are not a block's.
+            if t.lists is not None and isinstance(t.lists.bits, tl.tensor) and t.scales is None and n.stacked is None:
                 has_bits, kept = bits.of_step(t, n, row, count, end, T.keys)
                 # The mask is seldom needed. If it knew `q_idx` before a step, it would hold registers in all of them.
                 keep &= whole | has_bits | mask_mod(work.b, h, q_idx | (count & FAR.value), kv_idx, captured)
@@ -101,6 +115,8 @@ def _attend(
             p, alpha = tl.where(keep, s, 0.0), tl.full([T.rows], 1.0, tl.float32)
         if T.laid_out:
             v = tiles.load_laid_out(t, n, work, kv_head, start, T)
+        elif T.values_in_keys:
+            v = k[: len(acc)]
         else:
             v = tiles.load_keys(t.v, n.v, T.value_dim, t, n, work, kv_head, start, T)
         if t.scales is None:
@@ -149,7 +165,8 @@ def prefill(
     read = tiles.as_read(t, n, work)
     queries = tiles.address(t.q, n.q, work.b, h, read.q_start)
     query = pieces.load(queries, n.q, work.q_len, work.first_row, T.rows, T.head_dim, T.cut)
-    state = _attend(query, h, rows[:, None], h, None, read, t, n, captured, score_mod, mask_mod, T)
+    keys = _range_of_keys(T.rows, h, None, read, t, n, T)
+    state = _attend(query, h, rows[:, None], h, keys, read, t, n, captured, score_mod, mask_mod, T)
     out, lse, residue = state[2], None, None
     if T.softmax:
         out, lse, residue = _normalise(state, None if t.sinks is None else tl.load(t.sinks + h).to(tl.float32))
@@ -162,8 +179,19 @@ def prefill(
         tl.store(t.residue + offset + rows, residue, rows < work.q_len)
 
 
+@helper
+def _store_rows(results: Value, to: Value, out: Strides, lse: Strides, place: Value, present: Value, T: Value) -> None:
+    """Store the output, the LSE and its residue in the fields of `to`. `place` is the rows' batch, heads and queries."""
+    b, h, q_idx = place
+    pieces.scatter(tiles.address(to.out, out, b, h, q_idx), present, results[0], T.value_dim, T.cut)
+    if T.softmax:
+        offsets = b.to(tl.int64) * lse.batch + h.to(tl.int64) * lse.head + q_idx
+        tl.store(to.lse + offsets, results[1], present)
+        tl.store(to.residue + offsets, results[2], present)
+
+
 @jit(strict=True, do_not_specialize=UNSPECIALISED)
-def decode(
+def stacked(
     t: Tensors,
     numbers: Value,
     layouts: Value,
@@ -174,24 +202,26 @@ def decode(
 ) -> None:
     """A tile's rows are the heads that share keys, query after query, so that the keys are read once.
 
-    The grid is (tiles * splits, stacks of heads, batch). Each split of the keys writes a batch of its own.
+    The grid is (tiles * splits, stacks of heads, batch), and each split of the keys writes a batch of its own. Or it is
+    (work, stacks of heads), and the splits write `t.shares`.
     """
-    tile, split = tl.program_id(0) // n.splits, tl.program_id(0) % n.splits
-    work, first_head = tiles.locate(t, n, tile * T.rows // n.stacked), tl.program_id(1) * n.stacked
-    rows, captured = tile * T.rows + tl.arange(0, T.rows), (t.captured, layouts, numbers)
-    h, q_idx = first_head + rows % n.stacked, tl.minimum(rows // n.stacked, work.q_len - 1)
-    present = rows < work.q_len * n.stacked
-    query = (tiles.gather(tiles.address(t.q, n.q, work.b, h, q_idx), present, T.head_dim),)
-    state = _attend(query, h[:, None], q_idx[:, None], first_head, split, work, t, n, captured, score_mod, mask_mod, T)
-    out, lse, residue = state[2], None, None
+    split, splits, first_share = tl.program_id(0) % n.splits, n.splits, 0
+    if t.shares is not None:
+        split, splits, first_share = stacks.share_of(t)
+    work, first_row = stacks.locate(t, n, tl.program_id(0) // n.splits * T.rows)
+    first_head, h, q_idx, present = stacks.rows_of(t, n, work, first_row, T.rows)
+    captured = t.captured, layouts, numbers
+    query = pieces.gather(tiles.address(t.q, n.q, work.b, h, work.q_start + q_idx), present, T.head_dim, T.cut)
+    queries = (first_row + T.rows - 1) // n.stacked + 1 - work.first_row
+    keys = _range_of_keys(queries, first_head, (split, splits), work, t, n, T)
+    state = _attend(query, h[:, None], q_idx[:, None], first_head, keys, work, t, n, captured, score_mod, mask_mod, T)
+    results = (state[2],)
     if T.softmax:
         sink = None if t.sinks is None else tl.where(split == 0, tl.load(t.sinks + h).to(tl.float32), NEVER)
-        out, lse, residue = _normalise(state, sink)
-
-    b, columns = split * n.batch + work.b, tl.arange(0, pieces.padded(T.value_dim))[None, :]
-    starts = tiles.address(t.out, n.out, b, h, q_idx)
-    tl.store(starts[:, None] + columns, out[0], present[:, None] & (columns < T.value_dim))
-    if T.softmax:
-        offsets = b.to(tl.int64) * n.lse.batch + h.to(tl.int64) * n.lse.head + q_idx
-        tl.store(t.lse + offsets, lse, present)
-        tl.store(t.residue + offsets, residue, present)
+        results = _normalise(state, sink)
+    b = work.b if t.work is not None else split * n.batch + work.b
+    if t.shares is not None and splits > 1:
+        by_row = Strides(n.shares.batch * T.value_dim, n.shares.head * T.value_dim, tl.full([], T.value_dim, tl.int32))
+        _store_rows(results, t.shares, by_row, n.shares, (first_share + split, h, q_idx), present, T)
+    else:
+        _store_rows(results, t, n.out, n.lse, (b, h, work.q_start + q_idx), present, T)

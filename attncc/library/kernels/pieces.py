@@ -11,6 +11,13 @@ _NARROWEST_CUT = 64
 """Narrower tiles keep the tensor cores waiting for other work anyway."""
 
 
+WIDEST = 256
+"""Beyond so many columns a sum is wide: two consumers share it, and a tile has 64 rows."""
+
+_WIDEST_REST = 64
+"""Of the second piece of a wide tile. With more, one consumer could not hold a sum of both."""
+
+
 @in_python
 def padded(head_dim: int) -> int:
     """The width of a tile in one piece."""
@@ -21,8 +28,9 @@ def padded(head_dim: int) -> int:
 def width(head_dim: int, cut: bool, index: int) -> int:
     """Of a piece, or 0 if there is none of that index."""
     half = padded(head_dim) // 2
-    if cut and head_dim > _NARROWEST_CUT and padded(head_dim - half) < half:
-        return (half, padded(head_dim - half))[index]
+    rest, most = padded(head_dim - half), half // 2 if head_dim <= WIDEST else _WIDEST_REST
+    if cut and head_dim > _NARROWEST_CUT and rest <= most:
+        return (half, rest)[index]
     return (padded(head_dim), 0)[index]
 
 
@@ -33,7 +41,7 @@ def columns(head_dim: int, cut: bool) -> int:
 
 
 @in_python
-def _count(head_dim: int, cut: bool) -> int:
+def count(head_dim: int, cut: bool) -> int:
     return 2 if width(head_dim, cut, 1) else 1
 
 
@@ -49,7 +57,7 @@ def load(
 ) -> Value:
     """The tile that begins at `row` of a sequence."""
     tile = ()
-    for i in unrolled(_count(DIM, CUT)):
+    for i in unrolled(count(DIM, CUT)):
         tile += (describe(start, strides, length, ROWS, DIM, width(DIM, CUT, i)).load([row, i * width(DIM, CUT, 0)]),)
     return tile
 
@@ -67,9 +75,35 @@ def store(
 
 
 @helper
+def _columns_of(DIM: Constant, CUT: Constant, INDEX: Constant) -> Value:
+    return INDEX * width(DIM, CUT, 0) + tl.arange(0, width(DIM, CUT, INDEX))[None, :]
+
+
+@helper
+def gather(starts: Value, present: Value, DIM: Constant, CUT: Constant) -> Value:
+    """The tile whose rows begin at the pointers `starts`, with zeros for those that are not `present`."""
+    tile = ()
+    for i in unrolled(count(DIM, CUT)):
+        own = _columns_of(DIM, CUT, i)
+        tile += (tl.load(starts[:, None] + own, present[:, None] & (own < DIM), 0.0),)
+    return tile
+
+
+@helper
+def scatter(starts: Value, present: Value, tile: Value, DIM: Constant, CUT: Constant, ADDS: Constant = False) -> None:
+    """The reverse of `gather`."""
+    for i in unrolled(len(tile)):
+        own = _columns_of(DIM, CUT, i)
+        if ADDS:
+            tl.atomic_add(starts[:, None] + own, tile[i], present[:, None] & (own < DIM), sem="relaxed")
+        else:
+            tl.store(starts[:, None] + own, tile[i], present[:, None] & (own < DIM))
+
+
+@helper
 def zeros(ROWS: Constant, DIM: Constant, CUT: Constant) -> Value:
     tile = ()
-    for i in unrolled(_count(DIM, CUT)):
+    for i in unrolled(count(DIM, CUT)):
         tile += (tl.full([ROWS, width(DIM, CUT, i)], 0.0, tl.float32),)
     return tile
 

@@ -1,38 +1,57 @@
-"""The small kernel that merges the splits of decoding."""
+"""The small kernels that merge the results of splits. Each weighs an output by its share of the denominator."""
 
 import triton.language as tl
 
 from attncc.driver.unscheduled import unscheduled
 from attncc.library.kernels import pieces, tiles
-from attncc.library.kernels.arguments import Constant, Scalars, Value
+from attncc.library.kernels.arguments import MOST_SPLITS, Constant, Scalars, Shares, Value, helper, unrolled
 from attncc.library.kernels.attention import NEVER, logarithm
+from attncc.library.kernels.stacks import SHARE_FIELDS
 
-MOST_SPLITS = tl.constexpr(64)
+_MOST_COLUMNS = tl.constexpr(pieces.WIDEST)
+"""That are merged at a time."""
+
+
+@helper
+def _merge(parts: Value, rows: Value, splits: Value, merged: Value, place: Value, DIM: Constant, SOFTMAX: Constant) -> None:
+    """Merge the first `splits` of some `rows` of the parts. `place` is where the output starts, and the LSE's index.
+
+    Without a softmax there is no denominator, and the outputs just add up.
+    """
+    WIDTH: Constant = min(pieces.padded(DIM), _MOST_COLUMNS)
+    present, weights, total = tl.arange(0, MOST_SPLITS) < splits, tl.full([MOST_SPLITS], 1.0, tl.float32), 1.0
+    if SOFTMAX:
+        logs, residues = tl.load(parts.lse + rows, present, NEVER), tl.load(parts.residue + rows, present, 0.0)
+    for first in unrolled(0, DIM, WIDTH):
+        columns = first + tl.arange(0, WIDTH)
+        values = tl.load(parts.out + rows[:, None] * DIM + columns, present[:, None] & (columns < DIM), 0.0)
+        if SOFTMAX and first == 0:  # while the first values are on their way
+            top = tl.max(logs)  # pyright: ignore[reportPossiblyUnboundVariable]
+            weights = tl.exp((logs - tl.where(top == NEVER, 0.0, top)) + residues)  # pyright: ignore[reportPossiblyUnboundVariable]
+            total = tl.sum(weights)
+            lse, residue = logarithm(top, total)
+            tl.store(merged.lse + place[1], lse)
+            tl.store(merged.residue + place[1], residue)
+        out = tl.sum(values * weights[:, None], 0) / tl.where(total == 0.0, 1.0, total)
+        tl.store(place[0] + columns, out, columns < DIM)
 
 
 @unscheduled(warps=4, do_not_specialize=["n"], starts_early=True)
 def merge_splits(parts: Value, merged: Value, n: Scalars, DIM: Constant, SOFTMAX: Constant) -> None:
-    """Weigh each split's output by its share of the denominator. The grid is (queries, heads, batch).
-
-    `parts` and `merged` are each an `Outputs`. Without a softmax there is no denominator, and the outputs just add up.
-    """
-    row, split, columns = tl.program_id(0), tl.arange(0, MOST_SPLITS), tl.arange(0, pieces.padded(DIM))
-    rows, present = row + split.to(tl.int64) * tl.num_programs(0), split < n.splits
-    logs, residues, lse, residue = None, None, None, None
-    if SOFTMAX:
-        logs, residues = tl.load(parts.lse + rows, present, NEVER), tl.load(parts.residue + rows, present, 0.0)
-    values = tl.load(parts.out + rows[:, None] * DIM + columns, present[:, None] & (columns < DIM), 0.0)
-
-    if SOFTMAX:
-        top = tl.max(logs)
-        weights = tl.exp((logs - tl.where(top == NEVER, 0.0, top)) + residues)
-        total = tl.sum(weights)
-        out = tl.sum(values * weights[:, None], 0) / tl.where(total == 0.0, 1.0, total)
-        lse, residue = logarithm(top, total)
-    else:
-        out = tl.sum(values, 0)
+    """`parts` and `merged` are each an `Outputs`. The grid is (queries, heads, batch)."""
+    row = tl.program_id(0)
     q_idx, h, b = tiles.program(n.grid, 0), tiles.program(n.grid, 1), tiles.program(n.grid, 2)
-    tl.store(tiles.address(merged.out, n.out, b, h, q_idx) + columns, out, columns < DIM)
-    if SOFTMAX:
-        tl.store(merged.lse + row, lse)
-        tl.store(merged.residue + row, residue)
+    rows = row + tl.arange(0, MOST_SPLITS).to(tl.int64) * tl.num_programs(0)
+    _merge(parts, rows, n.splits, merged, (tiles.address(merged.out, n.out, b, h, q_idx), row), DIM, SOFTMAX)
+
+
+@unscheduled(warps=4, do_not_specialize=["n"], starts_early=True)
+def merge_shares(shares: Shares, merged: Value, n: Scalars, DIM: Constant, SOFTMAX: Constant) -> None:
+    """For a packed batch. The grid is (heads, shares), and only a sequence's first share has work."""
+    h, share = tiles.program(n.grid, 0).to(tl.int64), tiles.program(n.grid, 1)
+    entry = shares.sequences + share * SHARE_FIELDS
+    q_start, splits = tl.load(entry), tl.load(entry + 2)
+    for q_idx in range(tl.load(entry + 1)):
+        rows = (share + tl.arange(0, MOST_SPLITS)).to(tl.int64) * n.shares.batch + h * n.shares.head + q_idx
+        place = tiles.address(merged.out, n.out, 0, h, q_start + q_idx), h * n.lse.head + q_start + q_idx
+        _merge(shares, rows, splits, merged, place, DIM, SOFTMAX)

@@ -35,7 +35,7 @@ def program(grid: Value, AXIS: Constant) -> Value:
 
 
 @helper
-def _load_position(pointer: Value) -> Value:
+def load_position(pointer: Value) -> Value:
     """Clamped, which shows the compiler that arithmetic on it cannot wrap around."""
     return tl.minimum(tl.maximum(tl.load(pointer), 0), LONGEST)
 
@@ -45,9 +45,9 @@ def locate(t: Tensors, n: Scalars, first_row: Value) -> Work:
     """A packed batch has a table of work. Otherwise the grid's last axis is the batch."""
     if t.work is not None:
         entry = t.work + program(n.grid, 0) * WORK_FIELDS
-        b, first_row = tl.load(entry), _load_position(entry + 1)
-        q_start, q_len = tl.load(entry + 2), _load_position(entry + 3)
-        kv_start, kv_len = tl.load(entry + 4), _load_position(entry + 5)
+        b, first_row = tl.load(entry), load_position(entry + 1)
+        q_start, q_len = tl.load(entry + 2), load_position(entry + 3)
+        kv_start, kv_len = tl.load(entry + 4), load_position(entry + 5)
     else:
         b, q_start, q_len, kv_start, kv_len = program(n.grid, 2), 0, n.q_len, 0, n.kv_len
         if t.kv_lengths is not None:  # another kernel reports a wrong length
@@ -88,20 +88,20 @@ def in_band(n: Scalars, work: Work, q_idx: Value, kv_idx: Value) -> Value:
 
 
 @helper
-def band_of_tile(n: Scalars, work: Work, ROWS: Constant, KEYS: Constant) -> Value:
-    """The range of keys that a tile of queries may see. It starts at a multiple of `KEYS`."""
+def band_of_tile(n: Scalars, work: Work, queries: Value, KEYS: Constant) -> Value:
+    """The range of keys that a tile of so many queries may see. It starts at a multiple of `KEYS`."""
     position, first, end = work.first_row + (work.kv_len - work.q_len), 0, work.kv_len
     if n.before is not None:
         first = tl.maximum(position - n.before, 0) // KEYS * KEYS
     if n.after is not None:
-        end = tl.minimum(position + ROWS + n.after, end)
+        end = tl.minimum(position + queries + n.after, end)
     return first, end
 
 
 @helper
 def list_row(t: Tensors, n: Scalars, work: Work, h: Value, ROWS: Constant) -> Value:
     block = work.first_row // ROWS if t.work is None else program(n.grid, 0)
-    return work.b.to(tl.int64) * n.lists.batch_stride + h.to(tl.int64) * n.lists.head_stride + block
+    return work.b.to(tl.int64) * n.lists.batch_stride + (h // n.lists.group).to(tl.int64) * n.lists.head_stride + block
 
 
 @helper
@@ -118,7 +118,8 @@ def _listed_entry(t: Tensors, n: Scalars, row: Value, index: Value, whole_count:
     whole, rest = index < whole_count, index - whole_count
     slot = tl.minimum(rest, n.lists.cut_width - 1)
     whole_block = tl.load(t.lists.whole + row * n.lists.whole_width + index, whole, 0)
-    cut_block = tl.load(t.lists.cut + row * n.lists.cut_width + slot, ~whole, 0) + (rest - slot)
+    first = tl.load(t.lists.starts + row) if isinstance(t.lists.starts, tl.tensor) else row * n.lists.cut_width
+    cut_block = tl.load(t.lists.cut + first + slot, ~whole, 0) + (rest - slot)
     return tl.where(whole, whole_block | WHOLE, cut_block)
 
 
@@ -157,12 +158,6 @@ def address(x: Value, strides: Strides, b: Value, h: Value, row: Value) -> Value
 
 
 @helper
-def gather(starts: Value, present: Value, DIM: Constant) -> Value:
-    columns = tl.arange(0, padded(DIM))[None, :]
-    return tl.load(starts[:, None] + columns, present[:, None] & (columns < DIM), 0.0)
-
-
-@helper
 def page_of(t: Tensors, n: Scalars, work: Work, key: Value, PAGE: Constant) -> Value:
     """Clamped, so that a wrong table cannot lead outside the pool. Another kernel reports it."""
     page = tl.load(t.page_table + work.b.to(tl.int64) * n.table_stride + key // PAGE, key < work.kv_len, 0)
@@ -170,11 +165,45 @@ def page_of(t: Tensors, n: Scalars, work: Work, key: Value, PAGE: Constant) -> V
 
 
 @helper
+def indices_of(kv_indices: Value, strides: Strides, b: Value, h: Value, q_idx: Value) -> Value:
+    return kv_indices + (b.to(tl.int64) * strides.batch + h.to(tl.int64) * strides.head + q_idx.to(tl.int64) * strides.row)
+
+
+@helper
+def chosen_keys(t: Tensors, n: Scalars, work: Work, h: Value, first: Value, KEYS: Constant) -> Value:
+    """A query's `kv_indices` from entry `first` on. No key becomes the end of the sequence, as does a wrong one.
+
+    Another kernel reports that.
+    """
+    entries = first + tl.arange(0, KEYS)
+    keys = tl.load(indices_of(t.kv_indices, n.kv_indices, work.b, h, work.first_row) + entries, entries < n.count, -1)
+    return tl.where(keys < 0, work.kv_len, tl.minimum(keys, work.kv_len)).to(tl.int32)
+
+
+@helper
+def address_of_keys(
+    x: Value, strides: Strides, t: Tensors, n: Scalars, work: Work, h: Value, keys: Value, T: Value
+) -> Value:
+    """Where some rows of K or V start, or of their gradients."""
+    if T.page_size is None:
+        starts = address(x, strides, work.b, h, keys)
+    else:
+        starts = address(x, strides, page_of(t, n, work, keys, T.page_size), h, keys % T.page_size)
+    return starts
+
+
+@helper
 def load_keys(
     x: Value, strides: Strides, DIM: Constant, t: Tensors, n: Scalars, work: Work, h: Value, start: Value, T: Value
 ) -> Value:
-    """The tile of K or V that begins at key `start`, as `pieces`, with zeros past the end of the sequence."""
-    if T.page_size is None:
+    """The tile of K or V that begins at key `start`, as `pieces`, with zeros past the end of the sequence.
+
+    With `kv_indices`, `start` counts their entries.
+    """
+    if t.kv_indices is not None:
+        keys = chosen_keys(t, n, work, h, start, T.keys)
+        tile = pieces.gather(address_of_keys(x, strides, t, n, work, h, keys, T), keys < work.kv_len, DIM, T.cut)
+    elif T.page_size is None:
         sequence = address(x, strides, work.b, h, work.kv_start)
         tile = pieces.load(sequence, strides, work.kv_len, start, T.keys, DIM, T.cut)
     elif T.page_size % T.keys == 0:
@@ -182,8 +211,7 @@ def load_keys(
         tile = pieces.load(first, strides, tl.minimum(work.kv_len - start, T.keys), 0, T.keys, DIM, T.cut)
     else:
         keys = start + tl.arange(0, T.keys)
-        starts = address(x, strides, page_of(t, n, work, keys, T.page_size), h, keys % T.page_size)
-        tile = (gather(starts, keys < work.kv_len, DIM),)
+        tile = pieces.gather(address_of_keys(x, strides, t, n, work, h, keys, T), keys < work.kv_len, DIM, T.cut)
     return tile
 
 

@@ -32,7 +32,8 @@ from attncc.library.planning.specs import (
     types_of,
     unaddressable,
 )
-from attncc.library.planning.tables import LIST_WIDTH, ListShape, Order, Search, order_for, search_for
+from attncc.library.planning.tables import LIST_WIDTH, ListShape, Search, search_for
+from attncc.library.planning.work import Order, order_for
 from attncc.schedule import Schedule
 from attncc.target import Target
 
@@ -57,7 +58,8 @@ class Needs(NamedTuple):
 class Transposition:
     """How to turn lists of keys for each block of queries into lists of queries for each block of keys."""
 
-    launch: Launch
+    launch: Launch | None
+    """Without one, PyTorch sorts the entries, and the lists lie end to end."""
     lists: ListShape
 
 
@@ -112,13 +114,21 @@ def _backward_scalars(inputs: Inputs, do: Spec, n: Scalars) -> BackwardScalars:
     )
 
 
-def _transposition(n: BackwardScalars, given: ListShape, key_blocks: int, options: AttentionOptions) -> Transposition:
-    """Lists that a search has kept short stay so. A `BlockMask`'s cannot: a run would show blocks that it hides."""
+def _transposition(
+    n: BackwardScalars, given: ListShape, key_blocks: int, options: AttentionOptions, are_given: bool
+) -> Transposition:
+    """Lists that a search has kept short stay so. Given ones cannot: a run would show blocks that they hide.
+
+    So long ones that leave out most blocks are packed end to end, which keeps their memory linear in the length.
+    """
     batch, heads, query_blocks = given.counts
-    shortened = given.cut_width == LIST_WIDTH < cdiv(n.kv_len, options.list_keys)
+    shortened = not are_given and given.cut_width == LIST_WIDTH < cdiv(n.kv_len, options.list_keys)
     width = max(min(query_blocks, LIST_WIDTH) if shortened else query_blocks, 1)
-    lists = ListShape((batch, heads, key_blocks), width, width)
-    fixed = BackwardScalars(n.q_len, n.kv_len, lists=lists.layout), given.layout, query_blocks, options.list_keys
+    lists = ListShape((batch, heads, key_blocks), width, width, group=given.group)
+    if are_given and query_blocks > LIST_WIDTH and given.cut_width + given.whole_width < key_blocks:
+        return Transposition(None, replace(lists, cut_width=query_blocks, whole_width=0))
+    own, other = (replace(shape, group=1).layout for shape in (lists, given))  # the grid has the lists' own heads
+    fixed = BackwardScalars(n.q_len, n.kv_len, lists=own), other, query_blocks, options.list_keys
     return Transposition(Launch.on_one_axis(companions.transpose_lists, lists.counts[::-1], *fixed), lists)
 
 
@@ -167,7 +177,7 @@ def plan_for(
     search = given = transpose = None
     if listed or helpers.mask_needs_search:
         search = None if listed else search_for(inputs, helpers, layouts, query_grid, n)
-        given = search.lists if search else ListShape.of(listed)
+        given = search.lists if search else ListShape.of(listed, inputs)
         n = n._replace(lists=given.layout)
 
     may_add = not (needs.deterministic or needs.row_sums or derivatives.terms)
@@ -175,7 +185,8 @@ def plan_for(
     key_order = order_for(inputs, n.kv_len, n.q_len, chosen.first.keys)
     key_grid = (key_order.slots if key_order else cdiv(n.kv_len, chosen.first.keys), kv_heads, batch)
     if given:  # in a packed batch, each program has a list of its own
-        transpose = _transposition(n, given, key_grid[0] if key_order else cdiv(n.kv_len, options.list_keys), options)
+        key_blocks = key_grid[0] if key_order else cdiv(n.kv_len, options.list_keys)
+        transpose = _transposition(n, given, key_blocks, options, are_given=bool(listed) and not options.searched)
 
     summed_rows = n.padded_len if dq_sums.are_flat(chosen.first) else n.q_len
     sums = batch, heads, summed_rows, dq_sums.width(chosen.first)
@@ -191,12 +202,15 @@ def plan_for(
         group: Launch(gradients.by_keys, key_grid, layouts, key_scalars, *mods, tiling, schedule=schedule)
         for group, tiling in chosen.of_keys.items()
     }
-    by_queries = Launch(gradients.by_queries, query_grid, layouts, n, *mods, derivatives.terms, chosen.of_queries)
+    rows = chosen.of_queries.rows
+    tile_grid = (*query_grid[:2], BLOCK // rows) if query_order else (cdiv(n.q_len, rows), heads, batch)
+    by_queries = Launch(gradients.by_queries, tile_grid, layouts, n, *mods, derivatives.terms, chosen.of_queries)
 
     # The small kernels are given only what they use, so that one compilation serves many calls.
     plain = summed._replace(before=None, after=None, lists=None, softcap=None, group=None)
     tiling = replace(chosen.first, stacked=1, descending=False)
     prepare = Launch.on_one_axis(companions.prepare, query_grid, plain, strides_for(out.shape, out.strides), tiling)
+    uses_torch = needs.sinks or needs.captured or needs.row_sums or (transpose and transpose.launch is None)
     return BackwardPlan(
         prepare=prepare if options.softmax else None,
         query_grid=query_grid,
@@ -211,5 +225,5 @@ def plan_for(
         transpose=transpose,
         capped=derivatives.score_mod is None and options.softcap is not None and abs(options.softcap) <= _SMALL_CAP,
         seeded=chosen.seeded,
-        routine=Routine() if options.softmax and not (needs.sinks or needs.captured or needs.row_sums) else None,
+        routine=Routine() if options.softmax and not uses_torch else None,
     )

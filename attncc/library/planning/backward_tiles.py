@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from attncc.library.kernels import pieces
 from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTiling, SumsForm
 from attncc.library.mods.helpers import Helpers
+from attncc.library.planning.forward_tiles import is_wide
 from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs
 from attncc.library.planning.specs import cdiv
 from attncc.target import Target
@@ -66,6 +67,8 @@ def choose_tiles(
     of_queries = BackwardTiling(*dims, BLOCK, step, *listed, cut=in_registers, softmax=options.softmax)
     stacked, descending = _order_of_steps(inputs, n, helpers)
     usual = replace(of_queries, rows=rows, keys=BLOCK, stacked=stacked, descending=descending, chained=not in_registers)
+    if is_wide(usual):
+        return _for_wide_heads(of_queries, usual, seeded)
     columns = sum(pieces.columns(dim, in_registers) for dim in dims)
     form = _form_of_sums(inputs, n, in_registers)
     of_keys: dict[tuple[str, ...], BackwardTiling]
@@ -89,6 +92,14 @@ def choose_tiles(
     else:  # dV needs no V, which leaves shared memory for longer steps
         of_keys = {("dk",): usual, ("dv",): replace(usual, rows=64) if in_registers else usual}
     return BackwardTiles(of_keys, of_queries, seeded)
+
+
+def _for_wide_heads(of_queries: BackwardTiling, of_keys: BackwardTiling, seeded: bool) -> BackwardTiles:
+    """One gradient of 64 rows takes half the registers, so each has a launch. dV needs no V, and has longer steps."""
+    cut = of_keys.head_dim > 2 * pieces.WIDEST
+    of_keys = replace(of_keys, rows=32, keys=64, cut=cut, chained=False)
+    of_values = of_keys if cut else replace(of_keys, rows=64)
+    return BackwardTiles({("dk",): of_keys, ("dv",): of_values}, replace(of_queries, rows=64, keys=32, cut=cut), seeded)
 
 
 def _form_of_sums(inputs: Inputs, n: BackwardScalars, in_registers: bool) -> SumsForm:

@@ -4,9 +4,9 @@ import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from attncc.library.kernels.arguments import Scalars, Tiling
-from attncc.library.kernels.splits import MOST_SPLITS
+from attncc.library.kernels.arguments import MOST_SPLITS, Scalars, Tiling
 from attncc.library.mods.helpers import Helpers
+from attncc.library.planning.forward_tiles import is_wide
 from attncc.library.planning.request import Inputs
 from attncc.library.planning.specs import Shape, cdiv
 from attncc.runtime.checks import LONGEST_AXIS
@@ -38,9 +38,17 @@ def _filling_splits(programs: int, steps: int, sms: int) -> int:
     return next(splits for splits, share in zip(candidates, filled, strict=True) if share >= 0.85 * max(filled))
 
 
+def keys_seen(n: Scalars) -> int:
+    """The most that a tile of queries loops over."""
+    if n.count is not None:
+        return n.count
+    return n.kv_len if n.before is None else min(n.before + n.q_len, n.kv_len)
+
+
 def streams(tiling: Tiling, n: Scalars, helpers: Helpers) -> bool:
     """Whether a 16-bit call on sm90 reads each key once, and does so little with it that memory bounds the speed."""
     is_light = helpers.score_mod is None and helpers.mask_mod is None and n.softcap is None and n.lists is None
+    is_light &= n.count is None
     return is_light and tiling.head_dim == tiling.value_dim == _STREAMED_DIM and n.q_len * n.group <= tiling.rows
 
 
@@ -49,13 +57,14 @@ def choose_reading(
 ) -> Reading:
     """`grid` is that of one split, and `splits` is the caller's choice, if any."""
     programs, has_queue = grid[0] * grid[1] * grid[2], max(grid[1:]) > LONGEST_AXIS
-    seen = n.kv_len if n.before is None else min(n.before + n.q_len, n.kv_len)
+    seen = keys_seen(n)
     all_at_once = _SATURATING * sms <= programs <= _STREAMS_PER_SM * sms
     if splits is None and is_streamed and all_at_once and not inputs.kv_lengths:  # unequal lengths would leave a tail
         splits = 1
     splits = splits or _filling_splits(programs, cdiv(seen, tiling.keys), sms)
     if not is_streamed:
-        return Reading(tiling, splits, _schedule(has_queue))
+        fills_an_sm = is_wide(tiling) or n.count is not None  # so no other CTA hides the start of a program
+        return Reading(tiling, splits, _schedule(has_queue or (fills_an_sm and programs * splits > sms)))
     size = programs * seen * (tiling.head_dim + tiling.value_dim) * inputs.k.dtype.itemsize
     schedule = _schedule(has_queue, evict_first=size <= _FEW_BYTES, l2_fetch=256)
     return Reading(replace(tiling, keys=_STREAMED_KEYS), splits, schedule)
@@ -63,5 +72,5 @@ def choose_reading(
 
 @functools.cache
 def _schedule(has_queue: bool, **hints: Any) -> Schedule:
-    """Decoding is over in microseconds, of which a queue takes one or two. So only a grid that is too long has one."""
+    """Decoding is over in microseconds, of which a queue takes one or two. So few grids have one."""
     return Schedule(persistent=has_queue, **hints)

@@ -9,7 +9,7 @@ from attncc.library.kernels import attention, pieces
 from attncc.library.kernels.arguments import SCALED_ROWS, Scalars, Strides, Tiling, Trio
 from attncc.library.kernels.prepass import PrepassTiling, Share, quantise
 from attncc.library.mods.helpers import helpers_for
-from attncc.library.planning.forward import ForwardPlan
+from attncc.library.planning.forward_plan import ForwardPlan
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.request import LONGEST, require
 from attncc.library.planning.specs import Shape, Spec, SpecFields, as_specs, cdiv, types_of
@@ -86,7 +86,7 @@ def fp8_plan_for(plan: ForwardPlan, tape: str, with_lse: bool, *specs: SpecField
     n: Scalars
     tiling: Tiling
     layouts, n, score_mod, mask_mod, tiling = plan.attend.fixed
-    batch, rows, decodes = plan.out[0], SCALED_ROWS.value, plan.attend.kernel is attention.decode
+    batch, rows, decodes = plan.out[0], SCALED_ROWS.value, plan.attend.kernel is attention.stacked
     blocks, sequences = _blocks(plan, n, tiling.page_size is not None), plan.order and plan.order.sequences
 
     # A few queries read V once, so they leave its repacking to the attention kernel.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from attncc.errors import LaunchError
 from attncc.library.kernels import sequences
 from attncc.library.kernels.arguments import Scalars
 from attncc.library.mods.helpers import Helpers
@@ -84,26 +85,45 @@ def check_offsets(inputs: Inputs) -> None:
 
 @dataclass(frozen=True)
 class Guard:
-    """Checks the lengths of the sequences, and the pages that they use."""
+    """Checks the lengths of the sequences, the pages that they use, and any `kv_indices`."""
 
     launch: Launch
+    of_indices: Launch | None
 
     def __call__(self, inputs: Inputs) -> None:
         if inputs.q.is_cpu:
             _check_on_host(inputs, *self.launch.fixed)
+            if inputs.kv_indices is not None:
+                _check_indices_on_host(inputs, self.launch.fixed[0])
         else:
             self.on_device(inputs)
 
     def on_device(self, inputs: Inputs) -> None:
         self.launch(inputs.q.device, inputs.kv_lengths, inputs.page_table, inputs.q_offsets, inputs.kv_offsets)
+        if self.of_indices:
+            self.of_indices(inputs.q.device, inputs.kv_indices, inputs.kv_lengths)
 
 
 def guard_for(inputs: Inputs, n: Scalars, longest: Longest) -> Guard | None:
-    if not (inputs.kv_lengths or inputs.page_table or longest != (n.q_len, n.kv_len)):
+    if not (inputs.kv_lengths or inputs.page_table or inputs.kv_indices or longest != (n.q_len, n.kv_len)):
         return None
     needed = Scalars(n.q_len, n.kv_len, n.before, pages=n.pages, table_stride=n.table_stride)
     grid, page_size = (extents_of(inputs, n).b,), max(inputs.k.shape[2], 1) if inputs.page_table else None
-    return Guard(Launch(sequences.check_sequence, grid, needed, tuple(longest), page_size))
+    of_indices = None
+    if inputs.kv_indices:
+        rows = n.q_len, inputs.kv_indices.shape[1], inputs.q.shape[0]
+        scalars = Scalars(n.q_len, n.kv_len, kv_indices=n.kv_indices, count=n.count)
+        of_indices = Launch.on_one_axis(sequences.check_indices, rows, scalars)
+    return Guard(Launch(sequences.check_sequence, grid, needed, tuple(longest), page_size), of_indices)
+
+
+def _check_indices_on_host(inputs: Inputs, n: Scalars) -> None:
+    batch = inputs.q.shape[0]
+    lengths = torch.full((batch,), n.kv_len) if inputs.kv_lengths is None else inputs.kv_lengths
+    indices = inputs.kv_indices.expand(batch, -1, -1, -1)
+    for place in ((indices < -1) | (indices >= lengths[:, None, None, None])).nonzero()[:1].tolist():
+        found = f"`kv_indices{place}` is {indices[tuple(place)]}, and that sequence has {lengths[place[0]]} keys"
+        raise LaunchError(found, way_out="write -1 where there is no key")
 
 
 def _check_on_host(inputs: Inputs, n: Scalars, longest: tuple[int, int], page_size: int | None) -> None:

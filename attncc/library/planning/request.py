@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from attncc.driver.call import machine_of
 from attncc.errors import LaunchError
 from attncc.library.kernels import arguments
-from attncc.library.kernels.splits import MOST_SPLITS
 from attncc.library.mods.tape import Tape
 from attncc.library.planning.specs import Spec, SpecFields, as_specs
 
@@ -16,6 +16,10 @@ BLOCK = 128
 """The side of the blocks in which live tiles are found, and the rows of a `prefill` tile."""
 
 LONGEST: int = arguments.LONGEST.value
+
+
+_WIDEST_KEYS, _WIDEST_VALUES = 576, 512
+"""Shared memory holds 64 queries and two tiles of such keys, and the registers 64 rows of such values."""
 
 
 class Inputs(NamedTuple):
@@ -29,6 +33,7 @@ class Inputs(NamedTuple):
     page_table: Any = None
     q_offsets: Any = None
     kv_offsets: Any = None
+    kv_indices: Any = None
 
 
 class AttentionOptions(NamedTuple):
@@ -43,6 +48,29 @@ class AttentionOptions(NamedTuple):
     searched: bool = False
     """Whether the lists come from a search of the mask, and so must follow the tensors that it reads."""
     softmax: bool = True
+
+
+class Setting(NamedTuple):
+    """What a forward plan depends on beside its options and its tensors' specs."""
+
+    sms: int
+    in_registers: bool
+    """Whether the chip keeps accumulators there, as sm90 does."""
+    same_start: bool
+    """Whether k and v begin at one address."""
+    fp8: bool = False
+    probing: bool = False
+    """Whether the mods make way for their probes. The kernel is then run as it is written."""
+
+    @classmethod
+    def of(cls, inputs: Inputs, fp8: bool = False, probing: bool = False) -> "Setting":
+        target, sms = machine_of(inputs.q.device)
+        return cls(sms, not target.tensor_columns, inputs.k.data_ptr() == inputs.v.data_ptr(), fp8, probing)
+
+    @property
+    def is_tuned(self) -> bool:
+        """Tiles and schedules are fitted to the shape only in 16 bits on sm90."""
+        return self.in_registers and not self.fp8
 
 
 class Recorded(NamedTuple):
@@ -132,20 +160,44 @@ def check(inputs: Inputs, options: AttentionOptions) -> None:
     shapes = f"[batch, heads, length, dim] is {list(q.shape)} for q, {list(k.shape)} for k and {list(v.shape)} for v"
     require(q.shape[3] == k.shape[3], f"q and k must have the same head dim: {shapes}")
     require(k.shape[:3] == v.shape[:3], f"k and v may differ only in their head dim: {shapes}")
-    for dim in (q.shape[3], v.shape[3]):
-        require(
-            dim in range(8, 257, 8), f"a head dim must be a multiple of 8 up to 256, not {dim}", "pad it with zeros"
-        )
+    _check_head_dims(q.shape[3], v.shape[3])
     require(k.shape[1] and q.shape[1] % k.shape[1] == 0, f"the heads of k must divide those of q: {shapes}")
     require(inputs.page_table or q.shape[0] == k.shape[0], f"q and k must have the same batch size: {shapes}")
     require(max(q.shape[2], k.shape[2]) < LONGEST, f"lengths must be under 2^29: {shapes}")
     _check_small_tensors(inputs)
+    if inputs.kv_indices:
+        _check_indices(inputs)
 
     scale, softcap, splits = options.scale, options.softcap, options.splits
     require(scale is None or math.isfinite(scale), f"`scale` must be finite, not {scale}")
     require(softcap is None or 0 < softcap < math.inf, f"`softcap` must be positive and finite, not {softcap}")
-    most = MOST_SPLITS.value
+    most = arguments.MOST_SPLITS.value
     require(splits is None or 1 <= splits <= most, f"`splits` must be from 1 to {most}, not {splits}")
+
+
+def _check_head_dims(of_keys: int, of_values: int) -> None:
+    way_out = "add the products of the other columns in a `score_mod`, or use PyTorch's attention"
+    require(of_keys <= _WIDEST_KEYS, f"the head dim of q and k must be at most {_WIDEST_KEYS}, not {of_keys}", way_out)
+    way_out = f"attend to each {_WIDEST_VALUES} columns of v in a call of its own, and join the outputs"
+    message = f"the head dim of v must be at most {_WIDEST_VALUES}, not {of_values}"
+    require(of_values <= _WIDEST_VALUES, message, way_out)
+    for dim in (of_keys, of_values):
+        way_out = "pad it with zeros, and pass the `scale` of the true head dim"
+        require(dim and dim % 8 == 0, f"a head dim must be a multiple of 8, not {dim}", way_out)
+
+
+def _check_indices(inputs: Inputs) -> None:
+    (batch, heads, queries, _), indices = inputs.q.shape, inputs.kv_indices
+    require(indices.dtype in (torch.int32, torch.int64), f"`kv_indices` must hold int32 or int64, not {indices.dtype}")
+    wanted = [batch, inputs.k.shape[1], queries]
+    fits = len(indices.shape) == 4 and indices.shape[2] == queries
+    require(
+        fits and all(size in (1, full) for size, full in zip(indices.shape[:2], wanted, strict=False)),
+        f"`kv_indices` must be [batch, key heads, queries, count] with {wanted} first, not {list(indices.shape)}",
+        "give each query a row of keys for each head of k. A size of 1 serves the whole batch, or all heads",
+    )
+    is_short = queries * (heads // inputs.k.shape[1] + BLOCK) < LONGEST and indices.shape[3] < LONGEST
+    require(is_short, f"`kv_indices` of shape {list(indices.shape)} is too long", "split the queries over several calls")
 
 
 def _check_small_tensors(inputs: Inputs) -> None:

@@ -1,4 +1,4 @@
-"""The tables that the GPU fills ahead of attention: lists of live tiles, and the order of a packed batch's work."""
+"""The lists of live tiles that the GPU fills ahead of attention."""
 
 import functools
 import math
@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from attncc.library.kernels import sequences
-from attncc.library.kernels.arguments import ListLayout, Numbers, Scalars, Tensors, TileLists, Work
+from attncc.library.kernels.arguments import ListLayout, Numbers, Scalars, Tensors, TileLists
 from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
 from attncc.library.kernels.bits import WORDS
 from attncc.library.kernels.lists import DIGESTED, MOST_DIGESTS, digest_tensors, find_live_tiles, sort_lists
+from attncc.library.kernels.survey import close_gaps, survey_blocks
 from attncc.library.mods.helpers import Helpers, helpers_for
-from attncc.library.planning import routine
 from attncc.library.planning.launch import Launch
 from attncc.library.planning.ranges import Extents, check_plain_reads
 from attncc.library.planning.request import BLOCK, Inputs, check_devices
@@ -46,6 +45,8 @@ class ListShape:
     cut_width: int
     whole_width: int
     bits_width: int = 0
+    group: int = 1
+    """How many neighbouring heads have the same lists."""
 
     @classmethod
     def searched(cls, counts: Shape, q_len: Any, kv_len: Any) -> "ListShape":
@@ -56,12 +57,13 @@ class ListShape:
         return cls(counts, width, 0, bits_width)
 
     @classmethod
-    def of(cls, lists: Sequence[Spec]) -> "ListShape":
-        return cls(tuple(lists[0].shape), lists[1].shape[3], *(x.shape[3] for x in lists[3:]))
+    def of(cls, lists: Sequence[Spec], inputs: Inputs) -> "ListShape":
+        counts, group = tuple(lists[0].shape), max(inputs.q.shape[1] // max(lists[0].shape[1], 1), 1)
+        return replace(cls(counts, lists[1].shape[3], *(x.shape[3] for x in lists[3:])), group=group)
 
     @property
     def layout(self) -> ListLayout:
-        widths = self.cut_width, self.whole_width, self.bits_width
+        widths = self.cut_width, self.whole_width, self.bits_width, self.group
         return ListLayout(*contiguous_strides((*self.counts, 1))[:2], *widths)
 
     @property
@@ -122,6 +124,31 @@ def search_for(inputs: Inputs, helpers: Helpers, layouts: Shape, grid: Shape, n:
 
 
 @dataclass(frozen=True)
+class Survey:
+    """How to find the blocks that a mask leaves to a few queries."""
+
+    test: Launch
+    close: Launch
+    lists: ListShape
+
+    def __call__(self, device: torch.device, t: Tensors, numbers: Numbers) -> TileLists:
+        lists = self.lists.empty(device)
+        tested = torch.empty_like(lists.cut)
+        self.test(device, tested, Tensors(kv_lengths=t.kv_lengths, captured=t.captured), numbers)
+        self.close(device, lists, tested)
+        return lists
+
+
+def survey_for(inputs: Inputs, helpers: Helpers, layouts: Shape, n: Scalars) -> Survey:
+    """The heads that share keys also share a list, since they share a tile."""
+    blocks, heads, batch = _grid_of_lists(inputs, helpers, (cdiv(n.kv_len, BLOCK), inputs.k.shape[1], inputs.q.shape[0]))
+    lists = ListShape((batch, heads, 1), blocks, 0, group=max(n.group, 1))
+    scalars = Scalars(n.q_len, n.kv_len, n.before, n.after, stacked=n.group if "h" in helpers.mask_inputs else 1)
+    test = Launch.on_one_axis(survey_blocks, (blocks, heads, batch), layouts, scalars, helpers.mask_mod)
+    return Survey(test, Launch(close_gaps, (heads * batch,), blocks), lists)
+
+
+@dataclass(frozen=True)
 class Renewal:
     """How to search a mask again, in the same lists, if the tensors that it reads hold anything new."""
 
@@ -179,31 +206,5 @@ class Sorting:
 
 
 def sorting_for(given: ListShape) -> Sorting:
-    result = ListShape(given.counts, given.cut_width + given.whole_width, 0)
+    result = ListShape(given.counts, given.cut_width + given.whole_width, 0, group=given.group)
     return Sorting(Launch(sort_lists, (math.prod(given.counts),), given.layout, result.cut_width), result)
-
-
-@dataclass(frozen=True)
-class Order:
-    """How to fill the table of work for a packed batch."""
-
-    launch: Launch
-    slots: int
-    sequences: int
-
-    def __call__(self, held: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
-        """Takes the offsets of the tokens that programs hold, and of those that they loop over."""
-        rows = self.slots + cdiv(self.sequences, len(Work._fields))
-        work = routine.zeros(held, (rows, len(Work._fields)), torch.int32)
-        self.launch(held.device, work, held, others)
-        return work
-
-
-def order_for(inputs: Inputs, held: int, others: int, rows: int = BLOCK) -> Order | None:
-    """`held` and `others` count tokens, and a program holds `rows`. With a page table, `others` are one sequence's."""
-    if not inputs.q_offsets:
-        return None
-    count = inputs.q_offsets.shape[0] - 1
-    slots = held // rows + count + 2 if held else 0
-    sizes = count, slots, held, sequences.MOST_PAGED_KEYS.value if inputs.page_table else others, others
-    return Order(Launch(sequences.order_work, (count + 2,), sizes, rows), slots, count)

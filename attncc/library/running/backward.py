@@ -15,6 +15,7 @@ from attncc.library.planning.ranges import bits_of
 from attncc.library.planning.rehearsal import side_by_side
 from attncc.library.planning.request import BLOCK, AttentionOptions, Request
 from attncc.library.planning.specs import output_strides, specs_of, with_copies
+from attncc.library.running.blocks import transposed_compactly
 from attncc.library.running.forward import settled
 
 
@@ -29,13 +30,25 @@ class Results(NamedTuple):
     row_sums: torch.Tensor | None = None
     """Where a request has only some of the keys, `sums_of_rows` added up over all of them, if it `is_corrected`."""
 
+    def contiguous(self) -> "Results":
+        """With the rows' statistics as the kernels read them."""
+        dlse = None if self.dlse is None else self.dlse.contiguous()
+        return Results(self.out, self.lse.contiguous(), self.residue.contiguous(), self.do, dlse)
+
 
 def new_gradient(x: torch.Tensor) -> torch.Tensor:
     """Like q, k or v, it has either its heads or its rows outermost."""
     return x.new_empty_strided(x.shape, output_strides(x.stride(), x.shape))
 
 
+def zero_gradients(request: Request, needs: Needs) -> list[torch.Tensor]:
+    others = [request.inputs.sinks] * needs.sinks + [request.captured[index] for index in needs.captured]
+    return [new_gradient(x).zero_() for x in request.inputs[:3]] + [x.new_zeros(x.shape) for x in others]
+
+
 def _transposed(transpose: Transposition, of_queries: BackwardTensors, key_work: torch.Tensor | None) -> TileLists:
+    if transpose.launch is None:
+        return transposed_compactly(of_queries.lists, transpose.lists.counts[2])
     lists = transpose.lists.empty(device := of_queries.q.device)
     transpose.launch(device, BackwardTensors(work=key_work, lists=lists), of_queries.lists, of_queries.work)
     return lists
@@ -71,9 +84,8 @@ def _prepare(
 
 def _planned(request: Request, results: Results, needs: Needs) -> tuple[BackwardPlan, Request, Results]:
     """The plan for a settled request, and the arguments with copies of any tensors that the kernels cannot address."""
-    out, lse, residue, do, dlse, _ = results
-    results = Results(out, lse.contiguous(), residue.contiguous(), do, None if dlse is None else dlse.contiguous())
-    specs, machine = specs_of((out, do, results.dlse, *request.tensors)), machine_of(request.inputs.q.device)
+    results, machine = results.contiguous(), machine_of(request.inputs.q.device)
+    specs = specs_of((results.out, results.do, results.dlse, *request.tensors))
     bits, lists = bits_of(request.integers), len(request.lists)
     plan = plan_for(request.options, needs, *machine, schedule_of_keys(), bits, lists, *specs)
     if isinstance(plan, list):
@@ -145,8 +157,7 @@ def backward(request: Request, results: Results, needs: Needs) -> Sequence[torch
 
 def _backward(request: Request, results: Results, needs: Needs) -> Sequence[torch.Tensor]:
     if not request.inputs.q.numel():
-        others = [request.inputs.sinks] * needs.sinks + [request.captured[index] for index in needs.captured]
-        return [new_gradient(x).zero_() for x in request.inputs[:3]] + [x.new_zeros(x.shape) for x in others]
+        return zero_gradients(request, needs)
 
     if is_corrected(request.options, needs.captured):
         results = _corrected(request, results)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
-from attncc.driver.call import machine_of
 from attncc.errors import SimulationError
 from attncc.library.kernels.arguments import Numbers, Tensors, TileLists
 from attncc.library.mods.reads import PROBE_STEP
-from attncc.library.planning.forward import ForwardPlan, plan_for
+from attncc.library.planning.forward import plan_for
+from attncc.library.planning.forward_plan import ForwardPlan
 from attncc.library.planning.ranges import bits_of, check_offsets
 from attncc.library.planning.rehearsal import side_by_side
-from attncc.library.planning.request import Outputs, Request, beside
+from attncc.library.planning.request import Outputs, Request, Setting, beside
 from attncc.library.planning.specs import specs_of, with_copies
 from attncc.library.running import searches
 
@@ -28,11 +28,10 @@ def settled(request: Request) -> Request:
 
 def _planned(request: Request, fp8_as: torch.dtype | None = None, probing: bool = False) -> tuple[ForwardPlan, Request]:
     """The plan for a settled request, and the request with copies of any inputs that the kernels cannot address."""
-    specs, (target, sms) = specs_of(request.tensors), machine_of(request.inputs.q.device)
+    specs, setting = specs_of(request.tensors), Setting.of(request.inputs, fp8_as is not None, probing)
     if fp8_as is not None:
         specs[:3] = [(*x[:2], fp8_as, *x[3:]) if x and x[2].itemsize == 1 else x for x in specs[:3]]
-    is_tuned = fp8_as is None and not target.tensor_columns
-    plan = plan_for(request.options, sms, is_tuned, bits_of(request.integers), probing, len(request.lists), *specs)
+    plan = plan_for(request.options, setting, bits_of(request.integers), len(request.lists), *specs)
     if isinstance(plan, list):
         return _planned(request._replace(inputs=with_copies(request.inputs, plan)), fp8_as, probing)
     return plan, request
@@ -50,7 +49,7 @@ def stage(
 
 def _stage(plan: ForwardPlan, request: Request) -> tuple[ForwardPlan, Tensors, Numbers]:
     inputs, _, lists, captured, integers, floats = request
-    q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets = inputs
+    q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets, kv_indices = inputs
     if q.is_cpu:
         check_offsets(inputs)
     if plan.guard:
@@ -61,10 +60,12 @@ def _stage(plan: ForwardPlan, request: Request) -> tuple[ForwardPlan, Tensors, N
     if not k.numel():  # nothing will be read, but a descriptor needs an address
         k = v = q
     outputs, numbers = _outputs(plan, q, plan.splits), Numbers.of(integers, floats)
-    work, listed = plan.order and plan.order(q_offsets, kv_offsets), TileLists(*lists) if lists else None
+    shares = plan.order and plan.order.new_shares(q, plan.out[3])
+    work, listed = plan.order and plan.order(q_offsets, kv_offsets, shares), TileLists(*lists) if lists else None
     if plan.sorting and listed:
         listed = plan.sorting(listed)
     tensors = Tensors(q, k, v, *outputs, sinks, kv_lengths, page_table, work, listed, tuple(captured))
+    tensors = tensors._replace(kv_indices=kv_indices, shares=shares)
     if plan.search:
         tensors = tensors._replace(lists=plan.search(q.device, tensors, numbers))
     return plan, tensors, numbers
@@ -114,6 +115,9 @@ def finish(plan: ForwardPlan, tensors: Tensors, numbers: Numbers) -> Outputs:
     device, written = tensors.q.device, Outputs(tensors.out, tensors.lse, tensors.residue)
     plan.attend(device, tensors, numbers)
     if plan.merge is None:
+        return written
+    if tensors.shares is not None:
+        plan.merge(device, tensors.shares, written)
         return written
     merged = _outputs(plan, tensors.q, 1)
     plan.merge(device, written, merged)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from attncc.library.kernels.arguments import Numbers, Tensors, Trio
-from attncc.library.planning.forward import ForwardPlan
+from attncc.library.planning.forward_plan import ForwardPlan
 from attncc.library.planning.fp8 import E4M3, fp8_plan_for
 from attncc.library.planning.rehearsal import side_by_side
 from attncc.library.planning.request import Request, beside, require

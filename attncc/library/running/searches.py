@@ -79,7 +79,7 @@ def search(
 ) -> list[torch.Tensor]:
     """The lists of a mask. `sizes` are the batch, the heads, and the lengths of the queries and the keys."""
     searched = _search(_RecordedMask(tape, captured, integers, floats), sizes, device)
-    lists = [x.detach() for x in searched.lists]  # an entry that held its own key would never be dropped
+    lists = [x.detach() for x in searched.lists.tensors]  # an entry that held its own key would never be dropped
     _searched[lists[0]] = searched
     return lists
 
@@ -102,7 +102,7 @@ def current_lists(request: Request) -> Sequence[torch.Tensor]:
     q, k, table = request.inputs.q, request.inputs.k, request.inputs.page_table
     latest = _searched.get(request.lists[0])
     if latest is not None and latest.identity == _identity_of(mask, q.device):
-        return latest.renew(mask.captured) if mask.captured else latest.lists
+        return (latest.renew(mask.captured) if mask.captured else latest.lists).tensors
 
     depends_on = helpers_for(tape, types_of(as_specs(list(map(spec_of, mask.captured))))).mask_inputs
     batch, heads = (size if name in depends_on else 1 for name, size in zip("bh", q.shape, strict=False))
@@ -111,4 +111,4 @@ def current_lists(request: Request) -> Sequence[torch.Tensor]:
     # What a capture allocates belongs to its graph, and a rehearsal fills no lists.
     if latest is not None and _capture_on(q.device) is None and not rehearsal.is_under_way():
         _searched[request.lists[0]] = searched
-    return searched.lists
+    return searched.lists.tensors

@@ -11,6 +11,7 @@ from attncc.library.planning.backward import Needs
 from attncc.library.planning.rehearsal import side_by_side
 from attncc.library.planning.request import AttentionOptions, Inputs, Request
 from attncc.library.running.backward import Results, backward, new_gradient
+from attncc.library.running.chosen import backward_of_chosen_keys
 from attncc.library.running.forward import forward
 from attncc.library.torch_ops.watchers import is_watched
 
@@ -23,14 +24,27 @@ def gradients(
     request: Request, results: Results, deterministic: bool, needs_sinks: bool, learned: Sequence[int]
 ) -> list[torch.Tensor]:
     """Those of q, k and v, then of the sinks if they need one, then of the captured tensors that are `learned`."""
+    switched_on = torch.are_deterministic_algorithms_enabled()
+    if switched_on and learned:
+        _object_to_any_order("a mod's tensors", "detach those tensors", insists=False)
+    needs = Needs(deterministic or switched_on, needs_sinks, tuple(learned))
+    if request.inputs.kv_indices is not None:
+        if needs.deterministic:
+            _object_to_any_order("the keys that `kv_indices` choose", "choose them by a `mask_mod`", deterministic)
+        return list(backward_of_chosen_keys(request, results, needs))
     if request.inputs.page_table is not None:
         refuse("attention has no backward pass for a paged cache", "train on contiguous or packed keys and values")
-    if (switched_on := torch.are_deterministic_algorithms_enabled()) and learned:
-        reason = "attention adds up the gradients of a mod's tensors in no fixed order, and so is not deterministic"
-        if not torch.is_deterministic_algorithms_warn_only_enabled():
-            refuse(reason, "detach those tensors, or call torch.use_deterministic_algorithms(True, warn_only=True)")
-        warnings.warn(f"attncc's {reason}", stacklevel=1)
-    return list(backward(request, results, Needs(deterministic or switched_on, needs_sinks, tuple(learned))))
+    return list(backward(request, results, needs))
+
+
+def _object_to_any_order(whose: str, way_out: str, insists: bool) -> None:
+    """Unless the call itself `insists`, it is PyTorch's switch that asks, and that may want only a warning."""
+    reason = f"attention adds up the gradients of {whose} in no fixed order, and so is not deterministic"
+    if insists:
+        refuse(reason, f"{way_out}, or leave out `deterministic`")
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        refuse(reason, f"{way_out}, or call torch.use_deterministic_algorithms(True, warn_only=True)")
+    warnings.warn(f"attncc's {reason}", stacklevel=1)
 
 
 @torch.library.custom_op("attncc::attention_backward", mutates_args=())
@@ -132,8 +146,10 @@ def differentiate(
 def _both_passes(request: Request, deterministic: bool) -> None:
     """The forward pass, and the backward pass that is likely to follow: one in which the LSE has no gradient."""
     out, lse, residue = forward(request)
-    if request.inputs.page_table is None:
-        needs = Needs(deterministic or torch.are_deterministic_algorithms_enabled(), *_learned_in(request))
+    needs = Needs(deterministic or torch.are_deterministic_algorithms_enabled(), *_learned_in(request))
+    if request.inputs.kv_indices is not None:
+        backward_of_chosen_keys(request, Results(out, lse, residue, do=out), needs)
+    elif request.inputs.page_table is None:
         backward(request, Results(out, lse, residue, do=out), needs)
 
 

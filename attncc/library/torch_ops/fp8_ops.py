@@ -118,6 +118,6 @@ def attention(request: Request, scales: Sequence[Scale], with_lse: bool) -> Sequ
         _refuse()
     if is_watched(tensors):
         *others, _softmax = options  # in FP8 there always is one
-        arguments = *inputs[:6], *given, list(lists), captured, integers, floats, *others, *inputs[6:]
+        arguments = *inputs[:6], *given, list(lists), captured, integers, floats, *others, *inputs[6:8]
         return _attention(*arguments, with_lse=with_lse)
     return forward_in_fp8(request, given, with_lse)

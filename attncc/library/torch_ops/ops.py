@@ -12,6 +12,9 @@ from attncc.library.running import forward, searches
 from attncc.library.torch_ops import autograd
 from attncc.library.torch_ops.watchers import has_tangent, is_traced, is_watched, needs_gradient
 
+_LEADING = Inputs._fields.index("kv_indices")
+"""How many of the inputs are the op's first arguments. Exported programs give those by position."""
+
 
 @torch.library.custom_op("attncc::attention", mutates_args=())
 def _attention(
@@ -37,10 +40,11 @@ def _attention(
     list_keys: int,
     searched: bool = False,
     deterministic: bool = False,
+    kv_indices: torch.Tensor | None = None,
     *,
     softmax: bool = True,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    inputs = Inputs(q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets)
+    inputs = Inputs(q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets, kv_indices)
     options = AttentionOptions(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched, softmax)
     out, lse, residue = forward.forward(Request(inputs, options, lists, captured, integers, floats))
     return out, lse, residue
@@ -56,10 +60,9 @@ _attention.register_fake(lambda q, k, v, *_, softmax=True: new_outputs(q, v, q.d
 
 
 def _save(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: dict[str, Any], output: Sequence[torch.Tensor]) -> None:
-    count = len(Inputs._fields)
-    lists, captured, integers, floats, *others, deterministic = inputs[count:]
+    lists, captured, integers, floats, *others, deterministic, kv_indices = inputs[_LEADING:]
     options = AttentionOptions(*others, **keyword_only_inputs)
-    request = Request(Inputs(*inputs[:count]), options, lists, captured, integers, floats)
+    request = Request(Inputs(*inputs[:_LEADING], kv_indices), options, lists, captured, integers, floats)
     autograd.save(ctx, request, deterministic, output)
 
 
@@ -67,7 +70,8 @@ def _differentiate(ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None,
     dinputs, dcaptured = autograd.differentiate(ctx, do, dlse)
     # PyTorch takes an empty list of numbers for one of tensors, and leaves out an argument that has its default.
     numbers = (None if x else [] for x in (ctx.call.integers, ctx.call.floats))
-    every = *dinputs, [None] * ctx.call.lists, dcaptured, *numbers, *[None] * (len(AttentionOptions._fields) + 1)
+    others = [None] * (len(AttentionOptions._fields) + 1)
+    every = *dinputs[:_LEADING], [None] * ctx.call.lists, dcaptured, *numbers, *others
     return every[: len(ctx.needs_input_grad)]
 
 
@@ -86,7 +90,7 @@ def _(
     device: torch.device,
 ) -> list[torch.Tensor]:
     batch, heads, q_len, kv_len = sizes
-    return list(tables.ListShape.searched((batch, heads, cdiv(q_len, BLOCK)), q_len, kv_len).empty(device))
+    return tables.ListShape.searched((batch, heads, cdiv(q_len, BLOCK)), q_len, kv_len).empty(device).tensors
 
 
 def attention(request: Request, deterministic: bool = False, with_lse: bool = True) -> Sequence[torch.Tensor]:
@@ -97,7 +101,8 @@ def attention(request: Request, deterministic: bool = False, with_lse: bool = Tr
         autograd.refuse("attention has no forward-mode derivative", "use backward() or torch.autograd.grad")
     if is_traced(tensors):
         *others, softmax = options
-        return _attention(*inputs, list(lists), captured, integers, floats, *others, deterministic, softmax=softmax)
+        arguments = *inputs[:_LEADING], list(lists), captured, integers, floats, *others, deterministic
+        return _attention(*arguments, inputs.kv_indices, softmax=softmax)
     if needs_gradient(tensors):
         return autograd.Attention.apply(request, deterministic, *inputs[:4], *captured)  # pyright: ignore[reportReturnType]
     return forward.forward(request) if with_lse else [forward.output(request)]

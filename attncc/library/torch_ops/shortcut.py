@@ -12,7 +12,7 @@ import torch
 from attncc.driver.call import machine_of
 from attncc.library.planning import backward, forward
 from attncc.library.planning.ranges import bits_of
-from attncc.library.planning.request import AttentionOptions, Inputs, Recorded, Request, spelt
+from attncc.library.planning.request import AttentionOptions, Inputs, Recorded, Request, Setting, spelt
 from attncc.library.planning.routine import Recording
 from attncc.library.planning.specs import specs_of
 from attncc.library.running.backward import Results
@@ -33,8 +33,7 @@ def attention(inputs: Inputs, options: AttentionOptions, mods: Recorded, determi
     for x in captured:
         if x.requires_grad or x.device != device:
             return None
-    (target, sms), specs = machine_of(device), specs_of((*inputs, *captured))
-    plan = forward.plan_for(options, sms, not target.tensor_columns, bits_of(integers), False, 0, *specs)
+    plan = forward.plan_for(options, Setting.of(inputs), bits_of(integers), 0, *specs_of((*inputs, *captured)))
     if isinstance(plan, list):
         return None
     trains = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()

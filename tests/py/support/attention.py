@@ -65,7 +65,7 @@ def check(q, k, v, splits=None, **options):
 
 
 def compilations():
-    owners = kernels.prefill, kernels.decode, lists.find_live_tiles, sequences.order_work, splits.merge_splits
+    owners = kernels.prefill, kernels.stacked, lists.find_live_tiles, sequences.order_work, splits.merge_splits
     return sum(len(kernel._variants) for kernel in owners)
 
 

@@ -4,14 +4,14 @@ import triton.language as tl
 
 from attncc.driver.unscheduled import unscheduled
 from attncc.library.kernels import pieces, tiles
-from attncc.library.kernels.arguments import WHOLE, Constant, ListLayout, Scalars, Strides, TileLists, Value, helper
+from attncc.library.kernels.arguments import WHOLE, Constant, ListLayout, Scalars, Strides, TileLists, Value, helper, unrolled
 from attncc.library.kernels.attention import NEVER
 from attncc.library.kernels.backward import places, sums
 from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
 from attncc.library.kernels.backward.places import BLOCK
 from attncc.library.kernels.backward.weights import LOG2_E
 
-ADDED_ROWS = tl.constexpr(16)
+ADDED_ROWS, _MOST_COLUMNS = tl.constexpr(16), tl.constexpr(pieces.WIDEST)
 
 _COARSE = tl.constexpr(2.0**12)
 _COARSE_IN_FLOAT16 = tl.constexpr(2.0**9)
@@ -25,6 +25,18 @@ _SOONER_IF_SEEDED = tl.constexpr(4.0)
 def _load_rows(x: Value, strides: Strides, work: Value, h: Value, rows: Value, DIM: Constant) -> Value:
     pointers, present = places.of_rows(x, strides, work, h, rows, DIM)
     return tl.load(pointers, present, 0.0)
+
+
+@helper
+def _delta(out: Value, strides: Strides, t: BackwardTensors, n: BackwardScalars, place: Value, DIM: Constant) -> Value:
+    """`out . do` for the rows at a `place`, which is their work, head and numbers. Registers hold only some columns."""
+    WIDTH: Constant = min(DIM, _MOST_COLUMNS)
+    delta = 0.0
+    for first in unrolled(0, DIM, WIDTH):
+        o = _load_rows(out + first, strides, *place, min(DIM - first, WIDTH))
+        do = _load_rows(t.do + first, n.do, *place, min(DIM - first, WIDTH))
+        delta += tl.sum(o.to(tl.float32) * do.to(tl.float32), 1)
+    return delta
 
 
 @helper
@@ -65,10 +77,9 @@ def prepare(
     """
     work, h = tiles.locate(t, n, tiles.program(n.grid, 0) * BLOCK), tiles.program(n.grid, 1)
     rows, head = work.first_row + tl.arange(0, BLOCK), tiles.program(n.grid, 2).to(tl.int64) * n.heads + h
-    o = _load_rows(out, out_strides, work, h, rows, T.value_dim)
-    do = _load_rows(t.do, n.do, work, h, rows, T.value_dim)
     given = head * n.q_len + work.q_start + rows
-    natural, delta = tl.load(lse + given, rows < work.q_len, NEVER), tl.sum(o.to(tl.float32) * do.to(tl.float32), 1)
+    natural = tl.load(lse + given, rows < work.q_len, NEVER)
+    delta = _delta(out, out_strides, t, n, (work, h, rows), T.value_dim)
     if dlse is not None:
         delta -= tl.load(dlse + given, rows < work.q_len, 0.0)
     # What comes back for a row with no key may well be NaN, since its LSE was -inf.
@@ -78,7 +89,8 @@ def prepare(
     first, column = places.statistics_of(t, n, work, h)
     first += column + work.first_row
     has_place = tiles.has_own_block(t, work)
-    _store_lse(t, n, first, natural, rest, has_place, _COARSE_IN_FLOAT16 if o.dtype == tl.float16 else _COARSE)
+    limit = _COARSE_IN_FLOAT16 if out.dtype.element_ty == tl.float16 else _COARSE
+    _store_lse(t, n, first, natural, rest, has_place, limit)
     tl.store(t.minus_delta + first + tl.arange(0, BLOCK), -delta, has_place)
     if t.dq is not None:
         pointers, present = sums.of_block(t, n, work, h, T)

@@ -3,12 +3,27 @@
 import triton.language as tl
 
 from attncc.library.kernels import pieces, tiles
-from attncc.library.kernels.arguments import Constant, Strides, Value, Work, helper
-from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
+from attncc.library.kernels.arguments import Constant, Strides, Value, Work, helper, in_python
+from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors, BackwardTiling
 from attncc.library.planning import request
 
 BLOCK = tl.constexpr(request.BLOCK)
 _BLOCK_BITS = tl.constexpr(request.BLOCK.bit_length() - 1)
+
+
+@in_python
+def is_wide(tiling: BackwardTiling) -> bool:
+    return max(tiling.head_dim, tiling.value_dim) > pieces.WIDEST
+
+
+@helper
+def locate_queries(t: BackwardTensors, n: BackwardScalars, ROWS: Constant) -> Work:
+    """A packed batch's table has whole blocks. Programs that hold less share one, along the last axis of the grid."""
+    work = tiles.locate(t, n, tl.program_id(0) * ROWS)
+    if t.work is not None and ROWS < BLOCK:
+        first_row = work.first_row + tl.program_id(2) * ROWS
+        work = Work(work.b, first_row, work.q_start, work.q_len, work.kv_start, work.kv_len)
+    return work
 
 
 @helper

@@ -75,3 +75,10 @@ def from_seeded(s: Value, coarse: Value, shift: Value, residue: Value, n: Backwa
     if coarse:
         s = _less_shift(s * n.scale, shift, True) - residue
     return tl.exp2(s * (tl.where(coarse, 1.0, n.scale) * LOG2_E))
+
+
+@helper
+def from_lse(s: Value, lse: Value, residue: Value, n: BackwardScalars, place: Value, score_mod: Value) -> Value:
+    """As `from_products`, from the LSE and its residue as the forward pass gave them."""
+    s, unit, slope, score = _new_scores(s, n, place, score_mod)
+    return tl.exp(_less_shift(s * unit, lse, True) - residue), slope, score
