@@ -66,9 +66,8 @@ class AllocateRegistersPass(KernelPass):
 
 def _with_more_for_leader(share: int, peaks: list[Peak]) -> list[int]:
     """A follower keeps what it needs of an equal `share`, and gives up the rest."""
-    _, follower = peaks
-    leader = min(2 * share - min(_round_up(follower.registers + SCALARS), share), MOST)
-    return [leader, 2 * share - leader]
+    follower = min(_round_up(peaks[1].registers + SCALARS), share)
+    return [min(2 * share - follower, MOST), follower]
 
 
 def helper_need(role: pipe.RoleOp) -> int:

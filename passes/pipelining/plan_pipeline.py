@@ -78,7 +78,7 @@ class PlanPipelinePass(KernelPass):
                 raise DeclinedError(load, "the loop writes what it reads, so its steps do not overlap")
 
     def _choose(self, step: Step, kernel: tile.KernelOp, role: pipe.RoleOp) -> Plan:
-        if all(_only_accumulates(step, product) for product in step.products):
+        if all(_only_accumulates(step, x) for x in step.products) and self._can_load_ahead(step, step.products, kernel):
             self.remark(step.products[0].ops[0], "each step's matmuls run while the next step's are issued")
             return Plan(step, [step.products], overhangs=not isinstance(step, TensorMemoryStep))
         exchanges = any(map(is_exchange, step.graph.ops))
@@ -113,7 +113,7 @@ class PlanPipelinePass(KernelPass):
             room, unit = pressure.room_for_tiles(target, pressure.consumer_warps(kernel)), "registers"
         if needed > room:
             return f"two steps would take {needed} {unit}, and there are {room}"
-        if not isinstance(step, TensorMemoryStep) and not self._can_load_ahead(step, late, kernel):
+        if not self._can_load_ahead(step, late, kernel):
             return "shared memory would have no room for the next step's tiles"
         return None
 
@@ -128,7 +128,7 @@ class PlanPipelinePass(KernelPass):
             return {x for dot in dots for x in dot.operands if is_slot(x) and defined_in(x, step.loop)}
 
         early, delayed = slots_of(ops_of(x for x in step.products if x not in late)), slots_of(ops_of(late))
-        if early.isdisjoint(delayed) and not pipe.has_leader(kernel):
+        if isinstance(step, TensorMemoryStep) or (early.isdisjoint(delayed) and not pipe.has_leader(kernel)):
             return True
         memory = least_memory(kernel, target_named(self.arch).shared_bytes)
         memory.slots |= dict.fromkeys(streamed_channels(memory), 2)

@@ -18,7 +18,7 @@ from attncc.passes.canonical.tidy import tidy
 from attncc.passes.roles.choose_cuts import Cuts, choose_cuts
 from attncc.passes.roles.cut_matmuls import cut_matmuls, stand_in_for_part
 from attncc.passes.roles.delegate_matmuls import delegate_matmuls
-from attncc.passes.roles.leading import drop_unread_tiles, skip_idle_rescaling, values_to_hand_on
+from attncc.passes.roles.leading import drop_unread_tiles, put_brief_tiles_first, skip_idle_rescaling, values_to_hand_on
 from attncc.passes.roles.route_tiles import Router
 from attncc.passes.roles.separate_roles import separate_roles
 from attncc.passes.roles.wide_cuts import CONSUMERS, WideCuts, wide_matmuls
@@ -62,20 +62,23 @@ class AssignRolesPass(KernelPass):
         target = target_named(self.arch)
         _check_supported(kernel, target)
         has_tensor_memory = bool(target.tensor_columns)
-        is_led = not has_tensor_memory and bool(wide_matmuls(kernel, target))
+        is_wide = not has_tensor_memory and bool(wide_matmuls(kernel, target))
         parts, warps = (1, WARPGROUP) if has_tensor_memory else self._share_matmuls(kernel, target)
         if wide := wide_matmuls(kernel, target):
             message = f"the tensor cores cannot compute a result of shape {shape_of(wide[0].result)} asynchronously"
             way_out = f"use at most {target.mma_columns} columns where all of a row is needed at once, as by a softmax"
             raise UnsupportedError(message, source_line(wide[0]), way_out)
-        if is_led:
+        handed_on = []
+        if is_wide:
             skip_idle_rescaling(kernel)
+            put_brief_tiles_first(kernel)
+            handed_on = values_to_hand_on(kernel, stand_in_for_part(kernel))
         router = Router(kernel, parts, self.overlapping, self.remark, has_tensor_memory)
-        channels = router.route(values_to_hand_on(kernel, stand_in_for_part(kernel)) if is_led else ())
+        channels = router.route(handed_on)
         if has_tensor_memory:
             delegate_matmuls(router, target, self.interleave)
         separate_roles(kernel, channels, warps)
-        if is_led:
+        if handed_on:
             pipe.roles_of(kernel)[0].set_flags(leads=True)
             tidy(kernel)
             drop_unread_tiles(kernel)

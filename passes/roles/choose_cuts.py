@@ -142,7 +142,7 @@ class Cuts:
         return axes
 
     def options(self, dot: tile.DotOp) -> list[Axis]:
-        return ways_to_share(dot, self.parts, self.min_rows)
+        return _options(dot, self.parts, self.min_rows)
 
     def _is_handed(self, dot: tile.DotOp, index: int, wanted: Axis) -> bool:
         """Whether an operand is cut in another way than its matmul wants, and can be assembled in shared memory."""
@@ -198,7 +198,7 @@ def _work(dot: tile.DotOp) -> int:
     return math.prod(shape_of(dot.result)) * (dot.depth + _VECTOR_WORK)
 
 
-def ways_to_share(dot: tile.DotOp, parts: int, min_rows: int) -> list[Axis]:
+def _options(dot: tile.DotOp, parts: int, min_rows: int) -> list[Axis]:
     """The ways to share a matmul, with the best first."""
     rows, columns = shape_of(dot.result)
     fits = {ROWS: rows % (parts * min_rows) == 0, COLUMNS: columns % (parts * _FEWEST_COLUMNS) == 0, None: True}
@@ -216,7 +216,7 @@ def can_slice(matrix: SSAValue, axis: Axis, parts: int, column_major: bool = Fal
 
 def choose_cuts(kernel: tile.KernelOp, parts: int, min_rows: int) -> Cuts:
     """Start from each matmul's best way, and from columns for all. Change one at a time while that costs less."""
-    options = {dot: ways_to_share(dot, parts, min_rows) for dot in find(kernel, tile.DotOp)}
+    options = {dot: _options(dot, parts, min_rows) for dot in find(kernel, tile.DotOp)}
     untried = [
         {dot: COLUMNS if COLUMNS in axes else axes[0] for dot, axes in options.items()},
         {dot: axes[0] for dot, axes in options.items()},

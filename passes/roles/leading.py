@@ -3,18 +3,20 @@
 So in attention the leader takes the softmax, and a follower only adds the weighted values to its own columns.
 """
 
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import f32, i1
 from xdsl.ir import SSAValue
 
 from attncc.dialects import attn, pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import ancestors, defining_op, erase, find, replace, steering, users, variable_of
+from attncc.dialects.control import ancestors, defining_op, erase, find, is_innermost, receiver, replace, steering, users, variable_of
 from attncc.dialects.syntax import to_attribute
 from attncc.dialects.types import element_bytes, element_of, is_float, is_tile, shape_of
 from attncc.passes.analysis.accumulators import scaled
+from attncc.passes.analysis.dependences import Reordering
 from attncc.passes.analysis.match import is_matmul_operand, per_row
-from attncc.passes.analysis.memory import in_loop
-from attncc.passes.analysis.slices import dependents
+from attncc.passes.analysis.memory import Load, in_loop
+from attncc.passes.analysis.slices import dependents, first_effect
 
 
 def values_to_hand_on(kernel: tile.KernelOp, part: SSAValue) -> list[SSAValue]:
@@ -34,7 +36,8 @@ def values_to_hand_on(kernel: tile.KernelOp, part: SSAValue) -> list[SSAValue]:
         return whole.isdisjoint(x for op in ancestors(block.ops.last or defining_op(value)) for x in steering(op))
 
     handed: dict[SSAValue, None] = {}
-    takers = [op for op in kernel.walk() if not op.regions and not own.isdisjoint([*op.operands, *op.results])]
+    steps = (op for op in kernel.walk() if not op.regions and receiver(op) is op)  # a loop's variables stay apart
+    takers = [op for op in steps if not own.isdisjoint([*op.operands, *op.results])]
     for op in takers:
         for value in (x for x in op.operands if x in whole and is_tile(x)):
             if _suits_a_channel(value) and is_certain(value):
@@ -63,6 +66,22 @@ def skip_idle_rescaling(kernel: tile.KernelOp) -> None:
             lambda _, total=total: [total],
         )
         replace(product, [named(rescaled, total.name_hint)])
+
+
+def put_brief_tiles_first(kernel: tile.KernelOp) -> None:
+    """Start a step with the products whose loaded tiles no other matmul reads.
+
+    There may be just one slot for each. Theirs come free first, so they run while the others' tiles are loaded.
+    """
+    for loop in filter(is_innermost, find(kernel, scf.ForOp)):
+        if not first_effect(loop):
+            order = Reordering(loop.body.block)
+            for dot in (op for op in order.ops if isinstance(op, tile.DotOp)):
+                loaded = [x for x in (dot.a, dot.b) if isinstance(x.owner, Load) and x.owner.parent is dot.parent]
+                is_first = not any(isinstance(op, tile.DotOp) for op in order.before([dot]) - {dot} - order.placed)
+                if is_first and loaded and all(x.has_one_use() for x in loaded):
+                    order.place([dot])
+            order.place(order.ops)
 
 
 def drop_unread_tiles(kernel: tile.KernelOp) -> None:

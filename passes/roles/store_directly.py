@@ -33,7 +33,7 @@ class StoreDirectlyPass(KernelPass):
         operands = {x for dot in find(kernel, tile.DotOp) for x in (dot.a, dot.b)}
         least, room = sum(map(size_in_bytes, operands)), target.shared_bytes - LEAST_OVERHEAD
         streamed = sum(size_in_bytes(x) for x in operands if isinstance(x.owner, Load) and in_loop(x.owner))
-        staging = CONSUMERS * SWIZZLE_BYTES * shape_of(stores[0].value)[0]
+        staging = sum(CONSUMERS * SWIZZLE_BYTES * shape_of(type_)[0] for type_ in {store.value.type for store in stores})
         if any(needed <= room < needed + staging for needed in (least, least + streamed)):
             for store in stores:
                 self.remark(store, "this is stored from the registers, which leaves shared memory to the loop")

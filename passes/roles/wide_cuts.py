@@ -4,11 +4,12 @@ from xdsl.ir import Operation
 
 from attncc.dialects import attn, tile
 from attncc.dialects.control import find
-from attncc.dialects.types import shape_of
+from attncc.dialects.types import element_bytes, shape_of
 from attncc.passes.analysis.axes import COLUMNS, Axis
 from attncc.passes.analysis.memory import Write
 from attncc.passes.analysis.slices import dependents
-from attncc.passes.roles.choose_cuts import Cuts, ways_to_share
+from attncc.passes.hardware.plan_memory import SWIZZLE_BYTES
+from attncc.passes.roles.choose_cuts import Cuts
 from attncc.target import Target
 
 CONSUMERS = 2
@@ -20,7 +21,10 @@ def wide_matmuls(root: Operation, target: Target) -> list[tile.DotOp]:
 
 
 class WideCuts(Cuts):
-    """Each part has some columns of the wide products. Those that they are computed from, as scores are, stay whole."""
+    """Each part has some columns of the wide products.
+
+    Those that they are computed from, as scores are, stay whole. So do those whose operand is too narrow to slice.
+    """
 
     def __init__(self, kernel: tile.KernelOp, parts: int, target: Target):
         wide = wide_matmuls(kernel, target)
@@ -28,7 +32,8 @@ class WideCuts(Cuts):
         def axis_of(dot: tile.DotOp) -> Axis:
             following = dependents([dot.result])
             feeds = dot not in wide and any(x in following for other in wide for x in (other.a, other.b))
-            return None if feeds or COLUMNS not in ways_to_share(dot, parts, target.mma_rows) else COLUMNS
+            is_narrow = shape_of(dot.result)[COLUMNS] * element_bytes(dot.b) % (parts * SWIZZLE_BYTES) != 0
+            return None if feeds or is_narrow else COLUMNS
 
         super().__init__(kernel, parts, target.mma_rows, {dot: axis_of(dot) for dot in find(kernel, tile.DotOp)})
 

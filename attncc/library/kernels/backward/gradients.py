@@ -49,7 +49,6 @@ def _over_queries(
     """
     k, v, whole_k = held
     MASKS_SEEDS: Constant = t.residue is not None and (mask_mod is None or t.lists is not None)
-    DP_FIRST: Constant = places.is_wide(T) and t.dv is None
     first, end = places.band_of_keys(n, work, T.rows, T.keys)
     row, whole_count = 0, 0
     if t.lists is not None:
@@ -72,12 +71,8 @@ def _over_queries(
             start, whole = tiles.listed_start(t, n, row, whole_count, start, T.list_rows, T.rows)
         q_idx = start + tl.arange(0, T.rows)[None, :]
         head, column = places.statistics_of(t, n, work, h)
-        if DP_FIRST:
-            do = places.load_queries(t.do, n.do, work, h, start, T.value_dim, T)
-            dp = pieces.inner_products(v, do)
         q = places.load_queries(t.q, n.q, work, h, start, T.head_dim, T)
-        if not DP_FIRST:
-            do = places.load_queries(t.do, n.do, work, h, start, T.value_dim, T)
+        do = places.load_queries(t.do, n.do, work, h, start, T.value_dim, T)
         lse, minus_delta = None, None
         if T.softmax:
             lse = places.load_statistic(t.lse + head, n, column + start, T.rows)
@@ -93,9 +88,7 @@ def _over_queries(
             if is_cut:
                 keep = _kept(places.sees(n, work, q_idx, kv_idx), work, whole, place, score_mod, mask_mod)
                 seeds = tl.where(keep, seeds, NEVER * n.scale)
-        s = pieces.inner_products(k, q, seeds)
-        if not DP_FIRST:
-            dp = pieces.inner_products(v, do)
+        s, dp = pieces.inner_products(k, q, seeds), pieces.inner_products(v, do)
 
         near = work.b, h, q_idx, tl.minimum(kv_idx, start + FAR), captured
         if not T.softmax:
@@ -211,12 +204,9 @@ def by_queries(
         if t.lists is not None:
             start, whole = tiles.listed_start(t, n, row, whole_count, count, T.list_keys, T.keys)
         kv_idx = start + tl.arange(0, T.keys)[None, :]
-        if places.is_wide(T):
-            dp = pieces.inner_products(do, places.load_keys(t.v, n.v, work, kv_head, start, T.value_dim, T.cut, T))
         k = places.load_keys(t.k, n.k, work, kv_head, start, T.head_dim, T.cut, T)
         s = pieces.inner_products(q, k)
-        if not places.is_wide(T):
-            dp = pieces.inner_products(do, places.load_keys(t.v, n.v, work, kv_head, start, T.value_dim, T.cut, T))
+        dp = pieces.inner_products(do, places.load_keys(t.v, n.v, work, kv_head, start, T.value_dim, T.cut, T))
         keep = tiles.in_band(n, work, rows[:, None], kv_idx)
         keep = _kept(keep, work, whole, (work.b, h, rows[:, None], kv_idx, captured), score_mod, mask_mod)
         place = work.b, h, tl.minimum(rows[:, None], start + FAR), kv_idx, captured

@@ -3,17 +3,12 @@
 import triton.language as tl
 
 from attncc.library.kernels import pieces, tiles
-from attncc.library.kernels.arguments import Constant, Strides, Value, Work, helper, in_python
-from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors, BackwardTiling
+from attncc.library.kernels.arguments import Constant, Strides, Value, Work, helper
+from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
 from attncc.library.planning import request
 
 BLOCK = tl.constexpr(request.BLOCK)
 _BLOCK_BITS = tl.constexpr(request.BLOCK.bit_length() - 1)
-
-
-@in_python
-def is_wide(tiling: BackwardTiling) -> bool:
-    return max(tiling.head_dim, tiling.value_dim) > pieces.WIDEST
 
 
 @helper
