@@ -22,7 +22,7 @@ from attncc.library import api
 from attncc.library.kernels.attention import prefill
 from attncc.library.mods.helpers import users_lines
 from attncc.library.mods.record import explain_error, record
-from attncc.library.planning.stacks import DECODE_ROWS
+from attncc.library.planning.decoding import DECODE_ROWS
 from attncc.library.planning.request import Inputs
 from attncc.library.reference import reference
 from attncc.library.running import forward

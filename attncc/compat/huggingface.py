@@ -11,7 +11,7 @@ from attncc.library.api import LiveTiles, attend, band_of, live_tiles
 from attncc.library.mods import dense
 from attncc.library.mods.record import explain_error, mask_facts, record
 from attncc.library.mods.tape import MaskMod
-from attncc.library.planning.stacks import DECODE_ROWS
+from attncc.library.planning.decoding import DECODE_ROWS
 from attncc.library.planning.request import Inputs, Recorded, refuse
 from attncc.library.torch_ops.watchers import is_traced
 

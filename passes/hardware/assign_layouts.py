@@ -37,6 +37,7 @@ from attncc.passes.analysis.slices import has_effect
 from attncc.passes.base import KernelPass
 from attncc.passes.fp8 import byte_layouts
 from attncc.passes.hardware import in_place
+from attncc.passes.hardware.plan_memory import SWIZZLE_BYTES
 from attncc.passes.hardware.wide_stores import wide_run
 from attncc.passes.rewriting.on_demand import OnDemand
 from attncc.target import target_named
@@ -92,10 +93,11 @@ def _blocked(shape: Shape, warps: int, fastest: int, run: int) -> BlockedLayout:
     return BlockedLayout.of(runs, *shares, order)
 
 
-def _for_gathering(shape: Shape, warps: int, fastest: int, run: int) -> BlockedLayout:
-    """Lines that are longer than a warp can copy at once get eight lanes each, so that a thread has few to look up."""
-    if shape[fastest] > 32 * run:
-        shape = tuple(8 * run if axis == fastest else size for axis, size in enumerate(shape))
+def _for_gathering(op: pipe.PutGatherOp, warps: int) -> BlockedLayout:
+    """A line gets only the lanes that copy 128 bytes, so that a thread has few lines to look up."""
+    shape, fastest, run = shape_of(op.pointers), op.axis.value.data, op.run.value.data
+    lanes = max(SWIZZLE_BYTES // (run * element_bytes(op.channel)), 32 * warps // shape[1 - fastest])
+    shape = tuple(min(lanes * run, size) if axis == fastest else size for axis, size in enumerate(shape))
     return _blocked(shape, warps, fastest, run)
 
 
@@ -255,13 +257,16 @@ class _Assigner(OnDemand[Layout]):
             case tile.RepeatOp():
                 return result
             case pipe.PutGatherOp():
-                return _for_gathering(shape_of(op.pointers), self.warps, op.axis.value.data, op.run.value.data)
+                return _for_gathering(op, self.warps)
             case tile.PieceOp() if len(shape := shape_of(op.source)) != 2 or shape[0] == 1:
                 return _blocked(shape, self.warps, len(shape) - 1, shape[-1])
             case tile.StoreOp() if not self.whole_rows and (run := wide_run(op, self.role, self.overlapping)):
                 return _blocked(shape_of(op.value), self.warps, *run)
             case tile.StoreOp():
                 return self._usual(op.value)
+            case attn.AnyAboveOp() if len(shape := shape_of(op.source)) == 1 and not op.together:
+                usual = self._usual(op.source)  # a warp must see the rows that it has of a matrix
+                return usual if isinstance(usual, SliceLayout) else SliceLayout.of(1, self._default((*shape, 8)))
             case attn.AnyAboveOp():
                 return self._usual(op.source)
             case tile.CombineOp() if op.kind.data != "reduce":  # Triton scans only in blocked layouts

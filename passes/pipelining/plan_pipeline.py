@@ -35,6 +35,7 @@ class PlanPipelinePass(KernelPass):
        The last consumer to take its turn has every part by then, so it issues those on time.
     5. No product is late. Each is issued as soon as it can start. Where consumers have to wait for each other's tiles,
        a product that needs fewer of the others gets a batch of its own, so that it runs while they wait for the rest.
+       A leader gives every product its own, so that it runs while the next one's tiles are loaded.
 
     Nothing is rewritten: `attn-expand-pipeline` and `attn-interleave-matmuls` carry the plan out.
     """
@@ -84,6 +85,8 @@ class PlanPipelinePass(KernelPass):
         exchanges = any(map(is_exchange, step.graph.ops))
         with self.unless_declined():
             return (self._delay_exchange if exchanges else self._overlap_steps)(step, kernel, role)
+        if role.leads:
+            return Plan(step, [[product] for product in Plan.with_late(step, late=()).order])
         return Plan.one_by_one(step) if exchanges else Plan.with_late(step, late=())
 
     def _overlap_steps(self, step: Step, kernel: tile.KernelOp, role: pipe.RoleOp) -> Plan:

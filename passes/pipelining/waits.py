@@ -75,12 +75,12 @@ class _Waits(Reordering):
         """Issue a batch. Nothing in a turn waits for another consumer, so turns cannot deadlock with channels."""
         # A late product gets its operands under the matmuls before it.
         prepared = [x for x in batch if x not in self.late or any(map(is_exchange, self.before(x.ops)))]
-        if self.has_leader:  # Its tiles have few slots, so the first product runs while the next one's are loaded.
-            prepared = prepared[:1]
         needs = {op for dot in ops_of(prepared) for op in self.direct[dot]} - set(ops_of(batch))
         for dot in [dot for dot in self.in_flight if dot in self.before(needs)]:
             self._fetch_for(dot)
             self._retire(dot)
+        if self.has_leader and self.in_flight:  # its tiles may have one slot each, which must not wait for the next's
+            self._retire(list(self.in_flight)[-1])
         # Small loads go first, so that their latency passes under the matmuls. FP8 cannot spare their instructions.
         loads = self._small_loads() if is_last else []
         self.place(needs if self.is_fp8 else [*needs, *loads])

@@ -85,8 +85,8 @@ class Shares(NamedTuple):
 
     of_work: Value
     """For each program: its split, how many its sequence has, and the sequence's first share."""
-    sequences: Value
-    """For each share that is a sequence's first: the start and the length of its queries, and its splits. Else zeros."""
+    slots: Value
+    """For each share: 1 more than the number of a program that writes it, or 0 if none does."""
     out: Value = ()
     lse: Value = ()
     residue: Value = ()

@@ -207,7 +207,7 @@ def stacked(
     """
     split, splits, first_share = tl.program_id(0) % n.splits, n.splits, 0
     if t.shares is not None:
-        split, splits, first_share = stacks.share_of(t)
+        split, splits, first_share = stacks.share_of(t.shares, tl.program_id(0))
     work, first_row = stacks.locate(t, n, tl.program_id(0) // n.splits * T.rows)
     first_head, h, q_idx, present = stacks.rows_of(t, n, work, first_row, T.rows)
     captured = t.captured, layouts, numbers

@@ -65,6 +65,12 @@ def _programs(q_len: Value, kv_start: Value, kv_len: Value, stacking: Stacking, 
 
 
 @helper
+def _mean_length(q_len: Value, kv_len: Value, stacking: Stacking) -> Value:
+    """Of a sequence's programs, for sorting. Where prefills and decodes mix, a causal mask shortens only the first."""
+    return kv_len if stacking is None else kv_len - tl.minimum(q_len, kv_len) // 2
+
+
+@helper
 def _slots_before(q_start: Value, kv_start: Value, stacking: Stacking, ROWS: Constant) -> Value:
     """At most how many programs the sequences before these starts have, apart from one each."""
     if stacking is None:
@@ -99,19 +105,18 @@ def order_work(
     kv_start, kv_len = _keys_of(kv_offsets, b, sequences, keys)
     before = tl.program_id(0) // SORTED_TOGETHER * SORTED_TOGETHER
     starts = span(q_offsets, before - 1, sequences, queries)[0], span(kv_offsets, before - 1, sequences, keys)[0]
-    ahead = _slots_before(starts[0], starts[1], stacking, ROWS) + before
+    ahead, length = _slots_before(starts[0], starts[1], stacking, ROWS) + before, _mean_length(q_len, kv_len, stacking)
     for first in range(before - 1, tl.minimum(before - 1 + SORTED_TOGETHER, sequences + 1), _SCANNED):
         other = first + lanes
         other_queries = span(q_offsets, other, sequences, queries)[1]
         other_start, other_keys = _keys_of(kv_offsets, other, sequences, keys)
-        earlier = (other_keys > kv_len) | ((other_keys == kv_len) & (other < b))
+        other_length = _mean_length(other_queries, other_keys, stacking)
+        earlier = (other_length > length) | ((other_length == length) & (other < b))
         other_tiles, other_splits = _programs(other_queries, other_start, other_keys, stacking, ROWS)
         ahead += tl.sum(tl.where(earlier, other_tiles * other_splits, 0))
     count, splits = _programs(q_len, kv_start, kv_len, stacking, ROWS)
     first_slot, first_share = slots - ahead - count * splits, 0 if shares is None else kv_start // stacking.share
     tl.store(work + slots * tiles.WORK_FIELDS + b, first_slot, (b >= 0) & (b < sequences))
-    if shares is not None:
-        _store_fields(shares.sequences, first_share, (q_start, q_len, splits), splits > 1)
     for first in range(0, count * splits, _SCANNED):
         own = first + lanes
         slot, is_own = first_slot + own, (own < count * splits) & (first_slot + own >= 0)
@@ -119,6 +124,7 @@ def order_work(
         _store_fields(work, slot, fields, is_own)
         if shares is not None:
             _store_fields(shares.of_work, slot, (own % splits, splits, first_share), is_own)
+            tl.store(shares.slots + first_share + own, slot + 1, is_own & (own < splits) & (splits > 1))
 
 
 @unscheduled(warps=1, do_not_specialize=["n", "longest", "page_size"])

@@ -3,10 +3,9 @@
 import triton.language as tl
 
 from attncc.driver.unscheduled import unscheduled
-from attncc.library.kernels import pieces, tiles
+from attncc.library.kernels import pieces, stacks, tiles
 from attncc.library.kernels.arguments import MOST_SPLITS, Constant, Scalars, Shares, Value, helper, unrolled
 from attncc.library.kernels.attention import NEVER, logarithm
-from attncc.library.kernels.stacks import SHARE_FIELDS
 
 _MOST_COLUMNS = tl.constexpr(pieces.WIDEST)
 """That are merged at a time."""
@@ -46,12 +45,14 @@ def merge_splits(parts: Value, merged: Value, n: Scalars, DIM: Constant, SOFTMAX
 
 
 @unscheduled(warps=4, do_not_specialize=["n"], starts_early=True)
-def merge_shares(shares: Shares, merged: Value, n: Scalars, DIM: Constant, SOFTMAX: Constant) -> None:
-    """For a packed batch. The grid is (heads, shares), and only a sequence's first share has work."""
-    h, share = tiles.program(n.grid, 0).to(tl.int64), tiles.program(n.grid, 1)
-    entry = shares.sequences + share * SHARE_FIELDS
-    q_start, splits = tl.load(entry), tl.load(entry + 2)
-    for q_idx in range(tl.load(entry + 1)):
-        rows = (share + tl.arange(0, MOST_SPLITS)).to(tl.int64) * n.shares.batch + h * n.shares.head + q_idx
-        place = tiles.address(merged.out, n.out, 0, h, q_start + q_idx), h * n.lse.head + q_start + q_idx
-        _merge(shares, rows, splits, merged, place, DIM, SOFTMAX)
+def merge_shares(shares: Shares, table: Value, merged: Value, n: Scalars, DIM: Constant, SOFTMAX: Constant) -> None:
+    """For a packed batch, with its `table` of work. The grid is (heads, shares), and shares take turns at the queries."""
+    h, slot = tiles.program(n.grid, 0).to(tl.int64), tl.load(shares.slots + tiles.program(n.grid, 1)) - 1
+    if slot >= 0:
+        work = tiles.work_in(table, slot)
+        split, splits, first_share = stacks.share_of(shares, slot)
+        for q_idx in range(split, work.q_len, splits):
+            rows = (first_share + tl.arange(0, MOST_SPLITS)).to(tl.int64) * n.shares.batch + h * n.shares.head + q_idx
+            token = work.q_start + q_idx
+            place = tiles.address(merged.out, n.out, 0, h, token), h * n.lse.head + token
+            _merge(shares, rows, splits, merged, place, DIM, SOFTMAX)

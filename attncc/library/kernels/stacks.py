@@ -3,10 +3,10 @@
 import triton.language as tl
 
 from attncc.library.kernels import tiles
-from attncc.library.kernels.arguments import MOST_SPLITS, Constant, Scalars, Tensors, Value, Work, helper
+from attncc.library.kernels.arguments import MOST_SPLITS, Constant, Scalars, Shares, Tensors, Value, Work, helper
 
 SHARE_FIELDS = tl.constexpr(3)
-"""Of a row in either table of `Shares`."""
+"""Of a row of `Shares.of_work`."""
 
 
 @helper
@@ -31,8 +31,8 @@ def rows_of(t: Tensors, n: Scalars, work: Work, first_row: Value, ROWS: Constant
 
 
 @helper
-def share_of(t: Tensors) -> Value:
-    """The program's split, how many there are, and the first one's share. A slot that has no work holds zeros."""
-    entry = t.shares.of_work + tl.program_id(0) * SHARE_FIELDS
+def share_of(shares: Shares, slot: Value) -> Value:
+    """A program's split, how many there are, and the first one's share. A slot that has no work holds zeros."""
+    entry = shares.of_work + slot * SHARE_FIELDS
     split, splits = tl.maximum(tl.load(entry), 0), tl.maximum(tl.load(entry + 1), 1)
     return tl.minimum(split, MOST_SPLITS), tl.minimum(splits, MOST_SPLITS), tl.load(entry + 2)

@@ -35,19 +35,24 @@ def program(grid: Value, AXIS: Constant) -> Value:
 
 
 @helper
-def load_position(pointer: Value) -> Value:
+def _load_position(pointer: Value) -> Value:
     """Clamped, which shows the compiler that arithmetic on it cannot wrap around."""
     return tl.minimum(tl.maximum(tl.load(pointer), 0), LONGEST)
+
+
+@helper
+def work_in(table: Value, slot: Value) -> Work:
+    entry = table + slot * WORK_FIELDS
+    b, first_row = tl.load(entry), _load_position(entry + 1)
+    q_start, q_len = tl.load(entry + 2), _load_position(entry + 3)
+    return Work(b, first_row, q_start, q_len, tl.load(entry + 4), _load_position(entry + 5))
 
 
 @helper
 def locate(t: Tensors, n: Scalars, first_row: Value) -> Work:
     """A packed batch has a table of work. Otherwise the grid's last axis is the batch."""
     if t.work is not None:
-        entry = t.work + program(n.grid, 0) * WORK_FIELDS
-        b, first_row = tl.load(entry), load_position(entry + 1)
-        q_start, q_len = tl.load(entry + 2), load_position(entry + 3)
-        kv_start, kv_len = tl.load(entry + 4), load_position(entry + 5)
+        b, first_row, q_start, q_len, kv_start, kv_len = work_in(t.work, program(n.grid, 0))
     else:
         b, q_start, q_len, kv_start, kv_len = program(n.grid, 2), 0, n.q_len, 0, n.kv_len
         if t.kv_lengths is not None:  # another kernel reports a wrong length

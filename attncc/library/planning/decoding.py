@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from attncc.library.kernels.arguments import MOST_SPLITS, Scalars, Tiling
 from attncc.library.mods.helpers import Helpers
-from attncc.library.planning.forward_tiles import is_wide
 from attncc.library.planning.request import Inputs
 from attncc.library.planning.specs import Shape, cdiv
 from attncc.runtime.checks import LONGEST_AXIS
 from attncc.schedule import Schedule
+
+DECODE_ROWS = 64
+"""Of a tile. A call with no more queries than this decodes."""
 
 _FEWEST_STEPS = 4
 """A split of fewer tiles would not repay the merge."""
@@ -56,15 +58,14 @@ def choose_reading(
     inputs: Inputs, n: Scalars, tiling: Tiling, grid: Shape, splits: int | None, sms: int, is_streamed: bool
 ) -> Reading:
     """`grid` is that of one split, and `splits` is the caller's choice, if any."""
-    programs, has_queue = grid[0] * grid[1] * grid[2], max(grid[1:]) > LONGEST_AXIS
+    programs, has_queue = grid[0] * grid[1] * grid[2], max(grid[1:]) > LONGEST_AXIS or n.q_len > DECODE_ROWS
     seen = keys_seen(n)
     all_at_once = _SATURATING * sms <= programs <= _STREAMS_PER_SM * sms
     if splits is None and is_streamed and all_at_once and not inputs.kv_lengths:  # unequal lengths would leave a tail
         splits = 1
     splits = splits or _filling_splits(programs, cdiv(seen, tiling.keys), sms)
     if not is_streamed:
-        fills_an_sm = is_wide(tiling) or n.count is not None  # so no other CTA hides the start of a program
-        return Reading(tiling, splits, _schedule(has_queue or (fills_an_sm and programs * splits > sms)))
+        return Reading(tiling, splits, _schedule(has_queue))
     size = programs * seen * (tiling.head_dim + tiling.value_dim) * inputs.k.dtype.itemsize
     schedule = _schedule(has_queue, evict_first=size <= _FEW_BYTES, l2_fetch=256)
     return Reading(replace(tiling, keys=_STREAMED_KEYS), splits, schedule)
@@ -72,5 +73,5 @@ def choose_reading(
 
 @functools.cache
 def _schedule(has_queue: bool, **hints: Any) -> Schedule:
-    """Decoding is over in microseconds, of which a queue takes one or two. So few grids have one."""
+    """Decoding is over in microseconds, of which a queue takes one or two. So only a grid that is too long has one."""
     return Schedule(persistent=has_queue, **hints)

@@ -85,36 +85,38 @@ def check_offsets(inputs: Inputs) -> None:
 
 @dataclass(frozen=True)
 class Guard:
-    """Checks the lengths of the sequences, the pages that they use, and any `kv_indices`."""
+    """Checks the lengths of the sequences and the pages that they use, and any `kv_indices`."""
 
-    launch: Launch
+    of_sequences: Launch | None
     of_indices: Launch | None
 
     def __call__(self, inputs: Inputs) -> None:
-        if inputs.q.is_cpu:
-            _check_on_host(inputs, *self.launch.fixed)
-            if inputs.kv_indices is not None:
-                _check_indices_on_host(inputs, self.launch.fixed[0])
-        else:
-            self.on_device(inputs)
+        if not inputs.q.is_cpu:
+            return self.on_device(inputs)
+        if self.of_sequences:
+            _check_on_host(inputs, *self.of_sequences.fixed)
+        if self.of_indices:
+            _check_indices_on_host(inputs, *self.of_indices.fixed)
 
     def on_device(self, inputs: Inputs) -> None:
-        self.launch(inputs.q.device, inputs.kv_lengths, inputs.page_table, inputs.q_offsets, inputs.kv_offsets)
+        device = inputs.q.device
+        if self.of_sequences:
+            self.of_sequences(device, inputs.kv_lengths, inputs.page_table, inputs.q_offsets, inputs.kv_offsets)
         if self.of_indices:
-            self.of_indices(inputs.q.device, inputs.kv_indices, inputs.kv_lengths)
+            self.of_indices(device, inputs.kv_indices, inputs.kv_lengths)
 
 
 def guard_for(inputs: Inputs, n: Scalars, longest: Longest) -> Guard | None:
-    if not (inputs.kv_lengths or inputs.page_table or inputs.kv_indices or longest != (n.q_len, n.kv_len)):
-        return None
-    needed = Scalars(n.q_len, n.kv_len, n.before, pages=n.pages, table_stride=n.table_stride)
-    grid, page_size = (extents_of(inputs, n).b,), max(inputs.k.shape[2], 1) if inputs.page_table else None
-    of_indices = None
+    of_sequences = of_indices = None
+    if inputs.kv_lengths or inputs.page_table or longest != (n.q_len, n.kv_len):
+        needed = Scalars(n.q_len, n.kv_len, n.before, pages=n.pages, table_stride=n.table_stride)
+        grid, page_size = (extents_of(inputs, n).b,), max(inputs.k.shape[2], 1) if inputs.page_table else None
+        of_sequences = Launch(sequences.check_sequence, grid, needed, tuple(longest), page_size)
     if inputs.kv_indices:
         rows = n.q_len, inputs.kv_indices.shape[1], inputs.q.shape[0]
-        scalars = Scalars(n.q_len, n.kv_len, kv_indices=n.kv_indices, count=n.count)
-        of_indices = Launch.on_one_axis(sequences.check_indices, rows, scalars)
-    return Guard(Launch(sequences.check_sequence, grid, needed, tuple(longest), page_size), of_indices)
+        needed = Scalars(n.q_len, n.kv_len, kv_indices=n.kv_indices, count=n.count)
+        of_indices = Launch.on_one_axis(sequences.check_indices, rows, needed)
+    return Guard(of_sequences, of_indices) if of_sequences or of_indices else None
 
 
 def _check_indices_on_host(inputs: Inputs, n: Scalars) -> None:

@@ -10,7 +10,7 @@ from attncc.library.kernels.arguments import Scalars, Strides, Tiling
 from attncc.library.kernels.pieces import WIDEST
 from attncc.library.kernels.sequences import Stacking
 from attncc.library.kernels.splits import merge_shares, merge_splits
-from attncc.library.planning.decoding import choose_reading, keys_seen, streams
+from attncc.library.planning.decoding import DECODE_ROWS, choose_reading, keys_seen, streams
 from attncc.library.planning.forward_plan import ForwardPlan, Problem
 from attncc.library.planning.forward_tiles import tiling_for
 from attncc.library.planning.launch import Launch
@@ -19,8 +19,6 @@ from attncc.library.planning.specs import Shape, cdiv, contiguous_strides, strid
 from attncc.library.planning.tables import Search, Survey, is_worth_searching, search_for, survey_for
 from attncc.library.planning.work import order_for
 from attncc.schedule import Schedule
-
-DECODE_ROWS = 64
 
 _FEWEST_SURVEYED = 1024
 """Fewer keys are read in less time than it takes to find those that a mask hides."""

@@ -26,7 +26,7 @@ class Order:
         """Takes the offsets of the tokens that programs hold, and of those that they loop over."""
         rows = self.slots + cdiv(self.sequences, len(Work._fields))
         work = routine.zeros(held, (rows, len(Work._fields)), torch.int32)
-        self.launch(held.device, work, shares and Shares(shares.of_work, shares.sequences), held, others)
+        self.launch(held.device, work, shares and Shares(shares.of_work, shares.slots), held, others)
         return work
 
     def new_shares(self, q: torch.Tensor, value_dim: int) -> Shares | None:
@@ -34,7 +34,7 @@ class Order:
         if self.stacking is None:
             return None
         count = max(self.stacking.shares, 1)
-        tables = (routine.zeros(q, (rows, SHARE_FIELDS.value), torch.int32) for rows in (self.slots, count))
+        tables = (routine.zeros(q, shape, torch.int32) for shape in ((self.slots, SHARE_FIELDS.value), (count,)))
         lse = q.new_empty((count, q.shape[1], self.stacking.few), dtype=torch.float32)
         return Shares(*tables, lse.new_empty((*lse.shape, value_dim)), lse, torch.empty_like(lse))
 

@@ -117,7 +117,7 @@ def finish(plan: ForwardPlan, tensors: Tensors, numbers: Numbers) -> Outputs:
     if plan.merge is None:
         return written
     if tensors.shares is not None:
-        plan.merge(device, tensors.shares, written)
+        plan.merge(device, tensors.shares, tensors.work, written)
         return written
     merged = _outputs(plan, tensors.q, 1)
     plan.merge(device, written, merged)
