@@ -54,12 +54,15 @@ def operand_axes(op: Operation, axis: int) -> list[Axis] | None:
     return None
 
 
-def box_dimension(op: tile.LoadBoxOp | tile.StoreBoxOp, axis: int) -> int | None:
-    """The dimension of a box along which this axis of its matrix lies, if there is one and the box can be changed."""
+def box_dimension(op: tile.LoadBoxOp | tile.StoreBoxOp, axis: int, size: int = 1) -> int | None:
+    """The dimension of a box along which to cut this axis of its matrix, if there is one and the box can be changed.
+
+    Rows may lie along several, as a query's heads and the queries do. Parts of `size` rows are then cut from the first.
+    """
     box = shape_of(op.descriptor)
     dimensions = [len(box) - 1] if axis == COLUMNS else [index for index, size in enumerate(box[:-1]) if size > 1]
     is_parameter = isinstance(defining_op(op.descriptor), tile.KernelOp)
-    return dimensions[0] if len(dimensions) == 1 and is_parameter else None
+    return dimensions[0] if dimensions and size % math.prod(box[x] for x in dimensions[1:]) == 0 and is_parameter else None
 
 
 def keeps_columns(op: Operation) -> bool:

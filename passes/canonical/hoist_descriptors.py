@@ -123,9 +123,9 @@ def described_again(b: Builder, kernel: tile.KernelOp, descriptor: SSAValue, mod
     base = kernel.parameter(PointerType(element_of(descriptor)), ("arg", number), descriptor.name_hint, GRANULE)
     model = number if model is None else model
     sizes, strides = hoisted[:2] or ([(field, model, axis) for axis in axes] for field in ("size", "stride"))
-    extents = [kernel.parameter(i32, size, "size") for size in sizes]
-    extents += [kernel.parameter(i64, stride, "stride") for stride in strides]
-    return b.create(tile.DescribeOp, base, *extents, types=[descriptor.type])
+    extents = [b.constant(size[1]) if size[0] == "constant" else kernel.parameter(i32, size, "size") for size in sizes]
+    extents += [kernel.parameter(i64, stride, "stride") for stride in strides[:-1]]
+    return b.create(tile.DescribeOp, base, *extents, b.constant(1, i64), types=[descriptor.type])
 
 
 def through_pointers(op: tile.DescribeOp, access: Operation) -> None:

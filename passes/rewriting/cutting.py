@@ -1,6 +1,7 @@
 """Make an op compute a window of its tile: a consumer's part, a CTA's half, or a piece of a few columns."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -23,10 +24,11 @@ def resized(value: SSAValue, axis: int, size: int) -> Attribute:
 def move_box(op: tile.LoadBoxOp | tile.StoreBoxOp, axis: int, size: int, start: Operand) -> None:
     """Give a box `size` rows or columns, from `start` on."""
     kernel = next(outer for outer in ancestors(op) if isinstance(outer, tile.KernelOp))
-    box, dimension = list(shape_of(op.descriptor)), box_dimension(op, axis)
+    box, dimension = list(shape_of(op.descriptor)), box_dimension(op, axis, size)
     assert dimension is not None
-    position, box[dimension] = len(op.operands) - len(box) + dimension, size
-    op.operands[position] = Builder.before(op).add(op.operands[position], start)
+    b, inner = Builder.before(op), math.prod(box[dimension + 1 : -1])
+    position, box[dimension] = len(op.operands) - len(box) + dimension, size // inner
+    op.operands[position] = b.add(op.operands[position], start if inner == 1 else b.map("div", start, inner))
     op.operands[0] = kernel.with_box(op.descriptor, box)
     for result in op.results:
         retype(result, resized(result, axis, size))

@@ -101,9 +101,12 @@ class Cuts:
             axis = next((index for index, size in enumerate(shape_of(op.value)) if size >= self.parts * 8), None)
         if axis is None and is_read:
             raise DeclinedError(op, "every row needs the result of this atomic")
-        if axis is not None and isinstance(op, tile.StoreBoxOp) and box_dimension(op, axis) is None:
+        if axis is not None and isinstance(op, tile.StoreBoxOp) and not self._can_cut_box(op, axis):
             raise DeclinedError(op, UNCUTTABLE_BOX)
         return axis
+
+    def _can_cut_box(self, op: tile.LoadBoxOp | tile.StoreBoxOp, axis: int) -> bool:
+        return box_dimension(op, axis, tile.box_as_matrix(op.descriptor)[axis] // self.parts) is not None
 
     def _trace(self) -> None:
         carried: dict[Variable, Axis] = {}
@@ -129,8 +132,10 @@ class Cuts:
             axes = [None] * len(op.operands) if axis is None else self._operand_axes(op, axis)
         if isinstance(op, tile.LoadBoxOp) and axis is not None and size_in_bytes(op.result) % (self.parts * 128):
             raise DeclinedError(op, "the parts of this box would not be multiples of 128 bytes")
-        if axes is None and isinstance(op, tile.LoadBoxOp):
-            raise DeclinedError(op, UNCUTTABLE_BOX)
+        if isinstance(op, tile.LoadBoxOp):
+            if axis == SHARE or (axis is not None and not self._can_cut_box(op, axis)):
+                raise DeclinedError(op, UNCUTTABLE_BOX)
+            return [None] * len(op.operands)
         if axes is None:
             raise DeclinedError(op, "this op needs the whole of a tile that would be cut")
         if isinstance(op, tile.DotOp):

@@ -2,8 +2,9 @@ from dataclasses import dataclass
 
 from attncc.dialects import tile
 from attncc.dialects.builder import Builder
-from attncc.dialects.control import defining_op, find
+from attncc.dialects.control import find
 from attncc.dialects.types import shape_of, size_in_bytes
+from attncc.passes.analysis.axes import ROWS, box_dimension
 from attncc.passes.analysis.memory import Load, in_loop, may_overlap, synchronises
 from attncc.passes.base import KernelPass
 from attncc.passes.canonical.hoist_descriptors import described_again, through_pointers
@@ -40,7 +41,7 @@ class StoreDirectlyPass(KernelPass):
                 through_pointers(described_again(Builder.before(store), kernel, store.descriptor), store)
 
     def _may_leave_box(self, store: tile.StoreBoxOp, kernel: tile.KernelOp) -> bool:
-        """It must run once, and need no order with any load."""
+        """It must be a plain matrix, run once, and need no order with any load."""
         loads = (op for op in kernel.walk() if isinstance(op, Load))
         is_ordered = synchronises(kernel) or any(may_overlap(store, load, self.overlapping) for load in loads)
-        return defining_op(store.descriptor) is kernel and not in_loop(store) and not is_ordered
+        return box_dimension(store, ROWS) is not None and not in_loop(store) and not is_ordered

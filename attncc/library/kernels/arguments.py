@@ -201,3 +201,5 @@ class Tiling:
     """Whether V is the first pieces of K, so that it need not be loaded."""
     splits_lists: bool = False
     """Whether splits share a list's blocks evenly. Otherwise they share the positions."""
+    stacked: int | None = None
+    """`Scalars.stacked`, where stacks of queries and outputs are boxes for the copy engine. It is a power of 2."""

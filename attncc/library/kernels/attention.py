@@ -8,7 +8,7 @@ import triton.language as tl
 
 from attncc.driver.kernel import jit
 from attncc.library.kernels import bits, pieces, stacks, tiles
-from attncc.library.kernels.arguments import Constant, Scalars, Strides, Tensors, Value, Work, helper
+from attncc.library.kernels.arguments import Constant, Scalars, Tensors, Value, Work, helper
 
 NEVER = tl.constexpr(float("-inf"))
 
@@ -179,17 +179,6 @@ def prefill(
         tl.store(t.residue + offset + rows, residue, rows < work.q_len)
 
 
-@helper
-def _store_rows(results: Value, to: Value, out: Strides, lse: Strides, place: Value, present: Value, T: Value) -> None:
-    """Store the output, the LSE and its residue in the fields of `to`. `place` is the rows' batch, heads and queries."""
-    b, h, q_idx = place
-    pieces.scatter(tiles.address(to.out, out, b, h, q_idx), present, results[0], T.value_dim, T.cut)
-    if T.softmax:
-        offsets = b.to(tl.int64) * lse.batch + h.to(tl.int64) * lse.head + q_idx
-        tl.store(to.lse + offsets, results[1], present)
-        tl.store(to.residue + offsets, results[2], present)
-
-
 @jit(strict=True, do_not_specialize=UNSPECIALISED)
 def stacked(
     t: Tensors,
@@ -205,23 +194,22 @@ def stacked(
     The grid is (tiles * splits, stacks of heads, batch), and each split of the keys writes a batch of its own. Or it is
     (work, stacks of heads), and the splits write `t.shares`.
     """
-    split, splits, first_share = tl.program_id(0) % n.splits, n.splits, 0
+    tile, split, splits, first_share = tl.program_id(0), 0, 1, 0
     if t.shares is not None:
-        split, splits, first_share = stacks.share_of(t.shares, tl.program_id(0))
-    work, first_row = stacks.locate(t, n, tl.program_id(0) // n.splits * T.rows)
-    first_head, h, q_idx, present = stacks.rows_of(t, n, work, first_row, T.rows)
-    captured = t.captured, layouts, numbers
-    query = pieces.gather(tiles.address(t.q, n.q, work.b, h, work.q_start + q_idx), present, T.head_dim, T.cut)
-    queries = (first_row + T.rows - 1) // n.stacked + 1 - work.first_row
-    keys = _range_of_keys(queries, first_head, (split, splits), work, t, n, T)
+        split, splits, first_share = stacks.share_of(t.shares, tile)
+    elif n.splits is not None:
+        tile, split, splits = tile // n.splits, tile % n.splits, n.splits
+    work, first_row, queries = stacks.locate(t, n, tile, T)
+    first_head, h, q_idx, _ = stacks.rows_of(t, n, work, first_row, T)
+    query, captured = stacks.load_queries(t, n, work, first_row, T), (t.captured, layouts, numbers)
+    own = None if t.shares is None and n.splits is None else (split, splits)
+    keys = _range_of_keys(queries, first_head, own, work, t, n, T)
     state = _attend(query, h[:, None], q_idx[:, None], first_head, keys, work, t, n, captured, score_mod, mask_mod, T)
     results = (state[2],)
     if T.softmax:
         sink = None if t.sinks is None else tl.where(split == 0, tl.load(t.sinks + h).to(tl.float32), NEVER)
         results = _normalise(state, sink)
-    b = work.b if t.work is not None else split * n.batch + work.b
     if t.shares is not None and splits > 1:
-        by_row = Strides(n.shares.batch * T.value_dim, n.shares.head * T.value_dim, tl.full([], T.value_dim, tl.int32))
-        _store_rows(results, t.shares, by_row, n.shares, (first_share + split, h, q_idx), present, T)
+        stacks.store_share(results, t, n, work, first_row, first_share + split, T)
     else:
-        _store_rows(results, t, n.out, n.lse, (b, h, work.q_start + q_idx), present, T)
+        stacks.store(results, t, n, work, first_row, work.b if n.splits is None else split * n.batch + work.b, T)

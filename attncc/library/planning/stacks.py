@@ -23,6 +23,9 @@ from attncc.schedule import Schedule
 _FEWEST_SURVEYED = 1024
 """Fewer keys are read in less time than it takes to find those that a mask hides."""
 
+_MOST_GATHERED = 256
+"""Stacks that go through pointers make a prefill a sixth slower. So their sequences have no more queries on average."""
+
 _SHARES_PER_SM, _LEAST_SHARE, _MOST_SHARING_QUERIES = 2, 2048, 16
 """In a packed batch: the splits that all the keys together would give each SM, their keys, and who may have any."""
 
@@ -39,7 +42,8 @@ def suits_stacks(problem: Problem) -> bool:
     if not inputs.q_offsets:
         return n.q_len <= DECODE_ROWS or (options.splits or 1) > 1
     has_cache = bool(inputs.page_table) or n.kv_len > n.q_len
-    return has_cache and n.group > 1 and not setting.fp8 and not helpers.mask_needs_search
+    is_cheap = _has_boxes(problem, n.group) or n.q_len <= _MOST_GATHERED * (inputs.q_offsets.shape[0] - 1)
+    return has_cache and n.group > 1 and is_cheap and not setting.fp8 and not helpers.mask_needs_search
 
 
 def _stacked(n: Scalars, rows: int) -> int:
@@ -48,6 +52,16 @@ def _stacked(n: Scalars, rows: int) -> int:
         return cdiv(n.group, rows) * rows
     heads = n.group if n.lists is None or n.lists.head_stride == 0 or n.lists.group % max(n.group, 1) == 0 else 1
     return heads if 0 < heads * (n.q_len + BLOCK) < LONGEST else 1
+
+
+def _with_boxes(tiling: Tiling, problem: Problem, stacked: int) -> Tiling:
+    """The copy engine moves the queries and the outputs, if it can. Each height of a stack then has its own kernel."""
+    return replace(tiling, stacked=stacked) if _has_boxes(problem, stacked) else tiling
+
+
+def _has_boxes(problem: Problem, stacked: int) -> bool:
+    n = problem.n
+    return problem.setting.is_tuned and stacked.bit_count() == 1 and stacked <= n.group and (stacked == 1 or n.q.head != 0)
 
 
 def _search(problem: Problem) -> Search | Survey | None:
@@ -86,13 +100,15 @@ def plan_stacks(problem: Problem) -> ForwardPlan:
     is_streamed = setting.is_tuned and streams(tiling, n, helpers)
     splits = options.splits if n.q_len <= DECODE_ROWS else options.splits or 1
     tiling, splits, schedule = choose_reading(inputs, n, tiling, grid, splits, setting.sms, is_streamed)
+    if is_prefill := n.q_len > DECODE_ROWS and splits == 1:
+        tiling = _with_boxes(tiling, problem, stacked)
     (out, strides), q = problem.output, inputs.q
     written, final = (splits * batch, *out[1:]), strides_for(out, strides)
     merge = _merge(out, final, splits, options.softmax, q.dtype, q.device) if splits > 1 else None
     n = n._replace(
         batch=batch,
         stacked=stacked,
-        splits=splits,
+        splits=None if is_prefill else splits,
         out=contiguous_strides(written) if merge else final,
         lse=contiguous_strides((*written[:3], 1)),
     )
@@ -121,8 +137,8 @@ def plan_packed_stacks(problem: Problem) -> ForwardPlan:
     assert order is not None
     heads, dim = out[1], out[3]
     n = n._replace(out=strides_for(out, strides), lse=contiguous_strides((*out[:3], 1)))
-    n = n._replace(stacked=stacking.stacked, splits=1, shares=Strides(heads * stacking.few, stacking.few, 1))
+    n = n._replace(stacked=stacking.stacked, shares=Strides(heads * stacking.few, stacking.few, 1))
     merged = Scalars(None, None, out=n.out, lse=n.lse, shares=n.shares)
     merge = Launch.on_one_axis(merge_shares, (heads, stacking.shares, 1), merged, dim, options.softmax)
-    attend = _launch(problem, (order.slots, heads // stacking.stacked, 1), n, tiling, None)
+    attend = _launch(problem, (order.slots, heads // stacking.stacked, 1), n, _with_boxes(tiling, problem, stacking.stacked), None)
     return ForwardPlan(attend, out, strides, inputs.q.dtype, order, merge=merge)

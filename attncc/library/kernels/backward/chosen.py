@@ -84,8 +84,8 @@ def by_chosen_keys(
     T: Constant,
 ) -> None:
     """The grid is (tiles, heads of keys, batch)."""
-    work, first_row = stacks.locate(t, n, tiles.program(n.grid, 0) * T.rows)
-    _, h, q_idx, present = stacks.rows_of(t, n, work, first_row, T.rows)
+    work, first_row, _ = stacks.locate(t, n, tiles.program(n.grid, 0), T)
+    _, h, q_idx, present = stacks.rows_of(t, n, work, first_row, T)
     kv_head, captured = tiles.program(n.grid, 1), (t.captured, layouts, numbers)
     q = pieces.gather(tiles.address(t.q, n.q, work.b, h, q_idx), present, T.head_dim, T.cut)
     do = pieces.gather(tiles.address(d.do, strides.do, work.b, h, q_idx), present, T.value_dim, T.cut)
