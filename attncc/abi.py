@@ -9,6 +9,7 @@ Source = tuple[Any, ...]
 
     ("arg", i)                   argument i
     ("size" | "stride", i, d)    of dimension d of the descriptor that is argument i
+    ("base", i)                  the tensor that this descriptor describes
     ("grid", axis)               the size of the user's grid
     ("queue",)                   a 32-bit counter in global memory, which is 0 before and after the launch
     ("constant", n)
@@ -44,6 +45,8 @@ def expression(source: Source, is_descriptor: bool = False) -> str:
             return f"unpack(args[{index}])" if is_descriptor else f"args[{index}]"
         case "size" | "stride" as field, int(index), int(axis):
             return f"args[{index}].{'shape' if field == 'size' else 'strides'}[{axis}]"
+        case "base", int(index):
+            return f"args[{index}].base"
         case "grid", int(axis):
             return f"grid[{axis}]"
         case ("queue",):

@@ -12,10 +12,11 @@ from attncc.library.mods import dense
 from attncc.library.mods.record import explain_error, mask_facts, record
 from attncc.library.mods.tape import MaskMod
 from attncc.library.planning.decoding import DECODE_ROWS
-from attncc.library.planning.request import Inputs, Recorded, refuse
+from attncc.library.planning.request import BLOCK, Inputs, Recorded, refuse
+from attncc.library.planning.specs import cdiv
 from attncc.library.torch_ops.watchers import is_traced
 
-_UNSUPPORTED = {"indices", "block_indices", "head_mask", "cache"}
+_UNSUPPORTED = {"block_indices", "head_mask", "cache"}
 
 _SMALL_MASK = 2**24
 """Each layer searches a mask of no more scores for itself. Checking a shared search would take the host longer."""
@@ -31,7 +32,15 @@ class _ModelMask:
     """If the mask is only causal, the last key that the first query sees. A band then serves for it."""
     recorded: Recorded | None = None
     """Otherwise the layers share one run of the mod, as they would share a dense mask."""
+    device: torch.device | None = None
     ndim: int = 4
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        """For a layer that reads the mask itself, as one that chooses keys may: a part of it, as booleans."""
+        mask_mod = self.mask_mod.mask_mod if isinstance(self.mask_mod, LiveTiles) else self.mask_mod
+        assert mask_mod is not None
+        places = torch.meshgrid(*(torch.arange(size, device=self.device) for size in self.shape), indexing="ij")
+        return mask_mod(*places)[index]
 
 
 def _for_whole_batch(attention_mask: torch.Tensor, batch_size: int) -> torch.Tensor:
@@ -88,7 +97,7 @@ def _make_mask(
 
     shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
     if (diagonal := _causal_diagonal(mask_function, padding, q_offset, kv_offset, kv_length)) is not None:
-        return _ModelMask(mask_mod, shape, diagonal)
+        return _ModelMask(mask_mod, shape, diagonal, device=device)
     mask = mask_mod
     try:
         tape = record(None, mask_mod, device)
@@ -98,7 +107,7 @@ def _make_mask(
                 mask = live_tiles(mask_mod, batch_size, 1, q_length, kv_length, device)
     except ModError as error:
         raise explain_error(error, None, mask_mod, device) from None
-    return _ModelMask(mask, shape, recorded=Recorded.of(tape))
+    return _ModelMask(mask, shape, recorded=Recorded.of(tape), device=device)
 
 
 def _within_sequences(mask: MaskMod | LiveTiles | None, offsets: torch.Tensor, shape: tuple[int, ...]) -> MaskMod:
@@ -107,6 +116,24 @@ def _within_sequences(mask: MaskMod | LiveTiles | None, offsets: torch.Tensor, s
     sequence = torch.bucketize(torch.arange(shape[2], device=offsets.device), offsets, right=True, out_int32=True)
     inner = mask.mask_mod if isinstance(mask, LiveTiles) else mask
     return lambda b, h, i, j: (sequence[i] == sequence[j]) & (inner is None or inner(b, h, i, j))
+
+
+def _is_sparse(indices: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> bool:
+    """Whether it takes fewer steps to gather each query's keys than to mask them all.
+
+    These models often repeat the keys for every head, and then one head is all that a tile of gathered keys serves.
+    """
+    queries, group = query.shape[2], query.shape[1] // key.shape[1]
+    return queries * cdiv(group, DECODE_ROWS) * indices.shape[3] < cdiv(queries * group, BLOCK) * key.shape[2]
+
+
+def _within_chosen(mask: MaskMod | LiveTiles | None, indices: torch.Tensor, shape: tuple[int, ...]) -> MaskMod:
+    chosen = indices.new_zeros((*indices.shape[:3], shape[3] + 1), dtype=torch.bool)
+    chosen = chosen.scatter_(3, indices.long() + 1, True)[..., 1:]
+    if chosen.shape[1] > 1:
+        chosen = chosen.repeat_interleave(shape[1] // chosen.shape[1], 1)
+    is_chosen, inner = dense.reader("indices", chosen, shape), mask.mask_mod if isinstance(mask, LiveTiles) else mask
+    return lambda b, h, i, j: is_chosen(b, h, i, j) & (inner is None or inner(b, h, i, j))
 
 
 def _attend(
@@ -122,6 +149,7 @@ def _attend(
     is_causal: bool | None = None,
     s_aux: torch.Tensor | None = None,
     position_bias: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     """A mask says all about causality and windows, so those arguments count only where there is none."""
@@ -145,10 +173,16 @@ def _attend(
         score_mod = dense.adding(dense.reader("position_bias", position_bias, shape), score_mod)
     if kwargs.get("cu_seq_lens_q") is not None:
         mask, recorded = _within_sequences(mask, kwargs["cu_seq_lens_q"], shape), None
+    if indices is not None:
+        indices, recorded = indices[:, None] if indices.ndim == 3 else indices, None
+        if _is_sparse(indices, query, key):
+            mask = mask.mask_mod if isinstance(mask, LiveTiles) else mask
+        else:
+            mask, indices = _within_chosen(mask, indices, shape), None
     sinks = kwargs.get("sinks") if s_aux is None else s_aux
     if score_mod is not None or torch.compiler.is_compiling():  # Dynamo would take recorded sizes for constants
         recorded = None
-    inputs = Inputs(query, key, value, sinks)
+    inputs = Inputs(query, key, value, sinks, kv_indices=indices)
     out, _ = attend(inputs, band, scaling, softcap, score_mod, mask, with_lse=False, recorded=recorded)
     return out.transpose(1, 2).contiguous(), None
 

@@ -120,7 +120,8 @@ def described_again(b: Builder, kernel: tile.KernelOp, descriptor: SSAValue, mod
     """A parameter's descriptor, made from its tensor and its extents. Those may be the extents of argument `model`."""
     assert isinstance(descriptor, BlockArgument)
     (_, number, *hoisted), axes = kernel.source(descriptor), range(len(shape_of(descriptor)))
-    base = kernel.parameter(PointerType(element_of(descriptor)), ("arg", number), descriptor.name_hint, GRANULE)
+    source = ("arg" if hoisted else "base"), number
+    base = kernel.parameter(PointerType(element_of(descriptor)), source, descriptor.name_hint, GRANULE)
     model = number if model is None else model
     sizes, strides = hoisted[:2] or ([(field, model, axis) for axis in axes] for field in ("size", "stride"))
     extents = [b.constant(size[1]) if size[0] == "constant" else kernel.parameter(i32, size, "size") for size in sizes]

@@ -100,7 +100,7 @@ class Buffers:
 
     def used_by(self, kernel: tile.KernelOp) -> list[Buffer]:
         sources = map(kernel.source, kernel.body.block.args)
-        return [self[x[1]] for x in sources if x[0] in ("arg", "describe") and x[1] >= self.first]
+        return [self[x[1]] for x in sources if x[0] in ("arg", "base", "describe") and x[1] >= self.first]
 
 
 def parameter(kernel: tile.KernelOp, kind: Kind, index: int = 0, type_: Attribute = i32) -> SSAValue:

@@ -2,7 +2,7 @@
 
 // An asynchronous matmul has at least 8 columns.
 // CHECK:      the tensor cores cannot compute a result of shape (64, 4) asynchronously
-// CHECK-NEXT: help: multiply matrices into a result of 8 to 256 columns
+// CHECK-NEXT: help: multiply matrices into a result of at least 8 columns
 !q = tensor<64x16xf16>
 !k = tensor<16x4xf16>
 !s = tensor<64x4xf32>

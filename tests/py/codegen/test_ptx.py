@@ -42,7 +42,7 @@ def ir_events(event):
         case tmem.FenceOp():
             return [("fence", op.kind.data)]
         case hw.CopyOutWaitOp():
-            return [("copy out wait",)]
+            return [("copy out wait",)] * (2 if op.written else 1)
         case hw.MmaWaitOp():
             return [("matmul wait", op.pending.value.data)]
         case hw.TurnOp():

@@ -33,6 +33,19 @@ CONFIGS = {
         **TINY, sliding_window=8, attn_logit_softcapping=2.0, query_pre_attn_scalar=10
     ),
     "gpt_oss": lambda: transformers.GptOssConfig(**TINY, sliding_window=8, num_local_experts=2, num_experts_per_tok=2),
+    "gemma4": lambda: transformers.Gemma4TextConfig(
+        **TINY,
+        global_head_dim=512,
+        sliding_window=8,
+        layer_types=["sliding_attention", "full_attention"],
+        vocab_size_per_layer_input=96,
+        hidden_size_per_layer_input=16,
+    ),
+    "deepseek_v32": lambda: transformers.DeepseekV32Config(
+        **TINY | dict(num_key_value_heads=4, head_dim=8),
+        **dict(kv_lora_rank=16, q_lora_rank=32, qk_rope_head_dim=8, qk_nope_head_dim=16, v_head_dim=16),
+        **dict(index_topk=12, index_head_dim=16, index_n_heads=4, first_k_dense_replace=2),
+    ),
 }
 
 
@@ -72,7 +85,7 @@ def assert_same_tokens(models, inputs, count=4, **options):
 
 @pytest.mark.parametrize(
     ("name", "length"),
-    [("llama", 150), ("gpt_oss", 20)]
+    [("llama", 150), ("gpt_oss", 20), ("gemma4", 80), ("deepseek_v32", 80)]
     + [pytest.param(*case, marks=pytest.mark.slow) for case in (("gemma2", 20), ("gemma2", 150), ("gpt_oss", 150))],
 )
 def test_a_left_padded_batch(name, length, device):

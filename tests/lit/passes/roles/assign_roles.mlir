@@ -197,13 +197,16 @@ tile.kernel shared_atomic() {
 
 // -----
 
-// Only one dimension of a box is ever cut.
+// Rows that lie along several dimensions of a box are cut along the first.
 // CHECK-LABEL: tile.kernel grouped_rows
-// CHECK:      pipe.role consumer0() <warps = 8>
-// CHECK-NOT:  pipe.role consumer1
+// CHECK:      !tile.descriptor<tensor<2x32x16xf16>>
+// CHECK:      pipe.role consumer1() <warps = 4>
 // CHECK:      pipe.role producer()
-// REMARK: declined: the rows of this box do not lie along one dimension of one descriptor
-// REMARK-NEXT: 1 consumer(s) of 8 warps, each with 128 rows
+// CHECK:      pipe.put_box(%{{.*}}, %{{.*}}, %i, %i, %i)
+// CHECK:      %[[TWO:.*]] = tile.constant 2 : i32
+// CHECK:      %[[LATER:.*]] = tile.map add(%i, %[[TWO]])
+// CHECK:      pipe.put_box(%{{.*}}, %{{.*}}, %[[LATER]], %i, %i)
+// REMARK: 2 consumer(s) of 4 warps, each with 64 rows
 !q = tensor<128x16xf16>
 !k = tensor<16x16xf16>
 !s = tensor<128x16xf32>
