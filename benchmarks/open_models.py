@@ -151,7 +151,9 @@ def mixed(prefill: int, decodes: int, length: int, page: int = 128, heads: int =
     def error(out: Any) -> float:
         out = out if torch.is_tensor(out) else torch.cat([out[0], out[1][:, :, 0]])
         of_prefill = reference(first[:, :, -1:], k[:1], v[:1])[0][0, :, 0]
-        return max(relative(out[prefill - 1], of_prefill), relative(out[-1], reference(rest[-1:], k[-1:], v[-1:])[0][0, :, 0]))
+        return max(
+            relative(out[prefill - 1], of_prefill), relative(out[-1], reference(rest[-1:], k[-1:], v[-1:])[0][0, :, 0])
+        )
 
     runners = {
         "attncc": lambda: attncc.packed_attention(q, *pools, q_offsets, kv_offsets, causal=True, page_table=table),
@@ -177,7 +179,9 @@ def chosen_blocks(length: int = 32768, heads: int = 16, count: int = 16) -> Cont
     }
     keys = (blocks[0, -1, -1, :, None] * 128 + torch.arange(128, device=DEVICE)).flatten()
     exact = reference(q[:, -1:, -CHECKED_ROWS:], k[:, -1:, keys], v[:, -1:, keys])[0]
-    return Contest(runners, lambda out: relative(out[:, -1:, -CHECKED_ROWS:], exact), 4 * 128 * heads * length * count * 128)
+    return Contest(
+        runners, lambda out: relative(out[:, -1:, -CHECKED_ROWS:], exact), 4 * 128 * heads * length * count * 128
+    )
 
 
 def masked_decoding(kept: int, batch: int = 8, length: int = 32768) -> Contest:

@@ -12,7 +12,6 @@ from attncc.passes.canonical.forward_stores import ForwardStoresPass
 from attncc.passes.canonical.hoist_descriptors import HoistDescriptorsPass
 from attncc.passes.canonical.join_loops import JoinLoopsPass
 from attncc.passes.canonical.merge_branches import MergeBranchesPass
-from attncc.passes.canonical.merge_loads import MergeLoadsPass
 from attncc.passes.canonical.retype_matmuls import RetypeMatmulsPass
 from attncc.passes.canonical.unsign_addresses import UnsignAddressesPass
 from attncc.passes.fp8.defer_scales import DeferScalesPass
@@ -80,7 +79,6 @@ def pipeline(
         MergeBranchesPass(),
         UnsignAddressesPass(),
         HoistDescriptorsPass(),
-        MergeLoadsPass(overlapping),
         SplitColumnsPass(schedule.consumers, overlapping, arch),
         PersistProgramsPass(),
         CountLoopsPass(),
@@ -101,8 +99,8 @@ def pipeline(
         PadRowsPass(arch),
         RepackOperandsPass(arch),
         SeedMatmulsPass(),
-        StoreDirectlyPass(overlapping, arch),
-        AssignRolesPass(schedule.consumers, overlapping, arch),
+        StoreDirectlyPass(overlapping, arch, frugal),
+        AssignRolesPass(schedule.consumers, overlapping, arch, frugal=frugal),
         OrientOperandsPass(),
         PromoteSumsPass(),
         PlanPipelinePass(overlapping, arch),
@@ -125,7 +123,6 @@ def pipeline(
         MergeBranchesPass(),
         UnsignAddressesPass(),
         HoistDescriptorsPass(),
-        MergeLoadsPass(overlapping),
         SplitColumnsPass(schedule.consumers, overlapping, arch),
         CountLoopsPass(),
         FindInterleavingPass(),
@@ -148,7 +145,7 @@ def pipeline(
         RepackOperandsPass(arch),
         PairProgramsPass(overlapping),
         PersistProgramsPass(),
-        AssignRolesPass(schedule.consumers, overlapping, arch, schedule.interleave),
+        AssignRolesPass(schedule.consumers, overlapping, arch, schedule.interleave, frugal),
         StreamColumnsPass(overlapping),
         PlanPipelinePass(overlapping, arch),
         ExpandPipelinePass(),

@@ -110,7 +110,9 @@ def _check_indices(source: Any, arguments: int) -> None:
     match source:
         case "grid", int(axis) if axis not in range(3):
             raise ValueError(f"a grid has no axis {axis}")
-        case "arg" | "size" | "stride" | "base" | "describe" | "granules", int(index), *_ if index not in range(arguments):
+        case "arg" | "size" | "stride" | "base" | "describe" | "granules", int(index), *_ if index not in range(
+            arguments
+        ):
             raise ValueError(f"the kernel has no argument {index}")
         case tuple():
             for part in source:

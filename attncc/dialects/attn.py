@@ -5,8 +5,9 @@ from xdsl.ir import Dialect
 from xdsl.irdl import eq, irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def, traits_def
 from xdsl.traits import Pure
 
+from attncc.dialects.layout import SliceLayout
 from attncc.dialects.syntax import Op, require
-from attncc.dialects.types import shape_of
+from attncc.dialects.types import layout_of, shape_of
 
 FOLDED_COLUMNS = 8
 """An accumulator's columns j and j + 8 lie in the same thread, so folding to 8 columns takes no shuffle."""
@@ -87,6 +88,8 @@ class AnyAboveOp(Op):
     def verify_(self) -> None:
         fits = shape_of(self.limit) in ((), shape_of(self.source))
         require(fits, f"{self.limit.type} is no limit for {self.source.type}")
+        is_by_row = len(shape_of(self.source)) != 1 or isinstance(layout_of(self.source), SliceLayout | None)
+        require(is_by_row or bool(self.together), f"in {self.source.type}, a warp does not hold its own rows")
 
 
 Attn = Dialect("attn", [SoftmaxOp, FoldOp, AnyAboveOp], [])

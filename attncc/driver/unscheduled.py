@@ -1,4 +1,4 @@
-"""Kernels that have nothing to gain from roles: compiled by Triton's back end, and launched or simulated like any of attncc's."""
+"""Kernels with nothing to gain from roles: compiled by Triton's back end, and launched or simulated as usual."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

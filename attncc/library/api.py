@@ -41,8 +41,8 @@ class LiveTiles:
     ) -> "LiveTiles":
         """Keep the blocks of keys that are listed for each block of queries, and in them what any `mask_mod` keeps.
 
-        `blocks` is [batch, heads, blocks of queries, count], with -1 for no block. Its batch may be 1, and its heads any
-        divisor of those of q. `block_size` is a multiple of 128, or one for the queries and one for the keys.
+        `blocks` is [batch, heads, blocks of queries, count], with -1 for no block. Its batch may be 1, and its heads
+        any divisor of those of q. `block_size` is a multiple of 128, or a pair for the queries and the keys.
         """
         check_ranks("[batch, heads, blocks of queries, count]", blocks=blocks)
         sides = block_size if isinstance(block_size, tuple) else (block_size, block_size)
@@ -325,7 +325,9 @@ def attend(
             outputs = ops.attention(request, bool(deterministic), bool(with_lse))
         elif inputs.kv_indices is not None:
             way_out = "pass bfloat16 or float16 inputs, with no `precision` and no FP8 scales"
-            raise LaunchError("FP8 attention scales whole blocks of keys, so it cannot take `kv_indices`", way_out=way_out)
+            raise LaunchError(
+                "FP8 attention scales whole blocks of keys, so it cannot take `kv_indices`", way_out=way_out
+            )
         else:
             outputs = fp8_ops.attention(request, fp8_scales, bool(with_lse))
         return outputs[0], outputs[1] if with_lse else None

@@ -62,7 +62,9 @@ def box_dimension(op: tile.LoadBoxOp | tile.StoreBoxOp, axis: int, size: int = 1
     box = shape_of(op.descriptor)
     dimensions = [len(box) - 1] if axis == COLUMNS else [index for index, size in enumerate(box[:-1]) if size > 1]
     is_parameter = isinstance(defining_op(op.descriptor), tile.KernelOp)
-    return dimensions[0] if dimensions and size % math.prod(box[x] for x in dimensions[1:]) == 0 and is_parameter else None
+    return (
+        dimensions[0] if dimensions and size % math.prod(box[x] for x in dimensions[1:]) == 0 and is_parameter else None
+    )
 
 
 def keeps_columns(op: Operation) -> bool:

@@ -116,7 +116,9 @@ def hoist(kernel: tile.KernelOp, op: tile.DescribeOp, accesses: Sequence[Operati
         access.operands = [descriptor, *access.operands[1:first], *leading, *access.operands[first:]]
 
 
-def described_again(b: Builder, kernel: tile.KernelOp, descriptor: SSAValue, model: int | None = None) -> tile.DescribeOp:
+def described_again(
+    b: Builder, kernel: tile.KernelOp, descriptor: SSAValue, model: int | None = None
+) -> tile.DescribeOp:
     """A parameter's descriptor, made from its tensor and its extents. Those may be the extents of argument `model`."""
     assert isinstance(descriptor, BlockArgument)
     (_, number, *hoisted), axes = kernel.source(descriptor), range(len(shape_of(descriptor)))

@@ -1,7 +1,7 @@
 """The accesses that mirror the forward kernel's, in a buffer that is laid out as one of its arguments is."""
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import i1, i32, i64
+from xdsl.dialects.builtin import i1, i64
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
 
 from attncc.dialects import grad, tile
@@ -21,8 +21,8 @@ from attncc.dialects.types import (
 )
 from attncc.errors import GradientError
 from attncc.passes.analysis.memory import Load, Write, arguments_behind
-from attncc.passes.gradients import slots
 from attncc.passes.canonical.hoist_descriptors import described_again
+from attncc.passes.gradients import slots
 from attncc.passes.gradients.buffers import Buffer, Buffers, Kind
 
 Box = tile.LoadBoxOp | tile.StoreBoxOp

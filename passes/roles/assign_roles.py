@@ -10,7 +10,7 @@ from attncc.dialects.syntax import source_line, to_attribute
 from attncc.dialects.tmem import LANES
 from attncc.dialects.types import element_bytes, element_of, is_fp8, shape_of, size_in_bytes
 from attncc.errors import UnsupportedError
-from attncc.passes.analysis.axes import COLUMNS, ROWS
+from attncc.passes.analysis.axes import COLUMNS
 from attncc.passes.analysis.memory import may_see_write
 from attncc.passes.analysis.pressure import WARPGROUP, registers_for, room_for_tiles
 from attncc.passes.base import DeclinedError, KernelPass
@@ -42,7 +42,8 @@ class AssignRolesPass(KernelPass):
 
     Each role keeps its own copy of the loops and the index arithmetic. Up to `consumers` warpgroups share each
     matmul by rows or by columns, or each computes a copy of it, whichever costs least. What a loop adds to memory by
-    boxes goes through an `epilogue` role. `overlapping` lists the launch arguments that share memory.
+    boxes goes through an `epilogue` role. `overlapping` lists the launch arguments that share memory. If
+    `frugal`, a tile of pointers goes through shared memory only for a matmul.
 
     Two consumers share a product by columns if it is too wide for one. The first then leads: it alone computes what
     both need, such as the weights, and hands that on.
@@ -57,6 +58,7 @@ class AssignRolesPass(KernelPass):
     overlapping: tuple[int, ...] = ()
     arch: str = "sm90"
     interleave: bool = True
+    frugal: bool = False
 
     def run(self, kernel: tile.KernelOp) -> None:
         target = target_named(self.arch)
@@ -73,7 +75,7 @@ class AssignRolesPass(KernelPass):
             skip_idle_rescaling(kernel)
             put_brief_tiles_first(kernel)
             handed_on = values_to_hand_on(kernel, stand_in_for_part(kernel))
-        router = Router(kernel, parts, self.overlapping, self.remark, has_tensor_memory)
+        router = Router(kernel, parts, self.overlapping, self.remark, has_tensor_memory, self.frugal)
         channels = router.route(handed_on)
         if has_tensor_memory:
             delegate_matmuls(router, target, self.interleave)

@@ -60,11 +60,11 @@ class Cuts:
                     work += [(target, axis) for target in variable.targets]
                 elif op.results and is_tile(op.results[0]) and not isinstance(op, tile.DotOp):
                     for onward in (*range(len(shape_of(op.results[0]))), SHARE):
-                        if (axes := self._operand_axes(op, onward)) and axes[use.index] == axis:
+                        if (axes := self.axes_for(op, onward)) and axes[use.index] == axis:
                             work += [(result, onward) for result in op.results]
                             break
 
-    def _operand_axes(self, op: Operation, axis: int) -> list[Axis] | None:
+    def axes_for(self, op: Operation, axis: int) -> list[Axis] | None:
         """As in the table of axes. A share of a sum passes through the ops that are linear in it."""
         if axis != SHARE:
             return operand_axes(op, axis)
@@ -129,7 +129,7 @@ class Cuts:
         if isinstance(op, tile.AtomicOp):
             axes = self.roots[op] if axis == self.write_axis(op) else None
         else:
-            axes = [None] * len(op.operands) if axis is None else self._operand_axes(op, axis)
+            axes = [None] * len(op.operands) if axis is None else self.axes_for(op, axis)
         if isinstance(op, tile.LoadBoxOp) and axis is not None and size_in_bytes(op.result) % (self.parts * 128):
             raise DeclinedError(op, "the parts of this box would not be multiples of 128 bytes")
         if isinstance(op, tile.LoadBoxOp):

@@ -9,7 +9,18 @@ from xdsl.ir import SSAValue
 
 from attncc.dialects import attn, pipe, tile
 from attncc.dialects.builder import Builder, named
-from attncc.dialects.control import ancestors, defining_op, erase, find, is_innermost, receiver, replace, steering, users, variable_of
+from attncc.dialects.control import (
+    ancestors,
+    defining_op,
+    erase,
+    find,
+    is_innermost,
+    receiver,
+    replace,
+    steering,
+    users,
+    variable_of,
+)
 from attncc.dialects.syntax import to_attribute
 from attncc.dialects.types import element_bytes, element_of, is_float, is_tile, shape_of
 from attncc.passes.analysis.accumulators import scaled

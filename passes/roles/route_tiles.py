@@ -53,6 +53,7 @@ class Router:
     overlapping: Collection[int]
     remark: Callable[[Operation, str, bool], None]
     has_tensor_memory: bool
+    frugal: bool
     routes: dict[Hashable, list[Route]] = field(default_factory=dict)
 
     def route(self, handed_on: Sequence[SSAValue] = ()) -> list[dict[SSAValue, SSAValue]]:
@@ -109,7 +110,7 @@ class Router:
 
     def _route_pointers(self, load: tile.LoadOp, obstacle: str | None) -> None:
         feeds_matmul = any(map(is_matmul_operand, load.result.uses))
-        if not feeds_matmul and not (in_loop(load) and size_in_bytes(load.result) >= _WORTH_PREFETCHING):
+        if not feeds_matmul and (self.frugal or not in_loop(load) or size_in_bytes(load.result) < _WORTH_PREFETCHING):
             return
         if run := self._run_to_gather(load, obstacle):
             self._gather(load, run)

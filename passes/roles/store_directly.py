@@ -17,15 +17,17 @@ from attncc.target import target_named
 class StoreDirectlyPass(KernelPass):
     """Store a wide kernel's results from the registers, where to stage them would leave its loop short of memory.
 
-    Before:  store_box(%desc, %out, %row, 0)       After:  store(%base + (%row + range) * %stride + range, %out, %inside)
+    Before:  store_box(%desc, %out, %row, 0)     After:  store(%base + (%row + range) * %stride + range, %out, %inside)
 
     A box leaves through shared memory. Latent attention has none to spare: without that buffer it holds two tiles
-    of the cache, and so loads one while it works on the other. The numbers do not change.
+    of the cache, and so loads one while it works on the other. A `frugal` kernel has already failed to fit.
+    The numbers do not change.
     """
 
     name = "attn-store-directly"
     overlapping: tuple[int, ...] = ()
     arch: str = "sm90"
+    frugal: bool = False
 
     def run(self, kernel: tile.KernelOp) -> None:
         target, stores = target_named(self.arch), find(kernel, tile.StoreBoxOp)
@@ -34,8 +36,10 @@ class StoreDirectlyPass(KernelPass):
         operands = {x for dot in find(kernel, tile.DotOp) for x in (dot.a, dot.b)}
         least, room = sum(map(size_in_bytes, operands)), target.shared_bytes - LEAST_OVERHEAD
         streamed = sum(size_in_bytes(x) for x in operands if isinstance(x.owner, Load) and in_loop(x.owner))
-        staging = sum(CONSUMERS * SWIZZLE_BYTES * shape_of(type_)[0] for type_ in {store.value.type for store in stores})
-        if any(needed <= room < needed + staging for needed in (least, least + streamed)):
+        staging = sum(
+            CONSUMERS * SWIZZLE_BYTES * shape_of(type_)[0] for type_ in {store.value.type for store in stores}
+        )
+        if self.frugal or any(needed <= room < needed + staging for needed in (least, least + streamed)):
             for store in stores:
                 self.remark(store, "this is stored from the registers, which leaves shared memory to the loop")
                 through_pointers(described_again(Builder.before(store), kernel, store.descriptor), store)

@@ -37,6 +37,12 @@ class WideCuts(Cuts):
 
         super().__init__(kernel, parts, target.mma_rows, {dot: axis_of(dot) for dot in find(kernel, tile.DotOp)})
 
+    def axes_for(self, op: Operation, axis: int) -> list[Axis] | None:
+        """Rows that have been repeated for the tensor cores, and picked out again, keep their columns."""
+        moves_rows = isinstance(op, tile.RepeatOp | tile.FirstRowsOp) and axis == COLUMNS
+        is_alike = moves_rows and shape_of(op.operands[0])[axis] == shape_of(op.results[0])[axis]
+        return [axis] if is_alike else super().axes_for(op, axis)
+
     def root_axes(self, op: Operation) -> list[Axis] | None:
         return [None] * len(op.operands) if isinstance(op, attn.AnyAboveOp) else super().root_axes(op)
 

@@ -25,7 +25,9 @@ def tanh(x: Value) -> Value:
 
 
 @helper
-def _range_of_keys(queries: Value, first_head: Value, split: Value, work: Work, t: Tensors, n: Scalars, T: Value) -> Value:
+def _range_of_keys(
+    queries: Value, first_head: Value, split: Value, work: Work, t: Tensors, n: Scalars, T: Value
+) -> Value:
     """The range that a tile of so many `queries` loops over, and its row of any lists.
 
     It counts keys, or the keys of the listed blocks, or `kv_indices`. A `split` is a number, and how many there are.

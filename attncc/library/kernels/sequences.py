@@ -1,4 +1,4 @@
-"""The small kernels that read the offsets, lengths, pages and indices of sequences. A wrong one stops them with a message."""
+"""The small kernels that read offsets, lengths, pages and indices. A wrong one stops them with a message."""
 
 from typing import NamedTuple
 

@@ -12,7 +12,9 @@ _MOST_COLUMNS = tl.constexpr(pieces.WIDEST)
 
 
 @helper
-def _merge(parts: Value, rows: Value, splits: Value, merged: Value, place: Value, DIM: Constant, SOFTMAX: Constant) -> None:
+def _merge(
+    parts: Value, rows: Value, splits: Value, merged: Value, place: Value, DIM: Constant, SOFTMAX: Constant
+) -> None:
     """Merge the first `splits` of some `rows` of the parts. `place` is where the output starts, and the LSE's index.
 
     Without a softmax there is no denominator, and the outputs just add up.
@@ -46,7 +48,7 @@ def merge_splits(parts: Value, merged: Value, n: Scalars, DIM: Constant, SOFTMAX
 
 @unscheduled(warps=4, do_not_specialize=["n"], starts_early=True)
 def merge_shares(shares: Shares, table: Value, merged: Value, n: Scalars, DIM: Constant, SOFTMAX: Constant) -> None:
-    """For a packed batch, with its `table` of work. The grid is (heads, shares), and shares take turns at the queries."""
+    """For a packed batch, with its `table` of work. The grid is (heads, shares). Shares take turns at the queries."""
     h, slot = tiles.program(n.grid, 0).to(tl.int64), tl.load(shares.slots + tiles.program(n.grid, 1)) - 1
     if slot >= 0:
         work = tiles.work_in(table, slot)

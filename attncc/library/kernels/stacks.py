@@ -3,7 +3,18 @@
 import triton.language as tl
 
 from attncc.library.kernels import pieces, tiles
-from attncc.library.kernels.arguments import MOST_SPLITS, Constant, Scalars, Shares, Strides, Tensors, Value, Work, helper, unrolled
+from attncc.library.kernels.arguments import (
+    MOST_SPLITS,
+    Constant,
+    Scalars,
+    Shares,
+    Strides,
+    Tensors,
+    Value,
+    Work,
+    helper,
+    unrolled,
+)
 
 SHARE_FIELDS = tl.constexpr(3)
 """Of a row of `Shares.of_work`."""
@@ -41,7 +52,9 @@ def rows_of(t: Tensors, n: Scalars, work: Work, first_row: Value, T: Value) -> V
 
 
 @helper
-def _describe(x: Value, strides: Strides, work: Work, first_head: Value, DIM: Constant, WIDTH: Constant, T: Value) -> Value:
+def _describe(
+    x: Value, strides: Strides, work: Work, first_head: Value, DIM: Constant, WIDTH: Constant, T: Value
+) -> Value:
     """The stacks of a sequence, in boxes of a tile's rows."""
     HEADS: Constant = min(T.stacked, T.rows)
     start, shape = tiles.address(x, strides, work.b, first_head, work.q_start), [work.q_len, T.stacked, DIM]

@@ -171,7 +171,9 @@ def page_of(t: Tensors, n: Scalars, work: Work, key: Value, PAGE: Constant) -> V
 
 @helper
 def indices_of(kv_indices: Value, strides: Strides, b: Value, h: Value, q_idx: Value) -> Value:
-    return kv_indices + (b.to(tl.int64) * strides.batch + h.to(tl.int64) * strides.head + q_idx.to(tl.int64) * strides.row)
+    return kv_indices + (
+        b.to(tl.int64) * strides.batch + h.to(tl.int64) * strides.head + q_idx.to(tl.int64) * strides.row
+    )
 
 
 @helper

@@ -97,9 +97,12 @@ def choose_tiles(
 def _for_wide_heads(of_queries: BackwardTiling, of_keys: BackwardTiling, seeded: bool) -> BackwardTiles:
     """One gradient of 64 rows takes half the registers, so each has a launch. dV needs no V, and has longer steps."""
     cut = of_keys.head_dim > 2 * pieces.WIDEST
-    of_keys = replace(of_keys, rows=32, keys=64, cut=cut, chained=False)
+    step = 16 if cut and of_keys.chained else 32  # sm100 also keeps a part of the streamed tile in shared memory
+    of_keys = replace(of_keys, rows=step, keys=64, cut=cut, chained=False)
     of_values = of_keys if cut else replace(of_keys, rows=64)
-    return BackwardTiles({("dk",): of_keys, ("dv",): of_values}, replace(of_queries, rows=64, keys=32, cut=cut), seeded)
+    return BackwardTiles(
+        {("dk",): of_keys, ("dv",): of_values}, replace(of_queries, rows=64, keys=step, cut=cut), seeded
+    )
 
 
 def _form_of_sums(inputs: Inputs, n: BackwardScalars, in_registers: bool) -> SumsForm:

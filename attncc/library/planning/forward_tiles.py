@@ -25,6 +25,7 @@ _WORTH_RELOADING = 0.9
 _ENOUGH_PROGRAMS = 128
 """With fewer large tiles, a call is over in microseconds, and not worth compiling another kernel for."""
 
+
 @functools.cache
 def _widths(head_dim: int, cut: bool) -> list[int]:
     """Of a tile's pieces. Triton's wrapper would make this a tenth of a plan's time, and each token has a plan."""

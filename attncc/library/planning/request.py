@@ -197,7 +197,9 @@ def _check_indices(inputs: Inputs) -> None:
         "give each query a row of keys for each head of k. A size of 1 serves the whole batch, or all heads",
     )
     is_short = queries * (heads // inputs.k.shape[1] + BLOCK) < LONGEST and indices.shape[3] < LONGEST
-    require(is_short, f"`kv_indices` of shape {list(indices.shape)} is too long", "split the queries over several calls")
+    require(
+        is_short, f"`kv_indices` of shape {list(indices.shape)} is too long", "split the queries over several calls"
+    )
 
 
 def _check_small_tensors(inputs: Inputs) -> None:

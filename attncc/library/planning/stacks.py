@@ -61,7 +61,9 @@ def _with_boxes(tiling: Tiling, problem: Problem, stacked: int) -> Tiling:
 
 def _has_boxes(problem: Problem, stacked: int) -> bool:
     n = problem.n
-    return problem.setting.is_tuned and stacked.bit_count() == 1 and stacked <= n.group and (stacked == 1 or n.q.head != 0)
+    return (
+        problem.setting.is_tuned and stacked.bit_count() == 1 and stacked <= n.group and (stacked == 1 or n.q.head != 0)
+    )
 
 
 def _search(problem: Problem) -> Search | Survey | None:
@@ -140,5 +142,7 @@ def plan_packed_stacks(problem: Problem) -> ForwardPlan:
     n = n._replace(stacked=stacking.stacked, shares=Strides(heads * stacking.few, stacking.few, 1))
     merged = Scalars(None, None, out=n.out, lse=n.lse, shares=n.shares)
     merge = Launch.on_one_axis(merge_shares, (heads, stacking.shares, 1), merged, dim, options.softmax)
-    attend = _launch(problem, (order.slots, heads // stacking.stacked, 1), n, _with_boxes(tiling, problem, stacking.stacked), None)
+    attend = _launch(
+        problem, (order.slots, heads // stacking.stacked, 1), n, _with_boxes(tiling, problem, stacking.stacked), None
+    )
     return ForwardPlan(attend, out, strides, inputs.q.dtype, order, merge=merge)

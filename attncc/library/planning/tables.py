@@ -141,7 +141,9 @@ class Survey:
 
 def survey_for(inputs: Inputs, helpers: Helpers, layouts: Shape, n: Scalars) -> Survey:
     """The heads that share keys also share a list, since they share a tile."""
-    blocks, heads, batch = _grid_of_lists(inputs, helpers, (cdiv(n.kv_len, BLOCK), inputs.k.shape[1], inputs.q.shape[0]))
+    blocks, heads, batch = _grid_of_lists(
+        inputs, helpers, (cdiv(n.kv_len, BLOCK), inputs.k.shape[1], inputs.q.shape[0])
+    )
     lists = ListShape((batch, heads, 1), blocks, 0, group=max(n.group, 1))
     scalars = Scalars(n.q_len, n.kv_len, n.before, n.after, stacked=n.group if "h" in helpers.mask_inputs else 1)
     test = Launch.on_one_axis(survey_blocks, (blocks, heads, batch), layouts, scalars, helpers.mask_mod)

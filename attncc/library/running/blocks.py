@@ -39,4 +39,6 @@ def transposed_compactly(given: TileLists, key_blocks: int) -> TileLists:
     starts = torch.searchsorted(blocks, edges)
     counts = starts.diff().to(torch.int32)
     heads = torch.arange(blocks.shape[0] * blocks.shape[1], device=blocks.device).view(*blocks.shape[:2], 1)
-    return TileLists(counts, queries, torch.zeros_like(counts), queries, starts=heads * blocks.shape[2] + starts[..., :-1])
+    return TileLists(
+        counts, queries, torch.zeros_like(counts), queries, starts=heads * blocks.shape[2] + starts[..., :-1]
+    )

@@ -25,6 +25,14 @@ tile.kernel bad_limit() {
 
 // -----
 
+// CHECK: a warp does not hold its own rows
+tile.kernel vote_on_other_rows() {
+^bb0(%v: tensor<64xf32, #layout.blocked<[1 : i64], [32 : i64], [4 : i64], [0 : i64]>>, %limit: f32):
+  %any = attn.any_above(%v, %limit) : i1
+}
+
+// -----
+
 // CHECK: 1.0 is no constant of type tensor<4xf32>
 tile.kernel bad_constant() {
   %c = "tile.constant"() <{value = 1.0 : f64}> : () -> tensor<4xf32>

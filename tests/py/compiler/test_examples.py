@@ -31,7 +31,7 @@ def test_is_right_with_more_tiles_than_sms(name, device):
     ("seeds", "lengths", "dtype"),
     [(8, (100, 200, 300, 129), "bf16"), pytest.param(24, (1, 200, 640, 512), "fp16", marks=pytest.mark.slow)],
 )
-@pytest.mark.parametrize("name", slow_unless([*CORE, "fp8", "sigmoid_backward", "pointers"], EXAMPLES))
+@pytest.mark.parametrize("name", slow_unless([*CORE, "fp8", "sigmoid_backward", "pointers", "top_k"], EXAMPLES))
 def test_is_right_on_sm100_in_many_orders(name, seeds, lengths, dtype):
     """An odd number of row tiles leaves a pair with one program."""
     for seed in range(seeds):

@@ -2,7 +2,7 @@
 
 import pytest
 import triton.language as tl
-from support.common import box, imported, nans, problem, randn
+from support.common import box, imported, nans, problem, randn, slow_unless
 
 import attncc
 from attncc import DeadlockError, RaceError, Schedule
@@ -41,7 +41,7 @@ def check(source, grid, args, constants, options, is_site=lambda op: isinstance(
     assert not unnoticed, "\n".join(unnoticed)
 
 
-@pytest.mark.parametrize("name", ["causal", "matmul", pytest.param("pointers", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["causal", "matmul", *slow_unless([], ["pointers", "top_k"])])
 def test_removing_any_synchronisation_is_reported_on_sm90(name):
     made = problem(name, heads=2, length=384)
     check(made.kernel, made.grid, made.args, made.constants, Options(SM90, Schedule(stages=2)))

@@ -24,8 +24,9 @@ from attncc.simulator.settings import Settings
 from attncc.target import TARGETS
 
 QUICK = [(name, "sm90") for name in ("causal", "sigmoid", "matmul", "pointers", "sigmoid_backward")]
-QUICK += [("causal", "sm100"), ("matmul", "sm100")]
+QUICK += [("causal", "sm100"), ("matmul", "sm100"), ("latent", "sm90"), ("latent", "sm100")]
 SLOW = [("causal_two_loops", "sm90"), ("bias", "sm90"), ("streaming", "sm90"), ("sigmoid", "sm100")]
+SLOW += [("top_k", "sm90"), ("top_k", "sm100")]
 
 
 @pytest.mark.parametrize(("name", "arch"), slow_unless(QUICK, QUICK + SLOW))

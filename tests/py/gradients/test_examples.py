@@ -1,12 +1,13 @@
 """The examples' gradients, against autograd on their float64 references and against eager PyTorch's error."""
 
+import contextlib
 import re
 
 import pytest
 import torch
 from codegen.test_codegen import main_loops
 from support.attention import poisoned
-from support.common import EXAMPLES, ROOT, example, slow_unless
+from support.common import EXAMPLES, ROOT, arch_of, example, slow_unless
 
 import attncc
 from attncc.cli import training
@@ -14,6 +15,7 @@ from attncc.cli.problem import Size, load_module, make_inputs
 from attncc.driver.call import noting_launches
 
 FORWARD = [name for name in EXAMPLES if name not in ("fp8", "sigmoid_backward")]
+WIDE = ["latent", "top_k"]
 
 
 def trained(name, device="cpu", length=200, heads=2, dtype="bf16", names=None):
@@ -27,7 +29,9 @@ def check(name, device, **options):
 
 @pytest.mark.parametrize("name", slow_unless(["causal", "max_logit", "stick_breaking", "linear"], FORWARD))
 def test_gradients(name, any_device):
-    check(name, any_device, length=1000 if any_device == "cuda" else 200)
+    steps_down = name in WIDE and arch_of(any_device) == "sm100"
+    with pytest.warns(attncc.StepDownWarning, match="shared memory") if steps_down else contextlib.nullcontext():
+        check(name, any_device, length=1000 if any_device == "cuda" else 200)
 
 
 def test_gradients_on_sm100():

@@ -4,7 +4,8 @@ import re
 
 import pytest
 import torch
-from support.attention import check, qkv
+from support.attention import assert_attention, check, poisoned, qkv, references
+from support.common import randn
 
 import attncc
 from attncc.emitter.ptx_edits import evicting_first
@@ -15,8 +16,8 @@ from attncc.library.running import forward
 
 def staged(batch, kv_len, q_len=1, dim=128, softcap=None, arch="sm90", kv_lengths=None):
     """For 32 heads that share 8, on the SMs of an H100."""
-    q, k = (torch.empty(batch, *sizes, dim, dtype=torch.bfloat16) for sizes in ((32, q_len), (8, kv_len)))
-    request = make_request(Inputs(q, k, k, kv_lengths=kv_lengths), (None, 0), None, softcap, None, None)
+    q, k, v = (torch.empty(batch, *x, dim, dtype=torch.bfloat16) for x in ((32, q_len), (8, kv_len), (8, kv_len)))
+    request = make_request(Inputs(q, k, v, kv_lengths=kv_lengths), (None, 0), None, softcap, None, None)
     with attncc.simulation(arch=arch, sms=132):
         return forward.stage(request)
 
@@ -67,3 +68,20 @@ def test_the_merge_starts_early_and_waits_before_it_touches_memory():
 @pytest.mark.parametrize(("q_len", "splits"), [(1, 1), (3, 3)])
 def test_a_stream_is_right(q_len, splits, device):
     check(*qkv(q_len, 333, device, batch=2, heads=8, kv_heads=2, dim=128), causal=True, splits=splits)
+
+
+@pytest.mark.parametrize(("queries", "by_head"), [(1, False), pytest.param(3, True, marks=pytest.mark.slow)])
+def test_blocks_that_a_tensor_hides_are_not_read(queries, by_head, device):
+    q, k, v = qkv(queries, 1500, device, batch=2, heads=4, kv_heads=2)
+    is_kept = randn(2, 4, 1500, device=device) > 0
+    is_kept[..., 100:1100], is_kept[0, :, 1280:1408] = False, True
+
+    def mask_mod(b, h, i, j):
+        return is_kept[b, h if by_head else 0, j]
+
+    expected = references(q, k, v, causal=True, mask_mod=mask_mod)
+    v[:, :, 128:1024] = torch.nan
+    for splits in (1, 3):
+        with poisoned():
+            actual = attncc.attention(q, k, v, causal=True, mask_mod=mask_mod, splits=splits, return_lse=True)
+        assert_attention(actual, expected)

@@ -74,6 +74,8 @@ FAULTS = {
     "a length is negative": "attention(q, k, k, kv_lengths=ints(-1, 5), precision='fp8')",
     "names a page outside": "attention(q, k, k, kv_lengths=ints(64, 65), page_table=ints([0, 9], [1, 2]))",
     "a sequence is longer than a tensor": "attention(q, k, k, kv_lengths=ints(3, 9), mask_mod=by_key)",
+    "`kv_indices` names a key": "attention(q, k, k, kv_indices=ints([[[3, 64]]]))",
+    "names a key that its sequence lacks": "attention(q, k, k, kv_indices=ints([[[-1, 5]]]), kv_lengths=ints(9, 5))",
     "offsets must not fall": "packed_attention(t, t, t, ints(0, 9, 5))",
     "must lie between 0 and the number of tokens": "packed_attention(t, t, t, ints(0, 9), ints(0, 11))",
 }

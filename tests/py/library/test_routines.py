@@ -17,7 +17,7 @@ import attncc
 from attncc.driver import kernel
 from attncc.library.kernels import attention, lists, sequences, splits
 from attncc.library.kernels.backward import companions, gradients
-from attncc.library.planning import backward, forward, launch, routine
+from attncc.library.planning import backward, forward, launch, routine, stacks
 from attncc.library.planning.launch import Launch
 from attncc.runtime import checks, cuda, launcher
 from attncc.target import SM90
@@ -26,7 +26,7 @@ GPU = torch.device("cuda", 0)
 
 
 def forget_plans():
-    for plans in (forward.plan_for, forward._merge, backward.plan_for):
+    for plans in (forward.plan_for, stacks._merge, backward.plan_for):
         plans.cache_clear()
 
 
@@ -142,7 +142,7 @@ def test_a_new_length_finds_its_kernels_without_binding(launches, monkeypatch):
     decode(qkv(1, 300))
     monkeypatch.delattr(attncc.Kernel, "bind")
     decode(qkv(1, 301))
-    assert [name for name, _, _ in launches] == ["decode", "merge_splits"] * 2
+    assert [name for name, _, _ in launches] == ["stacked", "merge_splits"] * 2
     assert 301 in launches[2][2]
 
 

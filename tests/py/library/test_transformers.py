@@ -147,7 +147,8 @@ def test_gradients_of_a_left_padded_batch(name, device):
     labels = inputs["input_ids"].masked_fill(inputs["attention_mask"].cumsum(1) < 2, -100)
     for model in tiny(CONFIGS[name](), device):
         model(**inputs, labels=labels).loss.backward()
-        gradients.append(torch.cat([x.grad.flatten() for key, x in model.named_parameters() if "attn" in key]))
+        learned = [x for key, x in model.named_parameters() if "attn" in key and "indexer" not in key]
+        gradients.append(torch.cat([x.grad.flatten() for x in learned]))
     ours, eager, exact = gradients
     assert max_error(ours, exact) <= 2 * max_error(eager, exact)
 
@@ -166,7 +167,7 @@ def test_a_pretrained_model(device):
     assert_same_tokens(models, inputs, 8)
 
 
-@pytest.mark.parametrize("name", ["dropout", "output_attentions", "indices", "cache"])
+@pytest.mark.parametrize("name", ["dropout", "output_attentions", "block_indices", "cache"])
 def test_what_is_not_supported_raises(name):
     attncc.register_transformers()
     x = torch.zeros(1, 2, 4, 16, dtype=torch.float16)

@@ -42,7 +42,15 @@ class _Rows(NamedTuple):
 
 @helper
 def _step(
-    rows: _Rows, first: Value, work: Work, t: Tensors, n: Scalars, captured: Value, score_mod: Value, mask_mod: Value, T: Value
+    rows: _Rows,
+    first: Value,
+    work: Work,
+    t: Tensors,
+    n: Scalars,
+    captured: Value,
+    score_mod: Value,
+    mask_mod: Value,
+    T: Value,
 ) -> Value:
     """For the keys from entry `first` on: K, P, dP, the slope of the cap and the mod, and what a mod is given."""
     kv_head = tiles.program(n.grid, 1)
@@ -62,7 +70,9 @@ def _step(
 
 
 @helper
-def _add_to_keys(starts: Value, present: Value, factors: Value, tile: Value, scale: Value, DIM: Constant, T: Value) -> None:
+def _add_to_keys(
+    starts: Value, present: Value, factors: Value, tile: Value, scale: Value, DIM: Constant, T: Value
+) -> None:
     """Add `factors.T @ tile * scale` to the rows at `starts`."""
     products = ()
     for i in unrolled(len(tile)):

@@ -4,7 +4,17 @@ import triton.language as tl
 
 from attncc.driver.unscheduled import unscheduled
 from attncc.library.kernels import pieces, tiles
-from attncc.library.kernels.arguments import WHOLE, Constant, ListLayout, Scalars, Strides, TileLists, Value, helper, unrolled
+from attncc.library.kernels.arguments import (
+    WHOLE,
+    Constant,
+    ListLayout,
+    Scalars,
+    Strides,
+    TileLists,
+    Value,
+    helper,
+    unrolled,
+)
 from attncc.library.kernels.attention import NEVER
 from attncc.library.kernels.backward import places, sums
 from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTensors
