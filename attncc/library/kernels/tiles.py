@@ -178,13 +178,16 @@ def indices_of(kv_indices: Value, strides: Strides, b: Value, h: Value, q_idx: V
 
 @helper
 def chosen_keys(t: Tensors, n: Scalars, work: Work, h: Value, first: Value, KEYS: Constant) -> Value:
-    """A query's `kv_indices` from entry `first` on. No key becomes the end of the sequence, as does a wrong one.
+    """A query's `kv_indices` from entry `first` on. Those that it does not see become the end of the sequence.
 
-    Another kernel reports that.
+    So does a wrong one, which another kernel reports.
     """
     entries = first + tl.arange(0, KEYS)
     keys = tl.load(indices_of(t.kv_indices, n.kv_indices, work.b, h, work.first_row) + entries, entries < n.count, -1)
-    return tl.where(keys < 0, work.kv_len, tl.minimum(keys, work.kv_len)).to(tl.int32)
+    keys = tl.where(keys < 0, work.kv_len, tl.minimum(keys, work.kv_len)).to(tl.int32)
+    if n.before is not None:  # the pages before a window may be anything
+        keys = tl.where(in_band(n, work, work.first_row, keys), keys, work.kv_len)
+    return keys
 
 
 @helper

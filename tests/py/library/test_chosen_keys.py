@@ -76,6 +76,13 @@ def test_a_paged_latent_cache(queries, any_device):
     assert_attention(actual, references(q, cache, cache[..., :512], mask_mod=as_mask(indices, q, 192)))
 
 
+def test_keys_before_a_window_are_not_read(device):
+    (q, k, v), indices = qkv(2, 100, device), chosen(1, 1, 2, 90, among=100, device=device)
+    expected = references(q, k, v, window=30, mask_mod=as_mask(indices, q, 100))
+    v[:, :, :69] = torch.nan
+    assert_attention(attncc.attention(q, k, v, kv_indices=indices, window=30, return_lse=True), expected)
+
+
 def test_a_key_that_is_listed_twice_counts_twice(device):
     q, k, v = qkv(1, 8, device)
     keys = integers(3, 5, 3, device=device)

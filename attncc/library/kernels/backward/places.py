@@ -8,6 +8,7 @@ from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardT
 from attncc.library.planning import request
 
 BLOCK = tl.constexpr(request.BLOCK)
+_SHORTEST_BOX = tl.constexpr(32)
 _BLOCK_BITS = tl.constexpr(request.BLOCK.bit_length() - 1)
 
 
@@ -113,4 +114,9 @@ def is_coarse(t: BackwardTensors, work: Work, head: Value, column: Value, row: V
 @helper
 def load_statistic(head: Value, n: BackwardScalars, column: Value, ROWS: Constant) -> Value:
     """As a row of a transposed tile."""
-    return tl.make_tensor_descriptor(head, [n.padded_len], [1], [ROWS]).load([column])[None, :]  # pyright: ignore[reportArgumentType]
+    if ROWS < _SHORTEST_BOX:
+        columns = column + tl.arange(0, ROWS)
+        row = tl.load(head + columns, columns < n.padded_len, 0.0)
+    else:
+        row = tl.make_tensor_descriptor(head, [n.padded_len], [1], [ROWS]).load([column])  # pyright: ignore[reportArgumentType]
+    return row[None, :]
