@@ -83,7 +83,7 @@ def latent_decoding(heads: int, queries: int, batch: int = 128, length: int = 40
 
 
 def wide_candidates(inputs: Sequence[torch.Tensor]) -> dict[str, Run]:
-    peers = {"ffpa": functools.partial(ffpa, "cutedsl", *inputs)}
+    peers: dict[str, Run] = {f"ffpa, {name}": functools.partial(ffpa, name, *inputs) for name in ("cutedsl", "triton")}
     if inputs[0].shape[1] == inputs[1].shape[1]:
         peers["sdpa"] = functools.partial(sdpa, *inputs)
     return {"attncc": functools.partial(attncc.attention, *inputs, causal=True), **peers}

@@ -18,7 +18,7 @@ from attncc.passes.canonical.tidy import tidy
 from attncc.passes.roles.choose_cuts import Cuts, choose_cuts
 from attncc.passes.roles.cut_matmuls import cut_matmuls, stand_in_for_part
 from attncc.passes.roles.delegate_matmuls import delegate_matmuls
-from attncc.passes.roles.leading import drop_unread_tiles, put_brief_tiles_first, skip_idle_rescaling, values_to_hand_on
+from attncc.passes.roles.leading import appoint_leader, prepare_to_lead
 from attncc.passes.roles.route_tiles import Router
 from attncc.passes.roles.separate_roles import separate_roles
 from attncc.passes.roles.wide_cuts import CONSUMERS, WideCuts, wide_matmuls
@@ -63,33 +63,23 @@ class AssignRolesPass(KernelPass):
     def run(self, kernel: tile.KernelOp) -> None:
         target = target_named(self.arch)
         _check_supported(kernel, target)
-        has_tensor_memory = bool(target.tensor_columns)
-        is_wide = not has_tensor_memory and bool(wide_matmuls(kernel, target))
-        parts, warps = (1, WARPGROUP) if has_tensor_memory else self._share_matmuls(kernel, target)
-        if wide := wide_matmuls(kernel, target):
-            message = f"the tensor cores cannot compute a result of shape {shape_of(wide[0].result)} asynchronously"
-            way_out = f"use at most {target.mma_columns} columns where all of a row is needed at once, as by a softmax"
-            raise UnsupportedError(message, source_line(wide[0]), way_out)
-        handed_on = []
-        if is_wide:
-            skip_idle_rescaling(kernel)
-            put_brief_tiles_first(kernel)
-            handed_on = values_to_hand_on(kernel, stand_in_for_part(kernel))
+        has_tensor_memory, is_wide = bool(target.tensor_columns), bool(wide_matmuls(kernel, target))
+        parts, warps = (1, WARPGROUP) if has_tensor_memory else self._share_matmuls(kernel, target, is_wide)
+        _check_widths(kernel, target)
+        handed_on = prepare_to_lead(kernel, stand_in_for_part(kernel)) if is_wide else []
         router = Router(kernel, parts, self.overlapping, self.remark, has_tensor_memory, self.frugal)
         channels = router.route(handed_on)
         if has_tensor_memory:
             delegate_matmuls(router, target, self.interleave)
         separate_roles(kernel, channels, warps)
         if handed_on:
-            pipe.roles_of(kernel)[0].set_flags(leads=True)
-            tidy(kernel)
-            drop_unread_tiles(kernel)
+            appoint_leader(kernel)
         if has_tensor_memory:
             self.remark(kernel, f"the roles are {', '.join(role.kind.data for role in pipe.roles_of(kernel))}")
 
-    def _share_matmuls(self, kernel: tile.KernelOp, target: Target) -> tuple[int, int]:
+    def _share_matmuls(self, kernel: tile.KernelOp, target: Target, is_wide: bool) -> tuple[int, int]:
         """Prepare for consumers that issue their own matmuls. Returns their number, and the warps of each."""
-        parts = self._cut(kernel, target)
+        parts = self._cut(kernel, target, is_wide)
         rows = min(shape_of(dot.result)[0] for dot in find(kernel, tile.DotOp))
         warps = 2 * WARPGROUP if parts == 1 and rows >= 2 * target.mma_rows else WARPGROUP
         self.remark(kernel, f"{parts} consumer(s) of {warps} warps, each with {rows} rows")
@@ -97,9 +87,8 @@ class AssignRolesPass(KernelPass):
             loop.attributes[pipe.LOOP_ID] = to_attribute(index)
         return parts, warps
 
-    def _cut(self, kernel: tile.KernelOp, target: Target) -> int:
+    def _cut(self, kernel: tile.KernelOp, target: Target, is_wide: bool) -> int:
         """Cut the kernel into as many parts as it allows, and return their number."""
-        is_wide = bool(wide_matmuls(kernel, target))
         for parts in range(min(self.consumers, CONSUMERS) if is_wide else self.consumers, 1, -1):
             with self.unless_declined():
                 cuts = WideCuts(kernel, parts, target) if is_wide else choose_cuts(kernel, parts, target.mma_rows)
@@ -132,6 +121,14 @@ def _check_worth_it(cuts: Cuts) -> None:
     widest = max(cuts.chosen, key=lambda dot: shape_of(dot.result)[COLUMNS])
     if (columns := shape_of(widest.result)[COLUMNS] // cuts.parts) < _NARROWEST_PART:
         raise DeclinedError(widest, f"each consumer would have only {columns} columns, but read all the left operand")
+
+
+def _check_widths(kernel: tile.KernelOp, target: Target) -> None:
+    """Once all that can be cut has been."""
+    for dot in wide_matmuls(kernel, target):
+        message = f"the tensor cores cannot compute a result of shape {shape_of(dot.result)} asynchronously"
+        way_out = f"use at most {target.mma_columns} columns where all of a row is needed at once, as by a softmax"
+        raise UnsupportedError(message, source_line(dot), way_out)
 
 
 def _check_supported(kernel: tile.KernelOp, target: Target) -> None:

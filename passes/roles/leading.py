@@ -28,9 +28,24 @@ from attncc.passes.analysis.dependences import Reordering
 from attncc.passes.analysis.match import is_matmul_operand, per_row
 from attncc.passes.analysis.memory import Load, in_loop
 from attncc.passes.analysis.slices import dependents, first_effect
+from attncc.passes.canonical.tidy import tidy
 
 
-def values_to_hand_on(kernel: tile.KernelOp, part: SSAValue) -> list[SSAValue]:
+def prepare_to_lead(kernel: tile.KernelOp, part: SSAValue) -> list[SSAValue]:
+    """For a kernel that has been cut, and still has one program for both consumers. Returns the tiles to hand on."""
+    _skip_idle_rescaling(kernel)
+    _put_brief_tiles_first(kernel)
+    return _values_to_hand_on(kernel, part)
+
+
+def appoint_leader(kernel: tile.KernelOp) -> None:
+    """Once the roles are apart."""
+    pipe.roles_of(kernel)[0].set_flags(leads=True)
+    tidy(kernel)
+    _drop_unread_tiles(kernel)
+
+
+def _values_to_hand_on(kernel: tile.KernelOp, part: SSAValue) -> list[SSAValue]:
     """The tiles that follow from the whole products, where they meet those of a consumer's `part`.
 
     A follower computes for itself whatever is not among them, so the kernel is right with any choice.
@@ -43,8 +58,9 @@ def values_to_hand_on(kernel: tile.KernelOp, part: SSAValue) -> list[SSAValue]:
 
     def is_certain(value: SSAValue) -> bool:
         """Whether a follower can tell that it is computed. After a vote, not even the leader's warps agree."""
-        block = Builder.after_definition(value).block
-        return whole.isdisjoint(x for op in ancestors(block.ops.last or defining_op(value)) for x in steering(op))
+        op = defining_op(value)
+        around = ancestors(op) if value in op.results else (op, *ancestors(op))
+        return whole.isdisjoint(x for control in around for x in steering(control))
 
     handed: dict[SSAValue, None] = {}
     steps = (op for op in kernel.walk() if not op.regions and receiver(op) is op)  # a loop's variables stay apart
@@ -63,7 +79,7 @@ def _suits_a_channel(value: SSAValue) -> bool:
     return any(map(is_matmul_operand, value.uses)) or (len(shape_of(value)) == 1 and is_float(value))
 
 
-def skip_idle_rescaling(kernel: tile.KernelOp) -> None:
+def _skip_idle_rescaling(kernel: tile.KernelOp) -> None:
     """Multiply a sum by its rows' factors only if one is not 1. A follower cannot see the softmax's own branch."""
     for dot in filter(in_loop, find(kernel, tile.DotOp)):
         total, factor = scaled(dot)
@@ -79,7 +95,7 @@ def skip_idle_rescaling(kernel: tile.KernelOp) -> None:
         replace(product, [named(rescaled, total.name_hint)])
 
 
-def put_brief_tiles_first(kernel: tile.KernelOp) -> None:
+def _put_brief_tiles_first(kernel: tile.KernelOp) -> None:
     """Start a step with the products whose loaded tiles no other matmul reads.
 
     There may be just one slot for each. Theirs come free first, so they run while the others' tiles are loaded.
@@ -95,8 +111,8 @@ def put_brief_tiles_first(kernel: tile.KernelOp) -> None:
             order.place(order.ops)
 
 
-def drop_unread_tiles(kernel: tile.KernelOp) -> None:
-    """Once the roles are apart, stop sending a consumer the tiles that only another multiplies."""
+def _drop_unread_tiles(kernel: tile.KernelOp) -> None:
+    """Stop sending a consumer the tiles that only another multiplies."""
     for channel in find(kernel, pipe.ChannelOp):
         for role in channel.roles_with(pipe.GetOp):
             gets = [op for op in users(channel.result) if isinstance(op, pipe.GetOp) and pipe.role_around(op) is role]

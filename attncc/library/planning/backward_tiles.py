@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from attncc.library.kernels import pieces
 from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTiling, SumsForm
 from attncc.library.mods.helpers import Helpers
-from attncc.library.planning.forward_tiles import is_wide
 from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs
 from attncc.library.planning.specs import cdiv
 from attncc.target import Target
@@ -67,7 +66,7 @@ def choose_tiles(
     of_queries = BackwardTiling(*dims, BLOCK, step, *listed, cut=in_registers, softmax=options.softmax)
     stacked, descending = _order_of_steps(inputs, n, helpers)
     usual = replace(of_queries, rows=rows, keys=BLOCK, stacked=stacked, descending=descending, chained=not in_registers)
-    if is_wide(usual):
+    if max(dims) > pieces.WIDEST:
         return _for_wide_heads(of_queries, usual, seeded)
     columns = sum(pieces.columns(dim, in_registers) for dim in dims)
     form = _form_of_sums(inputs, n, in_registers)

@@ -4,7 +4,6 @@ import functools
 
 from attncc.library.kernels import pieces
 from attncc.library.kernels.arguments import Scalars, Tiling
-from attncc.library.kernels.backward.arguments import BackwardTiling
 from attncc.library.mods.helpers import Helpers
 from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs, Setting
 from attncc.library.planning.specs import cdiv
@@ -30,10 +29,6 @@ _ENOUGH_PROGRAMS = 128
 def _widths(head_dim: int, cut: bool) -> list[int]:
     """Of a tile's pieces. Triton's wrapper would make this a tenth of a plan's time, and each token has a plan."""
     return [pieces.width(head_dim, cut, index) for index in range(pieces.count(head_dim, cut))]
-
-
-def is_wide(dims: Tiling | BackwardTiling) -> bool:
-    return max(dims.head_dim, dims.value_dim) > pieces.WIDEST
 
 
 def _holds_values(inputs: Inputs) -> bool:

@@ -42,7 +42,7 @@ def suits_stacks(problem: Problem) -> bool:
     if not inputs.q_offsets:
         return n.q_len <= DECODE_ROWS or (options.splits or 1) > 1
     has_cache = bool(inputs.page_table) or n.kv_len > n.q_len
-    is_cheap = _has_boxes(problem, n.group) or n.q_len <= _MOST_GATHERED * (inputs.q_offsets.shape[0] - 1)
+    is_cheap = _fits_boxes(problem, n.group) or n.q_len <= _MOST_GATHERED * (inputs.q_offsets.shape[0] - 1)
     return has_cache and n.group > 1 and is_cheap and not setting.fp8 and not helpers.mask_needs_search
 
 
@@ -54,16 +54,10 @@ def _stacked(n: Scalars, rows: int) -> int:
     return heads if 0 < heads * (n.q_len + BLOCK) < LONGEST else 1
 
 
-def _with_boxes(tiling: Tiling, problem: Problem, stacked: int) -> Tiling:
-    """The copy engine moves the queries and the outputs, if it can. Each height of a stack then has its own kernel."""
-    return replace(tiling, stacked=stacked) if _has_boxes(problem, stacked) else tiling
-
-
-def _has_boxes(problem: Problem, stacked: int) -> bool:
-    n = problem.n
-    return (
-        problem.setting.is_tuned and stacked.bit_count() == 1 and stacked <= n.group and (stacked == 1 or n.q.head != 0)
-    )
+def _fits_boxes(problem: Problem, stacked: int) -> bool:
+    """Whether the copy engine can move stacks of queries and outputs. Each height then has a kernel of its own."""
+    n, is_power_of_2 = problem.n, stacked.bit_count() == 1
+    return problem.setting.is_tuned and is_power_of_2 and stacked <= n.group and (stacked == 1 or n.q.head != 0)
 
 
 def _search(problem: Problem) -> Search | Survey | None:
@@ -102,8 +96,9 @@ def plan_stacks(problem: Problem) -> ForwardPlan:
     is_streamed = setting.is_tuned and streams(tiling, n, helpers)
     splits = options.splits if n.q_len <= DECODE_ROWS else options.splits or 1
     tiling, splits, schedule = choose_reading(inputs, n, tiling, grid, splits, setting.sms, is_streamed)
-    if is_prefill := n.q_len > DECODE_ROWS and splits == 1:
-        tiling = _with_boxes(tiling, problem, stacked)
+    is_prefill = n.q_len > DECODE_ROWS and splits == 1
+    if is_prefill and _fits_boxes(problem, stacked):
+        tiling = replace(tiling, stacked=stacked)
     (out, strides), q = problem.output, inputs.q
     written, final = (splits * batch, *out[1:]), strides_for(out, strides)
     merge = _merge(out, final, splits, options.softmax, q.dtype, q.device) if splits > 1 else None
@@ -142,7 +137,7 @@ def plan_packed_stacks(problem: Problem) -> ForwardPlan:
     n = n._replace(stacked=stacking.stacked, shares=Strides(heads * stacking.few, stacking.few, 1))
     merged = Scalars(None, None, out=n.out, lse=n.lse, shares=n.shares)
     merge = Launch.on_one_axis(merge_shares, (heads, stacking.shares, 1), merged, dim, options.softmax)
-    attend = _launch(
-        problem, (order.slots, heads // stacking.stacked, 1), n, _with_boxes(tiling, problem, stacking.stacked), None
-    )
+    if _fits_boxes(problem, stacking.stacked):
+        tiling = replace(tiling, stacked=stacking.stacked)
+    attend = _launch(problem, (order.slots, heads // stacking.stacked, 1), n, tiling, None)
     return ForwardPlan(attend, out, strides, inputs.q.dtype, order, merge=merge)

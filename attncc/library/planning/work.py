@@ -6,6 +6,7 @@ import torch
 
 from attncc.library.kernels import sequences
 from attncc.library.kernels.arguments import Shares, Work
+from attncc.library.kernels.sequences import Stacking
 from attncc.library.kernels.stacks import SHARE_FIELDS
 from attncc.library.planning import routine
 from attncc.library.planning.launch import Launch
@@ -20,7 +21,7 @@ class Order:
     launch: Launch
     slots: int
     sequences: int
-    stacking: sequences.Stacking | None
+    stacking: Stacking | None
 
     def __call__(self, held: torch.Tensor, others: torch.Tensor, shares: Shares | None = None) -> torch.Tensor:
         """Takes the offsets of the tokens that programs hold, and of those that they loop over."""
@@ -34,13 +35,13 @@ class Order:
         if self.stacking is None:
             return None
         count = max(self.stacking.shares, 1)
-        tables = (routine.zeros(q, shape, torch.int32) for shape in ((self.slots, SHARE_FIELDS.value), (count,)))
+        of_work, slots = (routine.zeros(q, x, torch.int32) for x in ((self.slots, SHARE_FIELDS.value), (count,)))
         lse = q.new_empty((count, q.shape[1], self.stacking.few), dtype=torch.float32)
-        return Shares(*tables, lse.new_empty((*lse.shape, value_dim)), lse, torch.empty_like(lse))
+        return Shares(of_work, slots, lse.new_empty((*lse.shape, value_dim)), lse, torch.empty_like(lse))
 
 
 def order_for(
-    inputs: Inputs, held: int, others: int, rows: int = BLOCK, stacking: sequences.Stacking | None = None
+    inputs: Inputs, held: int, others: int, rows: int = BLOCK, stacking: Stacking | None = None
 ) -> Order | None:
     """`held` and `others` count tokens, and a program holds `rows`. With a page table, `others` are one sequence's."""
     if not inputs.q_offsets:

@@ -12,7 +12,7 @@ def lists_of(blocks: torch.Tensor, key_blocks: int, are_whole: bool) -> TileList
     """From numbers of blocks in any order, with -1 for none. A block that is named twice counts once."""
     are_inside = ((blocks >= -1) & (blocks < key_blocks)).all()
     if not blocks.is_cpu or is_traced([blocks]):
-        torch._assert_async(are_inside, "attncc: `blocks` names a block that the keys lack")
+        torch.ops.aten._assert_async.msg(are_inside, "attncc: `blocks` names a block that the keys lack")
     elif not are_inside:
         message = f"`blocks` must lie from -1 to {key_blocks - 1}, not from {blocks.min()} to {blocks.max()}"
         raise LaunchError(message, way_out="write -1 where there is no block")
