@@ -62,9 +62,8 @@ _attention.register_fake(lambda q, k, v, *_, softmax=True: new_outputs(q, v, q.d
 def _save(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: dict[str, Any], output: Sequence[torch.Tensor]) -> None:
     lists, captured, integers, floats, *others, deterministic, kv_indices = inputs[_LEADING:]
     options = AttentionOptions(*others, **keyword_only_inputs)
-    request = Request(
-        Inputs(*inputs[:_LEADING])._replace(kv_indices=kv_indices), options, lists, captured, integers, floats
-    )
+    tensors = Inputs(*inputs[:_LEADING])._replace(kv_indices=kv_indices)
+    request = Request(tensors, options, lists, captured, integers, floats)
     autograd.save(ctx, request, deterministic, output)
 
 
