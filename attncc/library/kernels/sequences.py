@@ -65,9 +65,16 @@ def _programs(q_len: Value, kv_start: Value, kv_len: Value, stacking: Stacking, 
 
 
 @helper
-def _mean_length(q_len: Value, kv_len: Value, stacking: Stacking) -> Value:
-    """Of a sequence's programs, for sorting. Where prefills and decodes mix, a causal mask shortens only the first."""
-    return kv_len if stacking is None else kv_len - tl.minimum(q_len, kv_len) // 2
+def _priority(q_len: Value, kv_len: Value, stacking: Stacking) -> Value:
+    """Long programs go first. Where prefills and decodes mix, a causal mask shortens only the first.
+
+    A chunk of a prefill counts double. It has no short programs to end with, and leaves the memory idle if it is last.
+    """
+    priority = kv_len
+    if stacking is not None:
+        is_chunk = (q_len > stacking.few) & (q_len <= kv_len // 4)
+        priority = tl.where(is_chunk, kv_len, (kv_len - tl.minimum(q_len, kv_len) // 2) // 2)
+    return priority
 
 
 @helper
@@ -94,8 +101,8 @@ def order_work(
     """Write a `Work` for each tile of one sequence, and after all the slots, the number of the sequence's first.
 
     Programs run from the last slot down. Neighbouring sequences share a range of slots that is sure to be long enough,
-    and there the one with most keys comes first. The tokens outside every sequence count as two more, which have no
-    keys, so that their output is 0. With `stacking`, a `first_row` counts the rows of stacks.
+    and there they are sorted by `_priority`. The tokens outside every sequence count as two more, which have no keys,
+    so that their output is 0. With `stacking`, a `first_row` counts the rows of stacks.
     """
     sequences, slots, queries, keys, longest = sizes
     b, lanes = tl.program_id(0) - 1, tl.arange(0, _SCANNED)
@@ -105,13 +112,13 @@ def order_work(
     kv_start, kv_len = _keys_of(kv_offsets, b, sequences, keys)
     before = tl.program_id(0) // SORTED_TOGETHER * SORTED_TOGETHER
     starts = span(q_offsets, before - 1, sequences, queries)[0], span(kv_offsets, before - 1, sequences, keys)[0]
-    ahead, length = _slots_before(starts[0], starts[1], stacking, ROWS) + before, _mean_length(q_len, kv_len, stacking)
+    ahead, priority = _slots_before(starts[0], starts[1], stacking, ROWS) + before, _priority(q_len, kv_len, stacking)
     for first in range(before - 1, tl.minimum(before - 1 + SORTED_TOGETHER, sequences + 1), _SCANNED):
         other = first + lanes
         other_queries = span(q_offsets, other, sequences, queries)[1]
         other_start, other_keys = _keys_of(kv_offsets, other, sequences, keys)
-        other_length = _mean_length(other_queries, other_keys, stacking)
-        earlier = (other_length > length) | ((other_length == length) & (other < b))
+        other_priority = _priority(other_queries, other_keys, stacking)
+        earlier = (other_priority > priority) | ((other_priority == priority) & (other < b))
         other_tiles, other_splits = _programs(other_queries, other_start, other_keys, stacking, ROWS)
         ahead += tl.sum(tl.where(earlier, other_tiles * other_splits, 0))
     count, splits = _programs(q_len, kv_start, kv_len, stacking, ROWS)

@@ -26,9 +26,11 @@ def backward_of_chosen_keys(request: Request, results: Results, needs: Needs) ->
     (q, k, v, sinks), learned = inputs[:4], [request.captured[index] for index in needs.captured]
     dk, dv, *sums = (q.new_zeros(x.shape, dtype=torch.float32) for x in (k, v, *learned))
     shares = torch.empty_like(results.lse) if needs.sinks else None
-    d = Gradients(results.do, new_gradient(q), dk, dv, results.dlse, shares, tuple(sums))
+    d = Gradients(results.do, dq := new_gradient(q), dk, dv, results.dlse, shares, tuple(sums))
     t = Tensors(q, k, v, *results[:3], sinks, inputs.kv_lengths, inputs.page_table, captured=tuple(captured))
     launch(q.device, t._replace(kv_indices=inputs.kv_indices), d, Numbers.of(integers, floats))
+    del d  # so that each float32 sum is freed once it is rounded
+    dk = new_gradient(k).copy_(dk)
+    dv = new_gradient(v).copy_(dv)
     dsinks = [] if shares is None else [shares.sum((0, 2)).to(sinks.dtype)]
-    rounded = new_gradient(k).copy_(dk), new_gradient(v).copy_(dv)
-    return [d.dq, *rounded, *dsinks, *(total.to(x) for total, x in zip(sums, learned, strict=True))]
+    return [dq, dk, dv, *dsinks, *(total.to(x) for total, x in zip(sums, learned, strict=True))]
