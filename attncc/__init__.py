@@ -22,13 +22,15 @@ from attncc.simulator.settings import simulation
 
 if TYPE_CHECKING:
     from attncc import compat
+    from attncc.compat.aten import activate
     from attncc.compat.huggingface import register_transformers
     from attncc.driver.compiled import CompiledKernel
     from attncc.driver.kernel import Kernel, jit
     from attncc.driver.report import Report
     from attncc.driver.tuning import autotune
-    from attncc.library.api import LiveTiles, attention, live_tiles, packed_attention
+    from attncc.library.api import attention, packed_attention
     from attncc.library.context_parallel import context_parallel_attention
+    from attncc.library.live_tiles import LiveTiles, live_tiles
     from attncc.runtime.bundle import Bundle, load
 
 __all__ = [
@@ -50,6 +52,7 @@ __all__ = [
     "SimulationError",
     "StepDownWarning",
     "UnsupportedError",
+    "activate",
     "attention",
     "autotune",
     "compat",
@@ -65,10 +68,11 @@ __all__ = [
 # Imported on first use, since `attncc-opt` needs no PyTorch or Triton, and `load` no Triton or xDSL.
 _MODULES = {"CompiledKernel": "driver.compiled", "Report": "driver.report", "autotune": "driver.tuning"}
 _MODULES |= dict.fromkeys(("Kernel", "jit"), "driver.kernel")
-_MODULES |= dict.fromkeys(("LiveTiles", "attention", "live_tiles", "packed_attention"), "library.api")
+_MODULES |= dict.fromkeys(("attention", "packed_attention"), "library.api")
+_MODULES |= dict.fromkeys(("LiveTiles", "live_tiles"), "library.live_tiles")
 _MODULES |= dict.fromkeys(("Bundle", "load"), "runtime.bundle")
 _MODULES |= {"context_parallel_attention": "library.context_parallel"}
-_MODULES |= {"register_transformers": "compat.huggingface", "compat": "compat"}
+_MODULES |= {"activate": "compat.aten", "register_transformers": "compat.huggingface", "compat": "compat"}
 
 
 def __getattr__(name: str) -> Any:

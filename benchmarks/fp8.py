@@ -11,7 +11,8 @@ import torch
 from harness import Measure, main, time_race
 
 import attncc
-from attncc.library.api import band_of, make_request
+from attncc.library.api import make_request
+from attncc.library.checks import band_of
 from attncc.library.planning.request import Inputs
 from attncc.library.reference import reference
 from attncc.library.running import forward

@@ -19,6 +19,7 @@ from attncc.dialects.types import element_of
 from attncc.driver.kernel import jit
 from attncc.errors import LaunchError, ModError, SourceLine
 from attncc.library import api
+from attncc.library.checks import band_of
 from attncc.library.kernels.attention import prefill
 from attncc.library.mods.helpers import users_lines
 from attncc.library.mods.record import explain_error, record
@@ -62,7 +63,7 @@ def launch(inputs: dict[str, Any]) -> Any:
     causal, window, sinks, *others = (inputs.get(name, default) for name, default in _OPTIONS.items())
     try:
         request = api.make_request(
-            Inputs(inputs["q"], inputs["k"], inputs["v"], sinks), api.band_of(causal, window), *others
+            Inputs(inputs["q"], inputs["k"], inputs["v"], sinks), band_of(causal, window), *others
         )
         plan, tensors, numbers = forward.stage(request)
     except ModError as error:

@@ -7,16 +7,23 @@ from typing import Any
 import torch
 
 from attncc.errors import LaunchError, ModError
-from attncc.library.api import LiveTiles, attend, band_of, live_tiles
+from attncc.library.api import attend
+from attncc.library.checks import band_of
+from attncc.library.live_tiles import LiveTiles, live_tiles
 from attncc.library.mods import dense
 from attncc.library.mods.record import explain_error, mask_facts, record
-from attncc.library.mods.tape import MaskMod
+from attncc.library.mods.tape import MaskMod, ScoreMod
 from attncc.library.planning.decoding import DECODE_ROWS
-from attncc.library.planning.request import BLOCK, Inputs, Recorded, refuse
+from attncc.library.planning.request import BLOCK, Inputs, Recorded
 from attncc.library.planning.specs import cdiv
 from attncc.library.torch_ops.watchers import is_traced
 
-_UNSUPPORTED = {"block_indices", "head_mask", "cache"}
+_EAGER = 'call model.set_attn_implementation("eager") for this'
+_UNSUPPORTED = {
+    **dict.fromkeys(("output_attentions", "block_indices", "head_mask"), _EAGER),
+    "cache": "batch the prompts with padding, and call `generate`",
+}
+"""Arguments that would change the result, with a way out for each."""
 
 _SMALL_MASK = 2**24
 """Each layer searches a mask of no more scores for itself. Checking a shared search would take the host longer."""
@@ -136,6 +143,18 @@ def _within_chosen(mask: MaskMod | LiveTiles | None, indices: torch.Tensor, shap
     return lambda b, h, i, j: is_chosen(b, h, i, j) & (inner is None or inner(b, h, i, j))
 
 
+def _in_16_bits(module: torch.nn.Module, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """A norm or a rotary embedding may give float32 in a 16-bit model. A float32 model is left to be refused."""
+    types = [x.dtype for x in (*tensors, *module.parameters()) if x.dtype in (torch.bfloat16, torch.float16)]
+    return [x.to(types[0]) if types and x.dtype == torch.float32 else x for x in tensors]
+
+
+def _moved(score_mod: ScoreMod | None, mask_mod: MaskMod | None, device: torch.device) -> Recorded:
+    """For a layer that is on another device than its mask."""
+    recorded = Recorded.of(record(score_mod, mask_mod, device))
+    return recorded._replace(captured=[x.to(device) for x in recorded.captured])
+
+
 def _attend(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -153,9 +172,11 @@ def _attend(
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     """A mask says all about causality and windows, so those arguments count only where there is none."""
-    if dropout or kwargs.get("output_attentions") or any(name in kwargs for name in _UNSUPPORTED):
-        refuse(dropout=dropout != 0, output_attentions=bool(kwargs.get("output_attentions")))
-        refuse(**{name: kwargs.get(name) is not None for name in sorted(_UNSUPPORTED)})
+    for name, way_out in _UNSUPPORTED.items() if kwargs else ():
+        if kwargs.get(name) is not None and kwargs[name] is not False:
+            raise LaunchError(f"attncc does not support `{name}`", way_out=way_out)
+    if torch.float32 in (query.dtype, key.dtype, value.dtype):
+        query, key, value = _in_16_bits(module, query, key, value)
     shape, band, score_mod, mask, recorded = (*query.shape[:3], key.shape[2]), (None, None), None, None, None
     if isinstance(attention_mask, _ModelMask) and attention_mask.diagonal is not None:
         band = None, attention_mask.diagonal - (shape[3] - shape[2])
@@ -182,8 +203,11 @@ def _attend(
     sinks = kwargs.get("sinks") if s_aux is None else s_aux
     if score_mod is not None or torch.compiler.is_compiling():  # Dynamo would take recorded sizes for constants
         recorded = None
+    if mask is not None and isinstance(attention_mask, _ModelMask) and attention_mask.device != query.device:
+        mask = mask.mask_mod if isinstance(mask, LiveTiles) else mask
+        recorded = _moved(score_mod, mask, query.device)
     inputs = Inputs(query, key, value, sinks, kv_indices=indices)
-    out, _ = attend(inputs, band, scaling, softcap, score_mod, mask, with_lse=False, recorded=recorded)
+    out, _ = attend(inputs, band, scaling, softcap, score_mod, mask, with_lse=False, recorded=recorded, dropout=dropout)
     return out.transpose(1, 2).contiguous(), None
 
 

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from attncc.errors import LaunchError
-from attncc.library.api import band_of, check_ranks, check_softmax, make_request
+from attncc.library.api import make_request
+from attncc.library.checks import band_of, check_ranks, check_softmax
 from attncc.library.mods.tape import MaskMod, ScoreMod
 from attncc.library.planning.request import Inputs, Outputs, Request, require
 from attncc.library.running.backward import Results, is_corrected, sums_of_rows

@@ -48,6 +48,17 @@ class Numbers(NamedTuple):
         return cls(tuple(integers), tuple(floats), words)
 
 
+class Dropout(NamedTuple):
+    threshold: Value
+    """A weight is dropped unless its random int32 is above this."""
+    gain: Value
+    """What the others are multiplied by."""
+
+    @classmethod
+    def of(cls, rate: float) -> "Dropout":
+        return cls(min(round(rate * 2**32), 2**32 - 1) - 2**31, 1 / (1 - rate) if rate < 1 else 0.0)
+
+
 class Trio(NamedTuple):
     """Something for each input."""
 
@@ -111,6 +122,8 @@ class Tensors(NamedTuple):
     """In FP8, the factors by which the blocks of the inputs are to be multiplied."""
     kv_indices: Value = None
     shares: Shares | Any = None
+    seed: Value = None
+    """Of dropout."""
 
 
 class Strides(NamedTuple):
@@ -164,6 +177,7 @@ class Scalars(NamedTuple):
     """How many `kv_indices` a query has."""
     shares: Strides | Any = None
     """Those of the shares' LSEs, in which a share is a batch entry."""
+    dropout: Dropout | Any = None
 
 
 class Work(NamedTuple):

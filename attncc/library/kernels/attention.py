@@ -7,7 +7,7 @@ captured, the other scalars `n`, the mods themselves and a `Tiling`.
 import triton.language as tl
 
 from attncc.driver.kernel import jit
-from attncc.library.kernels import bits, pieces, stacks, tiles
+from attncc.library.kernels import bits, dropout, pieces, stacks, tiles
 from attncc.library.kernels.arguments import Constant, Scalars, Tensors, Value, Work, helper
 
 NEVER = tl.constexpr(float("-inf"))
@@ -78,6 +78,7 @@ def _attend(
         scale *= tiles.scale_of(t.scales.q, n.scales.q, work.b, h, work.q_start + row_of_scale, has_scale)
     kv_head, m = first_head // n.group, tl.full([T.rows], NEVER, tl.float32)
     l, acc = tl.full([T.rows], 0.0, tl.float32), pieces.zeros(T.rows, T.value_dim, T.cut)
+    streams = dropout.streams(t.seed, work.b)
     for count in range(first, end, T.keys):
         start, whole = count, False
         if t.lists is not None:
@@ -115,6 +116,8 @@ def _attend(
             l, m = l * alpha + tl.sum(p, 1), m_new
         else:  # no maximum moves, so nothing is rescaled
             p, alpha = tl.where(keep, s, 0.0), tl.full([T.rows], 1.0, tl.float32)
+        if t.seed is not None:
+            p *= dropout.factors(streams, n.dropout, h, q_idx, kv_idx)
         if T.laid_out:
             v = tiles.load_laid_out(t, n, work, kv_head, start, T)
         elif T.values_in_keys:
@@ -125,7 +128,7 @@ def _attend(
             acc = pieces.add_weighted(pieces.times(acc, alpha[:, None]), p.to(v[0].dtype), v)
         else:
             acc = (acc[0] * alpha[:, None] + tl.dot(p.to(v[0].dtype), v[0]) * v_scale,)  # pyright: ignore[reportPossiblyUnboundVariable]
-    return m, l, acc
+    return m, l, acc if t.seed is None else pieces.times(acc, n.dropout.gain)
 
 
 @helper

@@ -102,10 +102,10 @@ def _like(x: Spec) -> Strides:
 
 def _backward_scalars(inputs: Inputs, do: Spec, n: Scalars) -> BackwardScalars:
     _, heads, q_len, _ = inputs.q.shape
-    shared = {name: getattr(n, name) for name in ("q_len", "kv_len", "before", "after", "scale", "softcap", *"qkv")}
+    shared = "q_len", "kv_len", "before", "after", "scale", "softcap", "dropout", *"qkv"
     spare = inputs.q_offsets.shape[0] if inputs.q_offsets else 0
     return BackwardScalars(
-        **shared,
+        **{name: getattr(n, name) for name in shared},
         group=n.group if n.group > 1 else None,
         heads=heads,
         padded_len=(cdiv(q_len, BLOCK) + spare) * BLOCK,
@@ -207,7 +207,7 @@ def plan_for(
     by_queries = Launch(gradients.by_queries, tile_grid, layouts, n, *mods, derivatives.terms, chosen.of_queries)
 
     # The small kernels are given only what they use, so that one compilation serves many calls.
-    plain = summed._replace(before=None, after=None, lists=None, softcap=None, group=None)
+    plain = summed._replace(before=None, after=None, lists=None, softcap=None, group=None, dropout=None)
     tiling = replace(chosen.first, stacked=1, descending=False)
     prepare = Launch.on_one_axis(companions.prepare, query_grid, plain, strides_for(out.shape, out.strides), tiling)
     uses_torch = needs.sinks or needs.captured or needs.row_sums or (transpose and transpose.launch is None)

@@ -57,7 +57,7 @@ def choose_tiles(
     seeded = options.softmax and in_registers and is_linear and 1 / _WIDEST_SCALE < abs(n.scale) < _WIDEST_SCALE
     step = 32 if min(dims) > 128 else 64
     if in_registers:
-        has_room_for_block = max(dims) <= 64 and seeded and _wastes_little(inputs, n)
+        has_room_for_block = max(dims) <= 64 and seeded and not inputs.seed and _wastes_little(inputs, n)
     else:  # with narrow heads and no dQ, a mod's slopes of a whole block would cost the step its overlap
         has_room_for_block = max(dims) <= 128 and (max(dims) > 64 or may_add or is_linear)
     rows = BLOCK if has_room_for_block else step

@@ -7,7 +7,7 @@ from dataclasses import replace
 from attncc.driver.kernel import Kernel
 from attncc.driver.unscheduled import unscheduled
 from attncc.library.kernels import attention
-from attncc.library.kernels.arguments import Scalars
+from attncc.library.kernels.arguments import Dropout, Scalars
 from attncc.library.kernels.pieces import WIDEST
 from attncc.library.mods.helpers import Helpers, helpers_for
 from attncc.library.planning.forward_plan import ForwardPlan, Problem
@@ -55,6 +55,7 @@ def scalars_for(inputs: Inputs, options: AttentionOptions) -> Scalars:
         table_stride=table.strides[0] if table else None,
         kv_indices=strides_for(indices.shape, indices.strides) if indices else None,
         count=indices.shape[3] if indices else None,
+        dropout=Dropout.of(options.dropout) if inputs.seed else None,
         **{name: strides_for(x.shape, x.strides) for name, x in dict(q=q, k=k, v=v).items()},
     )
 

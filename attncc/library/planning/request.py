@@ -34,6 +34,8 @@ class Inputs(NamedTuple):
     q_offsets: Any = None
     kv_offsets: Any = None
     kv_indices: Any = None
+    seed: Any = None
+    """Two int32, if there is dropout."""
 
 
 class AttentionOptions(NamedTuple):
@@ -48,6 +50,7 @@ class AttentionOptions(NamedTuple):
     searched: bool = False
     """Whether the lists come from a search of the mask, and so must follow the tensors that it reads."""
     softmax: bool = True
+    dropout: float = 0.0
 
 
 class Setting(NamedTuple):
@@ -181,9 +184,8 @@ def _check_head_dims(of_keys: int, of_values: int) -> None:
     way_out = f"attend to each {_WIDEST_VALUES} columns of v in a call of its own, and join the outputs"
     message = f"the head dim of v must be at most {_WIDEST_VALUES}, not {of_values}"
     require(of_values <= _WIDEST_VALUES, message, way_out)
-    for dim in (of_keys, of_values):
-        way_out = "pad it with zeros, and pass the `scale` of the true head dim"
-        require(dim and dim % 8 == 0, f"a head dim must be a multiple of 8, not {dim}", way_out)
+    for dim in (of_keys, of_values):  # `attend` has padded them
+        require(dim and dim % 8 == 0, f"the kernels take a head dim that is a positive multiple of 8, not {dim}")
 
 
 def _check_indices(inputs: Inputs) -> None:

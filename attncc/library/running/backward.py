@@ -77,7 +77,7 @@ def _prepare(
         coarse=None if plan.capped else t.q.new_empty(*heads, plan.padded_len // BLOCK, dtype=torch.int8),
     )
     shares = None if sinks is None else floats(plan.query_grid[::-1])
-    needed = t._replace(q=None, k=None, v=None, kv_lengths=None, lists=None, captured=())
+    needed = t._replace(q=None, k=None, v=None, kv_lengths=None, lists=None, captured=(), seed=None)
     plan.prepare(t.q.device, needed, results.out, results.lse, results.residue, results.dlse, sinks, shares)
     return t, None if shares is None else shares.sum((0, 2))
 
@@ -112,6 +112,7 @@ def stage(
         work=plan.query_order and plan.query_order(inputs.q_offsets, inputs.kv_offsets),
         lists=TileLists(*lists) if lists else None,
         captured=tuple(captured),
+        seed=inputs.seed,
     )
     t, dsinks = _prepare(plan, t, results, inputs.sinks if needs.sinks else None)
     if plan.search:

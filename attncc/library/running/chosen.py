@@ -28,7 +28,7 @@ def backward_of_chosen_keys(request: Request, results: Results, needs: Needs) ->
     shares = torch.empty_like(results.lse) if needs.sinks else None
     d = Gradients(results.do, dq := new_gradient(q), dk, dv, results.dlse, shares, tuple(sums))
     t = Tensors(q, k, v, *results[:3], sinks, inputs.kv_lengths, inputs.page_table, captured=tuple(captured))
-    launch(q.device, t._replace(kv_indices=inputs.kv_indices), d, Numbers.of(integers, floats))
+    launch(q.device, t._replace(kv_indices=inputs.kv_indices, seed=inputs.seed), d, Numbers.of(integers, floats))
     del d  # so that each float32 sum is freed once it is rounded
     dk = new_gradient(k).copy_(dk)
     dv = new_gradient(v).copy_(dv)

@@ -49,7 +49,7 @@ def stage(
 
 def _stage(plan: ForwardPlan, request: Request) -> tuple[ForwardPlan, Tensors, Numbers]:
     inputs, _, lists, captured, integers, floats = request
-    q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets, kv_indices = inputs
+    q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets, kv_indices, seed = inputs
     if q.is_cpu:
         check_offsets(inputs)
     if plan.guard:
@@ -65,7 +65,7 @@ def _stage(plan: ForwardPlan, request: Request) -> tuple[ForwardPlan, Tensors, N
     if plan.sorting and listed:
         listed = plan.sorting(listed)
     tensors = Tensors(q, k, v, *outputs, sinks, kv_lengths, page_table, work, listed, tuple(captured))
-    tensors = tensors._replace(kv_indices=kv_indices, shares=shares)
+    tensors = tensors._replace(kv_indices=kv_indices, shares=shares, seed=seed)
     if plan.search:
         tensors = tensors._replace(lists=plan.search(q.device, tensors, numbers))
     return plan, tensors, numbers

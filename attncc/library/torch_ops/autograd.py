@@ -1,7 +1,7 @@
 """What autograd does with attention. The backward pass is an op too, for `torch.compile`."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -70,9 +70,12 @@ def _gradients(
     list_keys: int,
     searched: bool,
     softmax: bool,
+    dropout: float,
     deterministic: bool,
 ) -> list[torch.Tensor]:
-    options = AttentionOptions(tape, scale, softcap, before, after, None, list_rows, list_keys, searched, softmax)
+    options = AttentionOptions(
+        tape, scale, softcap, before, after, None, list_rows, list_keys, searched, softmax, dropout
+    )
     request = Request(Inputs(*inputs), options, lists, captured, integers, floats)
     return gradients(request, Results(out, lse, residue, do, dlse), deterministic, needs_sinks, learned)
 
@@ -84,7 +87,15 @@ def _(*args: Any) -> list[torch.Tensor]:
     return [*map(new_gradient, (q, k, v)), *(x.new_empty(x.shape) for x in others)]
 
 
-_gradients.register_autograd(lambda *_: refuse("attention has no second derivative", "use eager attention for it"))
+def refuse_second_derivative(*_: object) -> NoReturn:
+    refuse("attention has no second derivative", "use eager attention for it")
+
+
+def refuse_tangent(*_: object) -> NoReturn:
+    refuse("attention has no forward-mode derivative", "use backward() or torch.autograd.grad")
+
+
+_gradients.register_autograd(refuse_second_derivative)
 
 
 def watched_gradients(
@@ -127,7 +138,10 @@ def save(ctx: Any, request: Request, deterministic: bool, output: Sequence[torch
 
 
 def differentiate(
-    ctx: Any, do: torch.Tensor | None, dlse: torch.Tensor | None
+    ctx: Any,
+    do: torch.Tensor | None,
+    dlse: torch.Tensor | None,
+    find: Callable[..., Sequence[torch.Tensor]] = watched_gradients,
 ) -> tuple[Inputs, list[torch.Tensor | None]]:
     """The gradients of the inputs and of the captured tensors, with None for those that need none."""
     options, listed, integers, floats, deterministic, needs_sinks, learned = ctx.call
@@ -135,7 +149,7 @@ def differentiate(
     inputs, lists, captured = saved[:count], saved[count : count + listed], saved[count + listed :]
     results = Results(out, lse, residue, torch.zeros_like(out) if do is None else do, dlse)
     request = Request(Inputs(*inputs), options, lists, captured, integers, floats)
-    dq, dk, dv, *rest = watched_gradients(request, results, deterministic, needs_sinks, learned)
+    dq, dk, dv, *rest = find(request, results, deterministic, needs_sinks, learned)
     dinputs = Inputs(dq, dk, dv, rest.pop(0) if needs_sinks else None)
     dcaptured: list[torch.Tensor | None] = [None] * len(captured)
     for index in learned:

@@ -117,7 +117,7 @@ def attention(request: Request, scales: Sequence[Scale], with_lse: bool) -> Sequ
     if has_tangent(tensors):
         _refuse()
     if is_watched(tensors):
-        *others, _softmax = options  # in FP8 there always is one
+        *others, _softmax, _dropout = options  # FP8 always has the first, and never the second
         arguments = *inputs[:6], *given, list(lists), captured, integers, floats, *others, *inputs[6:8]
         return _attention(*arguments, with_lse=with_lse)
     return forward_in_fp8(request, given, with_lse)

@@ -9,7 +9,7 @@ from attncc.library.planning import tables
 from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs, Outputs, Request
 from attncc.library.planning.specs import cdiv, output_strides
 from attncc.library.running import forward, searches
-from attncc.library.torch_ops import autograd
+from attncc.library.torch_ops import autograd, transforms
 from attncc.library.torch_ops.watchers import has_tangent, is_traced, is_watched, needs_gradient
 
 _LEADING = Inputs._fields.index("kv_indices")
@@ -41,11 +41,15 @@ def _attention(
     searched: bool = False,
     deterministic: bool = False,
     kv_indices: torch.Tensor | None = None,
+    seed: torch.Tensor | None = None,
     *,
     softmax: bool = True,
+    dropout: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    inputs = Inputs(q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets, kv_indices)
-    options = AttentionOptions(tape, scale, softcap, before, after, splits, list_rows, list_keys, searched, softmax)
+    inputs = Inputs(q, k, v, sinks, kv_lengths, page_table, q_offsets, kv_offsets, kv_indices, seed)
+    options = AttentionOptions(
+        tape, scale, softcap, before, after, splits, list_rows, list_keys, searched, softmax, dropout
+    )
     out, lse, residue = forward.forward(Request(inputs, options, lists, captured, integers, floats))
     return out, lse, residue
 
@@ -56,13 +60,13 @@ def new_outputs(q: torch.Tensor, v: torch.Tensor, dtype: torch.dtype, softmax: b
     return out, *(q.new_empty(shape[:3] if softmax else (0,), dtype=torch.float32) for _ in Outputs._fields[1:])
 
 
-_attention.register_fake(lambda q, k, v, *_, softmax=True: new_outputs(q, v, q.dtype, softmax))
+_attention.register_fake(lambda q, k, v, *_, softmax=True, dropout=0.0: new_outputs(q, v, q.dtype, softmax))
 
 
 def _save(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: dict[str, Any], output: Sequence[torch.Tensor]) -> None:
-    lists, captured, integers, floats, *others, deterministic, kv_indices = inputs[_LEADING:]
+    lists, captured, integers, floats, *others, deterministic, kv_indices, seed = inputs[_LEADING:]
     options = AttentionOptions(*others, **keyword_only_inputs)
-    tensors = Inputs(*inputs[:_LEADING])._replace(kv_indices=kv_indices)
+    tensors = Inputs(*inputs[:_LEADING])._replace(kv_indices=kv_indices, seed=seed)
     request = Request(tensors, options, lists, captured, integers, floats)
     autograd.save(ctx, request, deterministic, output)
 
@@ -99,11 +103,13 @@ def attention(request: Request, deterministic: bool = False, with_lse: bool = Tr
     inputs, options, lists, captured, integers, floats = request
     tensors = (*inputs, *captured)
     if has_tangent(tensors):
-        autograd.refuse("attention has no forward-mode derivative", "use backward() or torch.autograd.grad")
+        autograd.refuse_tangent()
     if is_traced(tensors):
-        *others, softmax = options
+        if torch._C._are_functorch_transforms_active():
+            return transforms.attention(attention, request, deterministic)
+        *others, softmax, dropout = options
         arguments = *inputs[:_LEADING], list(lists), captured, integers, floats, *others, deterministic
-        return _attention(*arguments, inputs.kv_indices, softmax=softmax)
+        return _attention(*arguments, *inputs[_LEADING:], softmax=softmax, dropout=dropout)
     if needs_gradient(tensors):
         return autograd.Attention.apply(request, deterministic, *inputs[:4], *captured)  # pyright: ignore[reportReturnType]
     return forward.forward(request) if with_lse else [forward.output(request)]

@@ -51,6 +51,14 @@ def test_a_block_that_is_not_listed_is_hidden(device):
     assert_attention(actual, references(q, k, v, mask_mod=lambda b, h, i, j: (i + 300 > j) & (j >= 256)))
 
 
+def test_a_block_mask_with_no_batch_and_tuning_hints(device):
+    q, k, v = qkv(128, 384, device)
+    lists = integers(1, device=device), integers([2, 0, 1], device=device)
+    mask = flex.BlockMask.from_kv_blocks(*lists, mask_mod=lambda b, h, i, j: i + 300 * (b + 1) > j)
+    actual = compat.flex_attention(q, k, v, block_mask=mask, return_lse=True, kernel_options={"BLOCK_M": 64})
+    assert_attention(actual, references(q, k, v, mask_mod=lambda b, h, i, j: (i + 300 > j) & (j >= 256)))
+
+
 def _finite_padding(device):
     """The first rows have nothing but the stand-in, so PyTorch gives them the mean of the values."""
     hidden = torch.ones(100, 144, dtype=torch.bool, device=device).triu(-3)
@@ -148,18 +156,14 @@ def test_flash_attn_with_kvcache_appends_and_attends(placing, device):
 X, OFFSETS = randn(1, 8, 8, 64), torch.tensor([0, 8], dtype=torch.int32)
 
 REFUSED = [
-    (compat.flex_attention, dict(kernel_options={"BLOCK_M": 64}), "does not support `kernel_options`"),
     (compat.flex_attention, dict(return_aux=flex.AuxRequest(max_scores=True)), "does not support `max_scores`"),
     (compat.flex_attention, dict(block_mask=X), "must be a BlockMask"),
-    (compat.scaled_dot_product_attention, dict(dropout_p=0.1), "does not support `dropout_p`"),
+    (compat.scaled_dot_product_attention, dict(attn_mask=[True]), "must be a tensor, not a list"),
     (compat.scaled_dot_product_attention, dict(attn_mask=X[0, 0, :, :8], is_causal=True), "not both"),
     (compat.scaled_dot_product_attention, dict(attn_mask=X), "does not broadcast"),
     (compat.scaled_dot_product_attention, dict(attn_mask=OFFSETS[:1]), "booleans or floats"),
-    (compat.flash_attn_func, dict(dropout_p=0.1), "does not support `dropout_p`"),
     (compat.flash_attn_func, dict(alibi_slopes=torch.ones(3)), r"must be \[heads\] or \[batch, heads\]"),
     (compat.flash_attn_func, dict(window_size=4), "must be a pair of integers"),
-    (compat.flash_attn_with_kvcache, dict(rotary_cos=X, rotary_sin=X), "does not support `rotary_cos`"),
-    (compat.flash_attn_with_kvcache, dict(cache_leftpad=OFFSETS), "does not support `cache_leftpad`"),
     (compat.flash_attn_with_kvcache, dict(k=X, v=X), "pass all of"),
     (compat.flash_attn_with_kvcache, dict(k=X, v=X, cache_seqlens=1), "no room for 8 more"),
 ]

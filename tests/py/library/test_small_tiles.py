@@ -8,7 +8,8 @@ from support.attention import check, integers, poisoned, qkv
 from support.common import assert_close, randn
 
 import attncc
-from attncc.library.api import band_of, make_request
+from attncc.library.api import make_request
+from attncc.library.checks import band_of
 from attncc.library.planning import forward, forward_tiles
 from attncc.library.planning.request import Inputs
 from attncc.library.reference import reference

@@ -167,7 +167,7 @@ def test_a_pretrained_model(device):
     assert_same_tokens(models, inputs, 8)
 
 
-@pytest.mark.parametrize("name", ["dropout", "output_attentions", "block_indices", "cache"])
+@pytest.mark.parametrize("name", ["head_mask", "output_attentions", "block_indices", "cache"])
 def test_what_is_not_supported_raises(name):
     attncc.register_transformers()
     x = torch.zeros(1, 2, 4, 16, dtype=torch.float16)

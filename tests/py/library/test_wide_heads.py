@@ -134,7 +134,6 @@ def test_gradients_of_a_packed_batch(device):
     [
         (584, 64, torch.bfloat16, "q and k must be at most 576, not 584"),
         (64, 520, torch.bfloat16, "v must be at most 512, not 520(.|\n)*a call of its own"),
-        (300, 64, torch.bfloat16, "a multiple of 8, not 300(.|\n)*pad it with zeros"),
         (512, 512, E4M3, "FP8 attention takes head dims of up to 256"),
     ],
 )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from attncc.library.kernels.arguments import ListLayout, Strides, TileLists, Value
+from attncc.library.kernels.arguments import Dropout, ListLayout, Strides, TileLists, Value
 
 SumsForm = Literal["rows", "registers", "transposed", "direct"]
 
@@ -35,6 +35,7 @@ class BackwardTensors(NamedTuple):
     captured: tuple[Value, ...] = ()
     dcaptured: tuple[Value, ...] = ()
     """Contiguous float32 gradients, for the captured tensors that need one."""
+    seed: Value = None
 
 
 class BackwardScalars(NamedTuple):
@@ -60,6 +61,7 @@ class BackwardScalars(NamedTuple):
     dk: Strides | Any = None
     dv: Strides | Any = None
     grid: Value = None
+    dropout: Dropout | Any = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from attncc.driver.unscheduled import unscheduled
-from attncc.library.kernels import pieces, stacks, tiles
+from attncc.library.kernels import dropout, pieces, stacks, tiles
 from attncc.library.kernels.arguments import Constant, Scalars, Tensors, Value, Work, helper, unrolled
 from attncc.library.kernels.attention import NEVER, UNSPECIALISED
 from attncc.library.kernels.backward import scatter, weights
@@ -52,7 +52,10 @@ def _step(
     mask_mod: Value,
     T: Value,
 ) -> Value:
-    """For the keys from entry `first` on: K, P, dP, the slope of the cap and the mod, and what a mod is given."""
+    """For the keys from entry `first` on: K, P, dP, the slope of the cap and the mod, and what a mod is given.
+
+    Last come the weights that the values had, which are P after any dropout.
+    """
     kv_head = tiles.program(n.grid, 1)
     k = tiles.load_keys(t.k, n.k, T.head_dim, t, n, work, kv_head, first, T)
     v = tiles.load_keys(t.v, n.v, T.value_dim, t, n, work, kv_head, first, T)
@@ -66,7 +69,12 @@ def _step(
         p, slope, score = weights.from_lse(s, rows.lse, rows.residue, n, place, score_mod)
     else:
         p, slope, score = weights.without_softmax(s, n, place, score_mod)
-    return k, tl.where(keep, p, 0.0), tl.where(keep, dp, 0.0), tl.where(keep, slope, 0.0), score, place
+    p = tl.where(keep, p, 0.0)
+    used = p
+    if t.seed is not None:
+        factors = dropout.factors(dropout.streams(t.seed, work.b), n.dropout, rows.h, rows.q_idx, kv_idx)
+        used, dp = p * factors, dp * factors * n.dropout.gain
+    return k, p, tl.where(keep, dp, 0.0), tl.where(keep, slope, 0.0), score, place, used
 
 
 @helper
@@ -121,13 +129,14 @@ def by_chosen_keys(
         weight = tl.where(has_keys, tl.exp((tl.load(t.sinks + h).to(tl.float32) - lse) - residue), 0.0)
         tl.store(d.dsinks + own, -weight * delta, present)
 
+    gain = 1.0 if t.seed is None else n.dropout.gain
     dq, layout, by_row = pieces.zeros(T.rows, T.head_dim, T.cut), (), ()
     if terms is not None:
         anywhere = tl.full([T.rows, T.keys], 0.0, tl.float32), work.b, rows.h, rows.q_idx, tl.arange(0, T.keys)[None, :]
         layout = terms(d.dcaptured, *anywhere, captured)
         by_row = scatter.start(layout, T.rows)
     for first in range(0, n.count, T.keys):
-        k, p, dp, slope, score, place = _step(rows, first, work, t, n, captured, score_mod, mask_mod, T)
+        k, p, dp, slope, score, place, used = _step(rows, first, work, t, n, captured, score_mod, mask_mod, T)
         dscore = p * (dp - delta[:, None]) if T.softmax else dp
         ds = (dscore * slope).to(q[0].dtype)
         keys = tiles.chosen_keys(t, n, work, kv_head, first, T.keys)
@@ -135,7 +144,7 @@ def by_chosen_keys(
         starts = tiles.address_of_keys(d.dk, strides.dk, t, n, work, kv_head, keys, T)
         _add_to_keys(starts, exists, ds, q, n.scale, T.head_dim, T)
         starts = tiles.address_of_keys(d.dv, strides.dv, t, n, work, kv_head, keys, T)
-        _add_to_keys(starts, exists, p.to(q[0].dtype), do, 1.0, T.value_dim, T)
+        _add_to_keys(starts, exists, used.to(q[0].dtype), do, gain, T.value_dim, T)
         if terms is not None:
             by_row = scatter.add(terms(d.dcaptured, score, *place), dscore, by_row)
     starts = tiles.address(d.dq, strides.dq, work.b, h, q_idx)

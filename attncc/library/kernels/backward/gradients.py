@@ -1,5 +1,6 @@
 """The two backward kernels. Each recomputes the weights P from the LSE, and forms dS = P * (dP - delta).
 Without a softmax, P is the scores themselves and dS = dP, so a row needs neither an LSE nor a delta.
+Dropout applies to dP, and to the P that gives dV.
 
 `by_keys` alone can give all three gradients in five matmuls a step, but its programs add to dQ in any order.
 `by_queries` gives dQ without that, and the gradients of captured tensors. Or it gives the rows' sums of dS.
@@ -10,7 +11,7 @@ They take the same arguments as the forward kernels, with `Derivatives` in place
 import triton.language as tl
 
 from attncc.driver.kernel import jit
-from attncc.library.kernels import pieces, tiles
+from attncc.library.kernels import dropout, pieces, tiles
 from attncc.library.kernels.arguments import LONGEST, Constant, Value, Work, helper
 from attncc.library.kernels.attention import FAR, NEVER, UNSPECIALISED
 from attncc.library.kernels.backward import places, scatter, sums, weights
@@ -58,6 +59,7 @@ def _over_queries(
         end = tl.where(work.first_row < work.kv_len, end, 0)
     kv_idx, count = work.first_row + tl.arange(0, T.keys)[:, None], tl.cdiv(tl.maximum(end - first, 0), T.rows)
     steps = count * T.stacked if split is None else tl.cdiv(tl.maximum(count * T.stacked - split, 0), n.splits)
+    streams = dropout.streams(t.seed, work.b)
 
     for own in range(steps):
         step = own if split is None else tl.maximum(own * n.splits + split, 0)
@@ -101,7 +103,11 @@ def _over_queries(
             shift = places.load_statistic(t.shift + head, n, column + start, T.rows)
             residue = places.load_statistic(t.residue + head, n, column + start, T.rows)
             p, slope = weights.from_seeded(s, coarse, shift, residue, n), 1.0
-        ds = p * slope * (dp + minus_delta) if T.softmax else slope * dp
+        whole_p = p
+        if t.seed is not None:
+            factors = dropout.factors(streams, n.dropout, h, q_idx, kv_idx)
+            p, dp = p * factors, dp * factors * n.dropout.gain
+        ds = whole_p * slope * (dp + minus_delta) if T.softmax else slope * dp
 
         if not MASKS_SEEDS:
             if t.lists is not None:  # the mask reads tensors, which need the registers that rounding frees
@@ -109,7 +115,7 @@ def _over_queries(
             keep = _kept(places.sees(n, work, q_idx, kv_idx), work, whole, place, score_mod, mask_mod)
             p, ds = tl.where(keep, p, 0.0), tl.where(keep, ds, 0.0)
         elif is_cut:  # a hidden value may be so large that dP overflows
-            ds = tl.where(p != 0.0, ds, 0.0)
+            ds = tl.where(whole_p != 0.0, ds, 0.0)
         ds, p = ds.to(q[0].dtype), p.to(q[0].dtype)  # dS first: packed P then takes the registers that this frees
         dv, dk = pieces.add_weighted(dv, p, do), pieces.add_weighted(dk, ds, q)
         if t.dq is not None:
@@ -152,6 +158,8 @@ def by_keys(
     length = work.kv_len if t.kv_lengths is None else n.kv_len  # a cache's unused slots get zeros
     ADDS: Constant = n.splits is not None and t.dq is not None
     if t.dv is not None:
+        if t.seed is not None:
+            dv = pieces.times(dv, n.dropout.gain)
         start = tiles.address(t.dv, n.dv, work.b, kv_head if ADDS else place, work.kv_start)
         pieces.store(start, n.dv, length, work.first_row, dv, T.value_dim, ADDS)
     if t.dk is not None:
@@ -194,7 +202,7 @@ def by_queries(
         first = 0
         row, whole_count, end = tiles.listed_range(t, n, work, h, T.list_rows, T.list_keys)
     dq, row_sums = pieces.zeros(T.rows, T.head_dim, T.cut), tl.full([T.rows], 0.0, tl.float32)
-    layout, by_row = (), ()
+    layout, by_row, streams = (), (), dropout.streams(t.seed, work.b)
     if terms is not None:
         anywhere = tl.full([T.rows, T.keys], 0.0, tl.float32), work.b, h, rows[:, None], tl.arange(0, T.keys)[None, :]
         layout = terms(t.dcaptured, *anywhere, captured)
@@ -207,6 +215,8 @@ def by_queries(
         k = places.load_keys(t.k, n.k, work, kv_head, start, T.head_dim, T.cut, T)
         s = pieces.inner_products(q, k)
         dp = pieces.inner_products(do, places.load_keys(t.v, n.v, work, kv_head, start, T.value_dim, T.cut, T))
+        if t.seed is not None:
+            dp *= dropout.factors(streams, n.dropout, h, rows[:, None], kv_idx) * n.dropout.gain
         keep = tiles.in_band(n, work, rows[:, None], kv_idx)
         keep = _kept(keep, work, whole, (work.b, h, rows[:, None], kv_idx, captured), score_mod, mask_mod)
         place = work.b, h, tl.minimum(rows[:, None], start + FAR), kv_idx, captured
