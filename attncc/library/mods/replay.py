@@ -4,8 +4,10 @@ PyTorch's dispatcher resolves each call to ATen ops, so aliases, type promotion 
 A vector inside a mod, as in a dot product of two rows, is unrolled.
 """
 
+import contextlib
 import contextvars
 import functools
+import itertools
 import math
 import operator
 import re
@@ -19,7 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from attncc.errors import ModError, SourceLine
-from attncc.library.mods import expression, rules
+from attncc.library.mods import expression, layers, rules
 from attncc.library.mods.dtypes import bounds_of, converted, kind_of, literal
 from attncc.library.mods.expression import Bounds, Node, constant, kind_for, leaf
 from attncc.library.mods.tape import INDICES, SCORE, UNTRACKED, lines_of
@@ -148,15 +150,29 @@ def _moved(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Symbolic:
     return Symbolic.of(dtype, np.asarray(elements, object)[taken.numpy()])
 
 
+def _chosen(source: Symbolic, items: Sequence[Any], traced: Sequence[torch.Tensor]) -> torch.Tensor:
+    """From a vector that the mod has computed, such as a layer's output for each head. Out of range, it is NaN."""
+    if len(traced) > 1 or not source.dtype.is_floating_point:
+        raise NotImplementedError("on a computed vector, unless it holds floats and only one index varies")
+    (index,), chosen = traced, []
+    with contextlib.suppress(IndexError):
+        for number in itertools.count():
+            chosen.append(_index(source, tuple(number if x is index else x for x in items)))
+    if not chosen:
+        raise IndexError(f"the index does not suit a tensor of shape {list(source.shape)}")
+    index, result = torch.where(index < 0, index + len(chosen), index), torch.full_like(chosen[0], math.nan)
+    for number, element in enumerate(chosen):
+        result = torch.where(index == number, element, result)
+    return result
+
+
 def _index(source: Symbolic, index: Any) -> torch.Tensor:
     items = list(index) if isinstance(index, tuple) else [index]
     traced = [x for x in items if isinstance(x, torch.Tensor)]
-    if source.pick is None:
-        if traced:
-            raise NotImplementedError("on a computed vector: index the captured tensor itself")
-        return _moved(lambda x: x[tuple(items)], [source], {})
     if any(x.ndim or x.dtype.is_floating_point or x.dtype == torch.bool for x in traced):
         raise NotImplementedError("with an index that is not a single integer")
+    if source.pick is None:
+        return _chosen(source, items, traced) if traced else _moved(lambda x: x[tuple(items)], [source], {})
     spare = source.ndim - sum(x is not None and x is not ... for x in items)
     if spare < 0:
         raise IndexError(f"too many indices for a tensor of {source.ndim} dimensions")
@@ -205,8 +221,6 @@ def _elementwise(name: str, result: torch.Tensor, args: Sequence[Any], kwargs: d
 def _in_simpler_ops(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
     if name == "isnan":
         return args[0] != args[0]
-    if name == "dot":
-        return (args[0] * args[1]).sum()
     if name == "mean":
         total = torch.sum(*args, **kwargs)
         return total / (args[0].numel() // total.numel())
@@ -238,6 +252,8 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name == "_to_copy":
         dtype = kwargs.get("dtype") or args[0].dtype
         return Symbolic.of(dtype, nodes_of(args[0], dtype))
+    if name in layers.LAYERS:
+        return layers.LAYERS[name](*args, **kwargs)
     if (simpler := _in_simpler_ops(name, args, kwargs)) is not None:
         return simpler
     if name in rules.REDUCTIONS and isinstance(result := _sample(func, args, kwargs), torch.Tensor):

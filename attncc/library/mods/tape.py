@@ -9,10 +9,11 @@ import numbers
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from attncc.errors import ModError, SourceLine
 
@@ -36,12 +37,33 @@ _TAKE_ANY_NUMBER = {*_SHIFTING, *(f"__{name}__" for name in (*_SHIFTING, "radd",
 _TAKE_ANY_FLOAT = {*_TAKE_ANY_NUMBER, "div", "mul", "__mul__", "__rmul__"}
 """Calls whose numbers are passed at run time. A whole divisor or factor, or an exponent, is worth compiling in."""
 
+_SCALING = {"mul", "div", "floor_divide", "remainder", "fmod"}
+_SCALING |= {f"__{side}{name}__" for side in ("", "r") for name in ("mul", "floordiv", "mod")}
+"""Calls whose integers are passed at run time after all, if they vary as a length does."""
+
+_MOST_CONSTANTS = 2
+_constants: dict[tuple[CodeType, int], set[int]] = {}
+"""For each such call in the user's code, the integers that have been compiled in."""
+
 
 def _users_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return frame
+
+
+def _varies(value: int | torch.SymInt) -> bool:
+    """`torch.compile` knows. Otherwise a call's first values count as constants, and so do 0 and the powers of 2."""
+    if torch.compiler.is_compiling() or type(value) is not int:
+        return not has_static_value(value)
+    if value & (value - 1) == 0:
+        return False
+    frame = _users_frame()
+    known = _constants.setdefault((frame.f_code, frame.f_lasti), set())
+    if len(known) < _MOST_CONSTANTS:
+        known.add(value)
+    return value not in known
 
 
 def users_line() -> SourceLine | None:
@@ -166,7 +188,8 @@ class Tape:
         if type(value) is float:
             return _keep(self.floats, value, "f") if function in _TAKE_ANY_FLOAT else f"{value}"
         if type(value) is int or isinstance(value, torch.SymInt):
-            return _keep(self.integers, value, "i") if function in _TAKE_ANY_NUMBER else f"{int(value)}"
+            at_run_time = function in _TAKE_ANY_NUMBER or (function in _SCALING and _varies(value))
+            return _keep(self.integers, value, "i") if at_run_time else f"{int(value)}"
         if isinstance(value, torch.Tensor):
             for index, tensor in enumerate(self.tensors):
                 if tensor is value:

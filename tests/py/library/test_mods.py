@@ -7,7 +7,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton.language as tl
-from support.attention import assert_attention, check, compilations, evaluated, noted, poisoned, qkv, references
+from support.attention import (
+    assert_attention,
+    check,
+    compilations,
+    evaluated,
+    noted,
+    poisoned,
+    qkv,
+    references,
+    relative_error,
+)
 from support.common import ROOT, randn, slow_unless
 
 import attncc
@@ -251,6 +261,64 @@ def test_new_values_and_lengths_are_seen_and_do_not_recompile(device):
     bias, shift, slope = randn(80, 400, device=device, seed=1), 1, -2.0
     check(*qkv(80, 400, device), score_mod=score_mod)
     assert compilations() == before
+
+
+def test_a_divisor_that_keeps_changing_is_passed_at_run_time(device):
+    texts = set()
+    for half in (35, 36, 37, 38, -39, 35):
+
+        def mod(score, b, h, i, j, half=half):
+            return (i - j) % half + (i - 9) // half * half
+
+        texts.add(noted(mod, torch.device(device))[0])
+        assert torch.equal(*(x.double() for x in evaluated(mod, device)))
+    assert len(texts) == 3
+
+
+@pytest.mark.slow
+def test_a_dynamic_length_as_a_divisor_is_compiled_once(device):
+    def halves(q):
+        half = q.shape[2] // 2
+        return dict(mask_mod=lambda b, h, i, j: i % half >= j % half)
+
+    compiled = torch.compile(
+        lambda q: attncc.attention(q, q, q, return_lse=True, **halves(q)),
+        dynamic=True,
+        fullgraph=True,
+        backend="aot_eager",
+    )
+    for length in (70, 74, 90):
+        q = qkv(length, device=device, batch=3)[0]
+        with torch.compiler.set_stance("default" if length == 70 else "fail_on_recompile"):
+            assert_attention(compiled(q), references(q, q, q, **halves(q)))
+
+
+def layers(device):
+    torch.manual_seed(0)
+    table, edges = torch.nn.Embedding(63, 2, padding_idx=31, device=device), torch.tensor([-9, 0, 1, 4], device=device)
+    network = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2)).to(device)
+    return torch.nn.ModuleList([table, network]), {
+        "embedding": lambda s, b, h, i, j: s + table(i - j + 31)[..., h],
+        "linear": lambda s, b, h, i, j: s + network((i - j).float()[None] / 8)[h],
+        "buckets": lambda s, b, h, i, j: torch.bucketize(i - j, edges) + 8 * torch.searchsorted(edges, s, right=True),
+    }
+
+
+@pytest.mark.parametrize("name", ["embedding", "linear", "buckets"])
+def test_small_layers(name, device):
+    with torch.no_grad():
+        actual, expected = evaluated(layers(device)[1][name], device)
+    torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["embedding", "linear"])
+def test_the_gradients_of_small_layers(name, device):
+    (modules, mods), inputs = layers(device), qkv(32, device=device)
+    outputs = attncc.attention(*inputs, score_mod=mods[name]), references(*inputs, score_mod=mods[name])[0]
+    found = [torch.autograd.grad(x.square().sum(), [*modules.parameters()], materialize_grads=True) for x in outputs]
+    assert relative_error(*(torch.cat([x.flatten() for x in each]) for each in found)) < 0.01
+    assert not found[0][0][31].any()
 
 
 def test_a_change_to_a_helper_is_seen(device):
