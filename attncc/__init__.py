@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from attncc.driver.report import Report
     from attncc.driver.tuning import autotune
     from attncc.library.api import attention, packed_attention
-    from attncc.library.context_parallel import context_parallel_attention
+    from attncc.library.context_parallel.api import context_parallel_attention
     from attncc.library.live_tiles import LiveTiles, live_tiles
     from attncc.runtime.bundle import Bundle, load
 
@@ -71,7 +71,7 @@ _MODULES |= dict.fromkeys(("Kernel", "jit"), "driver.kernel")
 _MODULES |= dict.fromkeys(("attention", "packed_attention"), "library.api")
 _MODULES |= dict.fromkeys(("LiveTiles", "live_tiles"), "library.live_tiles")
 _MODULES |= dict.fromkeys(("Bundle", "load"), "runtime.bundle")
-_MODULES |= {"context_parallel_attention": "library.context_parallel"}
+_MODULES |= {"context_parallel_attention": "library.context_parallel.api"}
 _MODULES |= {"activate": "compat.aten", "register_transformers": "compat.huggingface", "compat": "compat"}
 
 

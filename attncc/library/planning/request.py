@@ -184,8 +184,9 @@ def _check_head_dims(of_keys: int, of_values: int) -> None:
     way_out = f"attend to each {_WIDEST_VALUES} columns of v in a call of its own, and join the outputs"
     message = f"the head dim of v must be at most {_WIDEST_VALUES}, not {of_values}"
     require(of_values <= _WIDEST_VALUES, message, way_out)
-    for dim in (of_keys, of_values):  # `attend` has padded them
-        require(dim and dim % 8 == 0, f"the kernels take a head dim that is a positive multiple of 8, not {dim}")
+    for dim in (of_keys, of_values):  # `attention` and `packed_attention` have padded them
+        way_out = "pad it with zeros, and pass the `scale` of the true head dim"
+        require(dim and dim % 8 == 0, f"a head dim must be a multiple of 8, not {dim}", way_out)
 
 
 def _check_indices(inputs: Inputs) -> None:

@@ -1,14 +1,11 @@
 """`torch.func`, jagged tensors, DTensors, and head dims that need padding."""
 
-import datetime
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from support.attention import check, qkv, relative_error
-from support.common import E4M3, assert_close, randn, slow_unless
+from support.common import E4M3, assert_close, join_group, randn, slow_unless
 
 import attncc
 from attncc import compat
@@ -131,8 +128,7 @@ def attend_with_mods(q, k, v, sinks, bias):
 def sharded_rank(rank, folder, layouts):
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(minutes=5), 2 * len(layouts[0]), rank)
+    join_group(folder, rank, 2 * len(layouts[0]))
     mesh, inputs = init_device_mesh("cpu", (2,) * len(layouts[0])), qkv(70, batch=3, heads=4, kv_heads=2)
     small = [randn(4).float().requires_grad_(), randn(3, 4).float().requires_grad_()]
     plain = [x.clone().requires_grad_() for x in inputs]

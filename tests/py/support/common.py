@@ -1,9 +1,11 @@
 """Helpers that several test files share."""
 
+import datetime
 import functools
 import hashlib
 import linecache
 import math
+import os
 from pathlib import Path
 
 import pytest
@@ -125,6 +127,12 @@ def slow_unless(quick, cases):
     """Parameters for a test, of which only the `quick` ones run by default."""
     marked = ((case, () if case in quick else pytest.mark.slow) for case in cases)
     return [pytest.param(*(case if isinstance(case, tuple) else (case,)), marks=marks) for case, marks in marked]
+
+
+def join_group(folder, rank, ranks):
+    """Of gloo processes on the loopback interface."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(minutes=5), ranks, rank)
 
 
 def arch_of(device):

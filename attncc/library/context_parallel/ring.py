@@ -1,24 +1,19 @@
-"""Attention on a sequence that is shared out between processes. Keys and values go round a ring.
+"""Attention for one rank's queries, as all the ranks' keys and values go round a ring.
 
 No process ever holds more than its own shard and the two that are passing, in either pass.
 """
 
 from __future__ import annotations  # some builds of PyTorch lack the types of `torch.distributed`
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from attncc.errors import LaunchError
-from attncc.library.api import make_request
-from attncc.library.checks import band_of, check_ranks, check_softmax
-from attncc.library.mods.tape import MaskMod, ScoreMod
-from attncc.library.planning.request import Inputs, Outputs, Request, require
+from attncc.library.planning.request import Inputs, Outputs, Request
 from attncc.library.running.backward import Results, is_corrected, sums_of_rows
 from attncc.library.running.forward import forward
 from attncc.library.torch_ops.autograd import gradients
@@ -27,7 +22,7 @@ _Shards = Sequence[torch.Tensor]
 
 
 @dataclass(frozen=True)
-class _Ring:
+class Ring:
     group: dist.ProcessGroup | None
     kv_lengths: list[int]
     """Of each rank's shard."""
@@ -85,19 +80,19 @@ def _merged(first: Outputs, second: Outputs, softmax: bool) -> Outputs:
     return Outputs(out, lse, ((top - lse) + total.log()).masked_fill(empty, 0))
 
 
-def _requests(ring: _Ring, steps: Sequence[Request | None], tensors: Sequence[Any]) -> Iterator[Request | None]:
+def _requests(ring: Ring, steps: Sequence[Request | None], tensors: Sequence[Any]) -> Iterator[Request | None]:
     """Each step's request with its tensors, as the keys arrive. The sinks count once, at the first."""
     q, k, v, sinks, *captured = tensors
     for step, (keys, request) in enumerate(zip(ring.circulate(k, v), steps, strict=True)):
-        inputs = Inputs(q, *keys)._replace(sinks=None if step else sinks)
-        yield request and request._replace(inputs=inputs, captured=captured)
+        own = dict(q=q, k=keys[0], v=keys[1], sinks=None if step else sinks)
+        yield request and request._replace(inputs=request.inputs._replace(**own), captured=captured)
 
 
 class _RingAttention(torch.autograd.Function):
     """`steps` has a request for each shard of keys, less its tensors, or None if these queries see none of them."""
 
     @staticmethod
-    def forward(ctx: Any, ring: _Ring, steps: Sequence[Request | None], deterministic: bool, *tensors: Any) -> Any:
+    def forward(ctx: Any, ring: Ring, steps: Sequence[Request | None], deterministic: bool, *tensors: Any) -> Any:
         assert steps[0] is not None  # a rank always takes its own keys
         ctx.learned, total = [index for index, needs in enumerate(ctx.needs_input_grad[7:]) if needs], None
         ctx.corrects = ring.anyone(is_corrected(steps[0].options, ctx.learned), tensors[0].device)
@@ -136,67 +131,10 @@ class _RingAttention(torch.autograd.Function):
         return None, None, None, *(sums[i].to(x.dtype) if i in sums else None for i, x in enumerate(tensors))
 
 
-def _lengths(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: dist.ProcessGroup | None
-) -> tuple[list[int], list[int]]:
-    """Of every rank's queries and keys. If the shapes do not fit together, every rank raises."""
-    own = torch.tensor([q.shape, k.shape, v.shape], device=q.device)
-    gathered = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(gathered, own, group)
-    shapes = torch.stack(gathered).cpu()
-    others = shapes[..., [0, 1, 3]]
-    fit = (others == others[0]).all() and (shapes[:, 1, 2] == shapes[:, 2, 2]).all()
-    require(fit, f"the ranks' shards may differ only in length, but q, k and v have the shapes {shapes.tolist()}")
-    return shapes[:, 0, 2].tolist(), shapes[:, 1, 2].tolist()
-
-
-def _at(mod: Callable[..., Any] | None, first_query: int, first_key: int) -> Callable[..., Any] | None:
-    """The mod for a pair of shards."""
-    if not callable(mod):
-        return mod
-    return lambda *args: mod(*args[:-2], args[-2] + first_query, args[-1] + first_key)
-
-
-def context_parallel_attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    *,
-    group: dist.ProcessGroup | None = None,
-    causal: bool = False,
-    scale: float | None = None,
-    window: int | None = None,
-    softcap: float | None = None,
-    sinks: torch.Tensor | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
-    softmax: bool = True,
-    return_lse: bool = False,
-    deterministic: bool = False,
-) -> Any:
-    """`attention` for this rank's queries, where the ranks of `group` hold consecutive shards of the sequence.
-
-    Mods, `causal` and `window` see positions in the whole sequence. Every rank must make the call, and run its
-    backward pass. The gradients of `sinks` and of captured tensors are this rank's share: sum them over the ranks.
-    """
-    if not dist.is_available() or not dist.is_initialized():
-        raise LaunchError("there is no process group", way_out="call torch.distributed.init_process_group first")
-    check_ranks("[batch, heads, length, dim]", q=q, k=k, v=v)
-    check_softmax(softmax, return_lse, sinks)
-    require(mask_mod is None or callable(mask_mod), "`mask_mod` must be a function: live tiles cannot be shared out")
-    (q_lengths, kv_lengths), (before, after) = _lengths(q, k, v, group), band_of(causal, window)
-    ring, requests = _Ring(group, kv_lengths), []
-    first_query, first_keys = sum(q_lengths[: ring.owner(0)]), [0, *itertools.accumulate(kv_lengths)]
-    for owner in map(ring.owner, range(len(kv_lengths))):
-        # How far this shard's last query lies beyond that shard's last key.
-        lead = first_query + q.shape[2] + sum(kv_lengths) - sum(q_lengths) - first_keys[owner + 1]
-        band = None if before is None else before - lead, None if after is None else after + lead
-        hidden = (band[0] is not None and band[0] <= -q.shape[2]) or (
-            band[1] is not None and band[1] <= -kv_lengths[owner]
-        )
-        mods = _at(score_mod, first_query, first_keys[owner]), _at(mask_mod, first_query, first_keys[owner])
-        arguments = Inputs(q, k, v, sinks), band, scale, softcap, *mods
-        requests.append(None if hidden and requests else make_request(*arguments, softmax=softmax))
-    steps = [request and request._replace(inputs=None, captured=()) for request in requests]
-    out, lse = _RingAttention.apply(ring, steps, deterministic, *requests[0].inputs[:4], *requests[0].captured)  # pyright: ignore
-    return (out, lse) if return_lse else out
+def around(ring: Ring, requests: Sequence[Request | None], deterministic: bool) -> Any:
+    """The output and the LSE. There is a request for each step, or None. All have this rank's own tensors."""
+    assert requests[0] is not None  # a rank always takes its own keys
+    tensors = *requests[0].inputs[:4], *requests[0].captured
+    left_out = dict.fromkeys(Inputs._fields[:4])
+    steps = [x and x._replace(inputs=x.inputs._replace(**left_out), captured=()) for x in requests]
+    return _RingAttention.apply(ring, steps, deterministic, *tensors)

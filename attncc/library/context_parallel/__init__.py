@@ -1,0 +1,1 @@
+"""Attention on a sequence that is shared out between processes."""
