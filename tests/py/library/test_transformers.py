@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 from support.attention import qkv, references
-from support.common import assert_close
+from support.common import assert_close, slow_unless
 
 import attncc
 from attncc.cli.compare import max_error
-from attncc.compat import huggingface
+from attncc.compat import huggingface_masks
 
 transformers = pytest.importorskip("transformers")
 
@@ -175,6 +175,62 @@ def test_what_is_not_supported_raises(name):
         transformers.AttentionInterface()["attncc"](torch.nn.Module(), x, x, x, None, **{name: 0.5})
 
 
+SMALL = dict(vocab_size=96, hidden_size=64, num_hidden_layers=1, num_attention_heads=4, intermediate_size=64)
+
+
+def run_on_attncc(name, kind, device="cpu", **options):
+    attncc.register_transformers()
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **options)
+    return kind.from_config(config, attn_implementation="attncc").to(device, torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", slow_unless(["longformer"], ["bloom", "longformer", "mpnet", "xglm"]))
+def test_a_model_with_attention_of_its_own_is_refused_by_name(name):
+    with pytest.raises(attncc.LaunchError, match=f"(?s)`{name}` models have attention of their own.*eager"):
+        run_on_attncc(name, transformers.AutoModel, **SMALL)(**prompt(16, 3, "cpu"))
+
+
+@pytest.mark.slow
+def test_a_layer_that_reads_the_mask_gets_that_of_eager_attention(device):
+    inputs = prompt(20, 7, device)
+    assert_like_eager(tiny(transformers.DogeConfig(**TINY), device), inputs, inputs["attention_mask"].bool())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bert", "gpt2", "t5"])
+def test_models_train_with_their_default_dropout(name, device):
+    sizes = dict(vocab_size=96, d_model=64, d_kv=16, d_ff=64, num_layers=1, num_heads=4) if name == "t5" else SMALL
+    model, inputs = run_on_attncc(name, transformers.AutoModel, device, **sizes).train(), prompt(70, 7, device)
+    inputs |= dict(decoder_input_ids=inputs["input_ids"]) if name == "t5" else {}
+    for module in model.modules():  # leaves only attention's
+        if isinstance(module, torch.nn.Dropout):
+            module.forward = lambda x: x
+
+    def output(seed):
+        torch.manual_seed(seed)
+        return model(**inputs)[0]
+
+    assert torch.equal(output(1), output(1))
+    assert not torch.equal(output(1), output(2))
+    output(1).square().sum().backward()
+    assert all(x.grad.isfinite().all() for x in model.parameters() if x.grad is not None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_batched_generation_with_a_paged_cache(name, device):
+    pytest.importorskip("transformers", "5.27")
+    ours, _, exact = tiny(CONFIGS[name](), device)
+    prompts = [prompt(length, 0, "cpu")["input_ids"][1].tolist() for length in (3, 40, 17)]
+    options = transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(page_size=16, num_blocks=32, max_batch_tokens=32)
+    results = ours.generate_batch(prompts, options, continuous_batching_config=batching, progress_bar=False)
+    assert ours.config._attn_implementation == "attncc"
+    expected = [exact.generate(torch.tensor([x], device=device), options)[0, len(x) :].tolist() for x in prompts]
+    assert [x.generated_tokens for x in results.values()] == expected
+
+
 def test_one_row_of_padding_serves_a_whole_batch(device):
     models, inputs = tiny(CONFIGS["llama"](), device), prompt(40, 7, device)
     inputs["attention_mask"] = inputs["attention_mask"][1:]
@@ -219,6 +275,19 @@ def test_a_mask_that_is_only_causal_becomes_a_band(q_offset, kv_offset, columns,
     assert_close(layer(mask, *inputs), exact, eager=eager)
 
 
+def test_float32_queries_and_keys_take_the_type_of_the_values(device):
+    q, k, v = qkv(3, 40, device, batch=2)
+    mask = model_mask(3, 40, q_offset=37, device=device)
+    assert torch.equal(layer(mask, q.float(), k.float(), v), layer(mask, q, k, v))
+
+
+@pytest.mark.gpu
+def test_a_mask_follows_a_layer_to_its_device():
+    padding, inputs = torch.arange(40).expand(2, -1) >= 5, qkv(3, 40, "cuda", batch=2)
+    masks = [model_mask(3, 40, q_offset=37, attention_mask=padding.to(x), device=x) for x in ("cpu", "cuda:0")]
+    assert torch.equal(*(layer(mask, *inputs) for mask in masks))
+
+
 def test_layers_share_one_run_of_the_mask_function(device):
     runs = []
     mask = model_mask(3, 40, mask_function=lambda b, h, i, j: runs.append(None) or j <= i, device=device)
@@ -232,7 +301,7 @@ def test_a_large_mask_is_searched_once_for_all_layers(device, monkeypatch):
     assert not isinstance(
         model_mask(150, 150, attention_mask=inputs["attention_mask"], device=device).mask_mod, attncc.LiveTiles
     )
-    monkeypatch.setattr(huggingface, "_SMALL_MASK", 150 * 150)
+    monkeypatch.setattr(huggingface_masks, "_SMALL_MASK", 150 * 150)
     assert isinstance(
         model_mask(150, 150, attention_mask=inputs["attention_mask"], device=device).mask_mod, attncc.LiveTiles
     )
