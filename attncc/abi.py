@@ -10,6 +10,7 @@ Source = tuple[Any, ...]
     ("arg", i)                   argument i
     ("size" | "stride", i, d)    of dimension d of the descriptor that is argument i
     ("base", i)                  the tensor that this descriptor describes
+    ("pads_with_nan", i)         whether it does
     ("grid", axis)               the size of the user's grid
     ("queue",)                   a 32-bit counter in global memory, which is 0 before and after the launch
     ("constant", n)
@@ -47,6 +48,8 @@ def expression(source: Source, is_descriptor: bool = False) -> str:
             return f"args[{index}].{'shape' if field == 'size' else 'strides'}[{axis}]"
         case "base", int(index):
             return f"args[{index}].base"
+        case "pads_with_nan", int(index):
+            return f"(args[{index}].padding == 'nan')"
         case "grid", int(axis):
             return f"grid[{axis}]"
         case ("queue",):

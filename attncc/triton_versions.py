@@ -38,6 +38,9 @@ PTXAS_FLAGS = ("--regAllocOptLevel=2",) if VERSION >= (3, 7) else ()
 BARRIER_OP = "ttg.barrier" if VERSION >= (3, 7) else "gpu.barrier"
 """What `tl.debug_barrier` is in TTIR."""
 
+DESCRIPTORS_MAY_ROUND = VERSION >= (3, 7)
+"""Whether a descriptor that has become a pointer has one more parameter, which tells whether it rounds to tf32."""
+
 FIRST_COLUMN = 1 if VERSION >= (3, 8) else 0
 """The number that a location in TTIR gives to the start of a line."""
 

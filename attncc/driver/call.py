@@ -18,7 +18,7 @@ from attncc.runtime import checks, cuda
 from attncc.schedule import Schedule
 from attncc.simulator import settings
 from attncc.simulator.machine import parameter_values, simulate
-from attncc.target import BY_CAPABILITY, TARGETS, Target
+from attncc.target import OLDEST, Target, target_of
 
 Grid = tuple[int, int, int]
 
@@ -59,10 +59,10 @@ def target_for(device: torch.device) -> Target:
     if device.type == "cpu":
         return settings.current.get().target
     gpu = cuda.device(device.index)
-    if gpu.capability in BY_CAPABILITY:
-        return BY_CAPABILITY[gpu.capability]
-    message = f"{gpu.name} is an sm{gpu.capability} GPU, and attncc compiles for {', '.join(TARGETS)}"
-    raise LaunchError(message, way_out="pass CPU tensors to use the simulator, or use @triton.jit on this GPU")
+    if gpu.capability < OLDEST:
+        message = f"{gpu.name} is an sm{gpu.capability} GPU, and attncc needs sm{OLDEST} or later"
+        raise LaunchError(message, way_out="pass CPU tensors to use the simulator, or use PyTorch's attention")
+    return target_of(gpu.capability)
 
 
 class Machine(NamedTuple):

@@ -18,6 +18,7 @@ from attncc.driver.call import Grid, needs_cubin, run_in_simulator
 from attncc.driver.compiled import Built, CompiledKernel
 from attncc.driver.lowering import IMPORTED, Lowered, Options, kernel_of
 from attncc.driver.report import Report
+from attncc.driver.stock import assemble_within_limits, other_gpu
 from attncc.emitter.backend import Job, plain_job
 from attncc.errors import StepDownWarning, UnsupportedError, diagnostic
 from attncc.frontend.trace import Trace
@@ -64,20 +65,22 @@ class PlainKernel(GeneratedKernel):
 
     @functools.cached_property
     def lowered(self) -> Lowered:
-        hoist_if_possible(kernel := kernel_of(self.imported.clone()))
+        kernel = kernel_of(self.imported.clone())
+        if self.options.target.is_scheduled:  # elsewhere descriptors become pointers
+            hoist_if_possible(kernel)
         return Lowered(kernel, self.options, [])
 
     @property
     def _identity(self) -> tuple[object, ...]:
         return *super()._identity, self._hints
 
-    def _job(self) -> Job:
+    def _job(self, **changes: Any) -> Job:
         """Triton's ptxas miscompiles some backward steps that have asynchronous matmuls, which then fault."""
         kernel = self.lowered.kernel
-        return plain_job(kernel, self.options.target, self._hints, asynchronous=job_of(kernel) == "forward")
+        return plain_job(kernel, self.options.target, self._hints | changes, asynchronous=job_of(kernel) == "forward")
 
     def _build(self) -> Built:
-        assembly = self._assemble()
+        assembly = assemble_within_limits(self.options.target, self._assemble, self._job, self._hints)
         return Built(assembly.gluon, assembly.ptx, assembly.cubin, assembly.binary, self.report, self.options.reserve)
 
 
@@ -94,6 +97,8 @@ class Generated:
         self._hints: Mapping[str, Any] | None = None if self.has_matmuls else {}
         """Triton's options, if the kernel is not to be scheduled."""
         self.reason = "it has no matmul to schedule"
+        if not options.target.is_scheduled:
+            self.step_down(other_gpu(options.target).message, {})
 
     def step_down(self, reason: str, hints: Mapping[str, Any]) -> None:
         if hints != self._hints:

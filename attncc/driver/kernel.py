@@ -19,7 +19,7 @@ from attncc.driver.call import Call, Grid, run_in_simulator, target_for
 from attncc.driver.compiled import CompiledKernel
 from attncc.driver.differentiable import Differentiable
 from attncc.driver.lowering import Options
-from attncc.driver.stock import StockKernel, TooBigError, expected_loss
+from attncc.driver.stock import StockKernel, TooBigError, expected_loss, other_gpu, warn_of_other_gpu
 from attncc.errors import CompileError, LaunchError, ResourceError, StepDownWarning, UnsupportedError, diagnostic
 from attncc.frontend import promises
 from attncc.frontend.accesses import Accesses
@@ -210,10 +210,15 @@ class Kernel(JITFunction):
         return self._wrap(trace(source, options.target, call.debug), source, call, options), captures
 
     def _wrap(self, traced: Trace, source: ASTSource, call: Call, options: Options) -> CompiledKernel:
+        if not options.target.is_scheduled:
+            return StockKernel(traced, options, call.names, source, call.hints, other_gpu(options.target))
         return CompiledKernel(self.__name__, traced, options, call.names)
 
     def _compile(self, compiled: CompiledKernel, call: Call, options: Options, assemble: bool) -> CompiledKernel:
         """Finish a traced kernel. It goes to stock Triton if the schedule asks, if it must, or if it would lose."""
+        if not options.target.is_scheduled:  # that is no fault of the kernel's, so a strict one runs too
+            warn_of_other_gpu(options.target)
+            return compiled
         if reason := call.schedule.stock:
             asked = UnsupportedError(reason, definition_line(self))
             if self.strict:

@@ -1,9 +1,12 @@
 """The last step down: a kernel that attncc cannot or should not specialise, compiled by Triton's own passes."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from triton.backends.nvidia.compiler import CUDAOptions
 from triton.compiler.compiler import ASTSource
 from triton.runtime.errors import OutOfResources
 
@@ -12,11 +15,12 @@ from attncc.dialects.control import find
 from attncc.driver.compiled import Built, CompiledKernel
 from attncc.driver.lowering import IMPORTED, Lowered, Options, kernel_of
 from attncc.driver.report import Report
-from attncc.emitter.backend import Job, stock_job
-from attncc.errors import ResourceError, UnsupportedError
+from attncc.emitter.backend import Assembly, Job, stock_job
+from attncc.errors import ResourceError, StepDownWarning, UnsupportedError
 from attncc.frontend.trace import Trace, definition_line
 from attncc.passes.base import Remark
 from attncc.passes.grid.forecast_loss import ForecastLossPass
+from attncc.target import TARGETS, Target
 
 
 class TooBigError(ResourceError, OutOfResources):
@@ -33,6 +37,26 @@ def expected_loss(scheduled: CompiledKernel, assembled: bool) -> UnsupportedErro
     if forecast is None or find(scheduled.imported, tile.DescribeOp):
         return None
     return UnsupportedError(forecast.text, forecast.where, "use smaller tiles, or `strict=True` to schedule it anyway")
+
+
+def other_gpu(target: Target) -> UnsupportedError:
+    return UnsupportedError(f"attncc has schedules for {' and '.join(TARGETS)}, and none for {target.name}")
+
+
+@functools.cache
+def warn_of_other_gpu(target: Target) -> None:
+    message = f"{other_gpu(target).message}: its kernels run on stock Triton there, which is slower"
+    warnings.warn(message, StepDownWarning, stacklevel=2)
+
+
+def assemble_within_limits(target: Target, job: Job, retry: Callable[..., Job], hints: Mapping[str, Any]) -> Assembly:
+    """A kernel's stages were not chosen for a GPU without a schedule. So there it gets fewer, until it fits."""
+    if not target.is_scheduled:
+        for fewer in range(hints.get("num_stages", CUDAOptions.num_stages) - 1, 0, -1):
+            with contextlib.suppress(ResourceError):
+                return job()
+            job = retry(num_stages=fewer)
+    return job()
 
 
 class StockKernel(CompiledKernel):
@@ -90,12 +114,12 @@ class StockKernel(CompiledKernel):
         """The source too, since under `debug` it has checks for overflow that the trace leaves out."""
         return *super()._identity, self._source.hash(), self._hints
 
-    def _job(self) -> Job:
-        return stock_job(self._source, self.trace, self.options.target, self._hints)
+    def _job(self, **changes: Any) -> Job:
+        return stock_job(self._source, self.trace, self.options.target, self._hints | changes)
 
     def _build(self) -> Built:
         try:
-            assembly = self._assemble()
+            assembly = assemble_within_limits(self.options.target, self._assemble, self._job, self._hints)
         except ResourceError as error:
             raise TooBigError(error.message, definition_line(self._source.fn), error.way_out) from None
         return Built("", assembly.ptx, assembly.cubin, assembly.binary, self.report, self.options.reserve)

@@ -29,6 +29,7 @@ from attncc.dialects.hw import MmaOp
 from attncc.dialects.syntax import from_attribute, source_line
 from attncc.dialects.tile import AssertOp, KernelOp
 from attncc.dialects.types import DescriptorType, PointerType, element_bytes, numpy_type, shape_of
+from attncc.emitter import descriptors_as_pointers
 from attncc.emitter.carried_bounds import keep_carried_bounds
 from attncc.emitter.dropped_matmuls import drops_used_matmuls
 from attncc.emitter.gluon import GluonModule
@@ -81,6 +82,10 @@ Job = Callable[[], Assembly]
 
 _NO_WGMMA, _CHOOSING_MATMULS = "DISABLE_MMA_V3", threading.Lock()
 
+_ON_OTHER_GPUS = {"num_warps": 8, "enable_fp_fusion": False}
+"""Defaults that suit a kernel which was written for attncc. Its tiles are large. And its softmax would overflow at
+large scores, if the product that gave a row's maximum were fused with the subtraction of that maximum."""
+
 _WRITING_PTX = threading.Lock()
 """That stage is steered by flags of LLVM's, which belong to the whole process."""
 
@@ -127,10 +132,13 @@ def scalar_kind(short_name: str) -> str:
     return "bool" if bits == "1" else {"i": "int", "u": "uint", "fp": "float", "bf": "bfloat"}[stem] + bits
 
 
-def parameters_of(kernel: KernelOp, tensor_maps: list[dict[str, Any]]) -> tuple[Parameter, ...]:
-    parameters, maps = [], iter(tensor_maps)
+def parameters_of(kernel: KernelOp, tensor_maps: list[dict[str, Any]] | None) -> tuple[Parameter, ...]:
+    """Without `tensor_maps`, descriptors have become pointers."""
+    parameters, maps = [], iter(tensor_maps or ())
     for value in kernel.body.block.args:
-        if isinstance(value.type, DescriptorType):
+        if isinstance(value.type, DescriptorType) and not tensor_maps:
+            parameters += descriptors_as_pointers.parameters(kernel.source(value)[1], len(shape_of(value)))
+        elif isinstance(value.type, DescriptorType):
             parameters.append(_descriptor(kernel.source(value), next(maps)))
         else:
             kind = "pointer" if isinstance(value.type, PointerType) else numpy_type(value).name
@@ -138,10 +146,12 @@ def parameters_of(kernel: KernelOp, tensor_maps: list[dict[str, Any]]) -> tuple[
     return tuple(parameters)
 
 
-def _stock_parameters(trace: Trace, tensor_maps: list[dict[str, Any]]) -> Iterator[Parameter]:
-    maps = iter(tensor_maps)
+def _stock_parameters(trace: Trace, tensor_maps: list[dict[str, Any]] | None) -> Iterator[Parameter]:
+    maps = iter(tensor_maps or ())
     for index, type_ in enumerate(trace.argument_types):
-        if type_.startswith("tensordesc"):
+        if type_.startswith("tensordesc") and not tensor_maps:
+            yield from descriptors_as_pointers.parameters(index, type_.count(",") + 1)
+        elif type_.startswith("tensordesc"):
             yield _descriptor(("arg", index), next(maps))
         elif type_ != "constexpr":
             yield Parameter(("arg", index), "pointer" if type_.startswith("*") else scalar_kind(type_))
@@ -273,8 +283,12 @@ def _stock_stages(
     """Run Triton's front end. The rest of its stages give the PTX, the cubin and the metadata."""
     backend, stages = backend_for(target), dict[str, Any]()
     defaults = {"enable_fp_fusion": knobs.language.default_fp_fusion, "debug": knobs.runtime.debug}
+    if not target.is_scheduled:
+        defaults, hints = defaults | _ON_OTHER_GPUS, {**hints, "launch_pdl": False}
     options = backend.parse_options(defaults | dict(hints))
     backend.add_stages(stages, options, source.language)
+    if not target.is_scheduled:
+        stages["ttir"] = lambda ir, metadata: descriptors_as_pointers.first_stage(ir, backend, metadata, options)
     ir = build_module(source, target, options)
 
     def finish() -> tuple[str, bytes, dict[str, Any]]:

@@ -21,7 +21,7 @@ def keep_carried_bounds(module: Any) -> None:
     bodies = {loop.get_region(0).id() for loop in loops}
     safe, builder = _never_carried(ops, bodies), ir.builder(module.context)
     for loop in loops:
-        if bodies.isdisjoint(_regions_around(loop)):
+        if bodies.isdisjoint(regions_around(loop)):
             continue
         for bound in map(loop.get_operand, range(_BOUNDS)):
             if bound.id() not in safe:
@@ -30,7 +30,7 @@ def keep_carried_bounds(module: Any) -> None:
                 builder.create_inline_asm("", "=l,l", [wide], [wide.get_type()], False, 1)
 
 
-def _regions_around(op: Any) -> Iterator[int]:
+def regions_around(op: Any) -> Iterator[int]:
     region = op.get_block().get_parent()
     while region is not None:
         yield region.id()

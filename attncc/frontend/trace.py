@@ -15,7 +15,7 @@ from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from attncc.errors import CompileError, SourceLine
-from attncc.target import Target
+from attncc.target import SM90, Target
 from attncc.triton_versions import definition_place
 
 TRITON_HOME = f"{Path(triton.__file__).parent}/"
@@ -97,7 +97,8 @@ def trace(source: ASTSource, target: Target, debug: bool = False) -> Trace:
     backend = backend_for(target)
     options = backend.parse_options(OPTIONS | {"debug": debug})
     try:
-        module = backend.make_ttir(build_module(source, target, options), {}, options, target.capability)
+        # For an older chip, Triton would turn descriptors into pointers.
+        module = backend.make_ttir(build_module(source, target, options), {}, options, SM90.capability)
     except CompilationError as error:
         raise _located(error, source.fn) from error
     # The bindings have no switch for the generic form, but MLIR uses it for a module that fails to verify.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from attncc.library.kernels import pieces
 from attncc.library.kernels.backward.arguments import BackwardScalars, BackwardTiling, SumsForm
 from attncc.library.mods.helpers import Helpers
+from attncc.library.planning.forward_tiles import step_on_other_gpus
 from attncc.library.planning.request import BLOCK, AttentionOptions, Inputs
 from attncc.library.planning.specs import cdiv
 from attncc.target import Target
@@ -52,6 +53,8 @@ def choose_tiles(
     ctas: int,
 ) -> BackwardTiles:
     """`may_add` tells whether dQ may be added up in any order, and `ctas` how many CTAs should share the additions."""
+    if not target.is_scheduled:
+        return _for_other_gpus(inputs, options, may_add)
     dims, in_registers = (inputs.q.shape[3], inputs.v.shape[3]), not target.tensor_columns
     is_linear = helpers.score_mod is None and options.softcap is None
     seeded = options.softmax and in_registers and is_linear and 1 / _WIDEST_SCALE < abs(n.scale) < _WIDEST_SCALE
@@ -91,6 +94,17 @@ def choose_tiles(
     else:  # dV needs no V, which leaves shared memory for longer steps
         of_keys = {("dk",): usual, ("dv",): replace(usual, rows=64) if in_registers else usual}
     return BackwardTiles(of_keys, of_queries, seeded)
+
+
+def _for_other_gpus(inputs: Inputs, options: AttentionOptions, may_add: bool) -> BackwardTiles:
+    """Stock Triton compiles these, for as little as 99 KiB of shared memory."""
+    dims, listed = (inputs.q.shape[3], inputs.v.shape[3]), (options.list_rows, options.list_keys)
+    step, is_wide = step_on_other_gpus(max(dims)), max(dims) > pieces.WIDEST
+    held = 16 if is_wide else 64
+    of_keys = BackwardTiling(*dims, step, held, *listed, cut=is_wide, softmax=options.softmax)
+    together = ("dq", "dk", "dv") if may_add else ("dk", "dv")
+    groups = [together] if max(dims) <= 128 else [("dk",), ("dv",)]
+    return BackwardTiles(dict.fromkeys(groups, of_keys), replace(of_keys, rows=held, keys=step), seeded=False)
 
 
 def _for_wide_heads(of_queries: BackwardTiling, of_keys: BackwardTiling, seeded: bool) -> BackwardTiles:

@@ -71,6 +71,7 @@ def plan_for(
     check(inputs, options)
     if setting.fp8:
         dim, way_out = max(inputs.q.shape[3], inputs.v.shape[3]), "pass bfloat16 or float16 inputs, with no `precision`"
+        require(setting.is_scheduled, "FP8 attention needs an sm90 or sm100 GPU", way_out)
         require(dim <= WIDEST, f"FP8 attention takes head dims of up to {WIDEST}, not {dim}", way_out)
     if awkward := unaddressable(inputs._asdict()):
         return awkward

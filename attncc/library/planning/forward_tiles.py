@@ -39,6 +39,11 @@ def _holds_values(inputs: Inputs) -> bool:
     return same_rows and v.shape[3] <= k.shape[3] and of_keys[: len(of_values)] == of_values
 
 
+def step_on_other_gpus(head_dim: int) -> int:
+    """The rows of a tile that a loop streams, such that 99 KiB of shared memory are enough."""
+    return 64 if head_dim <= 128 else 32 if head_dim <= pieces.WIDEST else 16
+
+
 def tiling_for(
     inputs: Inputs, options: AttentionOptions, helpers: Helpers, rows: int, setting: Setting, may_cut: bool = False
 ) -> Tiling:
@@ -48,6 +53,8 @@ def tiling_for(
     cut = (may_cut and page_size is None) or values_in_keys or head_dim > pieces.WIDEST
     fits = sum(_widths(head_dim, cut)) <= 192 and value_dim <= 128 and not inputs.kv_indices
     keys = 128 if fits and not helpers.reads_tiles and (page_size or 128) % 128 == 0 else 64
+    if not setting.is_scheduled:
+        keys = step_on_other_gpus(max(head_dim, value_dim))
     listed = options.list_rows, options.list_keys
     flags = dict(softmax=options.softmax, negative=(options.scale or 0) < 0, values_in_keys=values_in_keys)
     return Tiling(head_dim, value_dim, rows, keys, page_size, *listed, cut, **flags)

@@ -59,6 +59,8 @@ class Setting(NamedTuple):
     sms: int
     in_registers: bool
     """Whether the chip keeps accumulators there, as sm90 does."""
+    is_scheduled: bool
+    """Whether attncc compiles for it, and not stock Triton."""
     same_start: bool
     """Whether k and v begin at one address."""
     fp8: bool = False
@@ -68,12 +70,13 @@ class Setting(NamedTuple):
     @classmethod
     def of(cls, inputs: Inputs, fp8: bool = False, probing: bool = False) -> "Setting":
         target, sms = machine_of(inputs.q.device)
-        return cls(sms, not target.tensor_columns, inputs.k.data_ptr() == inputs.v.data_ptr(), fp8, probing)
+        same_start = inputs.k.data_ptr() == inputs.v.data_ptr()
+        return cls(sms, not target.tensor_columns, target.is_scheduled, same_start, fp8, probing)
 
     @property
     def is_tuned(self) -> bool:
         """Tiles and schedules are fitted to the shape only in 16 bits on sm90."""
-        return self.in_registers and not self.fp8
+        return self.is_scheduled and self.in_registers and not self.fp8
 
 
 class Recorded(NamedTuple):

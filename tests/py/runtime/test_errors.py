@@ -132,13 +132,13 @@ def test_unknown_option_and_architecture():
     made = problem("causal")
     with pytest.raises(attncc.LaunchError, match="no parameter or option named num_wraps"):
         made.launch(num_wraps=4)
-    with pytest.raises(attncc.CompileError, match="unknown architecture 'sm80'"):
-        made.kernel.compile(*made.args, arch="sm80", **made.constants)
+    with pytest.raises(attncc.CompileError, match="unknown architecture 'sm70'"):
+        made.kernel.compile(*made.args, arch="sm70", **made.constants)
 
 
 def test_a_gpu_that_is_not_supported(monkeypatch):
-    monkeypatch.setattr(cuda, "device", lambda index: cuda.Device("NVIDIA A100", 80, 108, None))
-    with pytest.raises(attncc.LaunchError, match="NVIDIA A100 is an sm80 GPU, and attncc compiles for sm90"):
+    monkeypatch.setattr(cuda, "device", lambda index: cuda.Device("Tesla T4", 75, 108, None))
+    with pytest.raises(attncc.LaunchError, match="Tesla T4 is an sm75 GPU, and attncc needs sm80 or later"):
         kernel_module.target_for(torch.device("cuda", 0))
 
 
