@@ -29,7 +29,8 @@ def _batch(tensors: Any, cum_seq_q: Any, cum_seq_k: Any, seed: Any, seqused_k: A
         refuse(seqused_k=seqused_k is not None, block_table=table is not None)
         batch = dense(*tensors)
     else:
-        batch = packed(*tensors[:3], cum_seq_q, cum_seq_k, table, kv_used=seqused_k)
+        q, k, v = tensors
+        batch = packed(q, k, v, cum_seq_q, cum_seq_k, table, kv_used=seqused_k)
     return batch._replace(inputs=batch.inputs._replace(seed=seed))
 
 
@@ -127,7 +128,8 @@ def _sdpa_forward(
 
 def _sdpa_backward(*args: Any, scale: float | None = None) -> tuple[torch.Tensor, ...]:
     """It has the arguments of `_backward`, with heads before tokens in the first five."""
-    return tuple(_swapped(*_backward(*_swapped(*args[:5]), *args[5:], scale=scale)))
+    args = (*_swapped(*args[:5]), *args[5:])
+    return tuple(_swapped(*_backward(*args, scale=scale)))
 
 
 _KERNELS = {

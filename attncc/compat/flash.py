@@ -11,10 +11,11 @@ import torch
 from attncc.compat import flash_cache
 from attncc.compat.flash_cache import Cache, Rotary, Tokens
 from attncc.compat.flash_calls import DENSE, PACKED, Batch, Options, dense, lse_of_version_2, packed, run, unstacked
+from attncc.library.checks import truth
 
 
 def _attend(batch: Batch, options: Options, return_attn_probs: bool) -> Any:
-    out, lse = run(batch, options, bool(return_attn_probs))
+    out, lse = run(batch, options, truth("return_attn_probs", return_attn_probs))
     return (out, lse_of_version_2(lse), None) if return_attn_probs else out
 
 
@@ -153,5 +154,5 @@ def flash_attn_with_kvcache(
     cache = Cache(k_cache, v_cache, cache_seqlens, cache_leftpad, cache_batch_idx, block_table)
     rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved)
     q, cache = flash_cache.update(cache, Tokens((q,)), Tokens((k, v)), rotary, options)
-    out, lse = run(flash_cache.as_batch(q, None, cache), options, bool(return_softmax_lse))
+    out, lse = run(flash_cache.as_batch(q, None, cache), options, truth("return_softmax_lse", return_softmax_lse))
     return (out, lse_of_version_2(lse)) if return_softmax_lse else out

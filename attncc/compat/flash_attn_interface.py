@@ -11,7 +11,7 @@ import torch
 from attncc.compat import flash_cache
 from attncc.compat.flash_cache import Cache, Rotary, Tokens
 from attncc.compat.flash_calls import DENSE, Batch, Options, dense, packed, run, unstacked
-from attncc.library.checks import check_ranks, whole
+from attncc.library.checks import check_ranks, truth, whole
 from attncc.library.planning.request import require
 from attncc.library.torch_ops.watchers import is_watched
 
@@ -51,7 +51,7 @@ def _with_qv(batch: Batch, qv: torch.Tensor | None) -> Batch:
 
 
 def _attend(batch: Batch, options: Options, with_lse: bool) -> Any:
-    out, lse = run(batch, options, bool(with_lse))
+    out, lse = run(batch, options, truth("return_attn_probs", with_lse))
     return (out, lse) if with_lse else out
 
 
@@ -178,7 +178,11 @@ def flash_attn_with_kvcache(
     cache = Cache(k_cache, v_cache, cache_seqlens, cache_leftpad, cache_batch_idx, page_table)
     rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
     q, cache = flash_cache.update(cache, Tokens((q,), cu_seqlens_q), Tokens((k, v), cu_seqlens_k_new), rotary, options)
-    out, lse = run(_with_qv(flash_cache.as_batch(q, cu_seqlens_q, cache), qv), options, bool(return_softmax_lse))
+    out, lse = run(
+        _with_qv(flash_cache.as_batch(q, cu_seqlens_q, cache), qv),
+        options,
+        truth("return_softmax_lse", return_softmax_lse),
+    )
     return (out, lse, None, None) if return_softmax_lse else out
 
 
@@ -192,6 +196,9 @@ def flash_attn_combine(
     check_ranks("[splits, batch, length, heads, dim]", out_partial=out_partial)
     check_ranks("[splits, batch, length, heads]", lse_partial=lse_partial)
     require(out_partial.shape[:4] == lse_partial.shape, "`lse_partial` must have the first sizes of `out_partial`")
+    shape = out_partial.shape[1:]
+    require(out is None or (torch.is_tensor(out) and out.shape == shape), f"`out` must have the shape {list(shape)}")
+    require(out_dtype is None or isinstance(out_dtype, torch.dtype), f"`out_dtype` must be a dtype, not {out_dtype!r}")
     is_empty = (lse_partial == -math.inf)[..., None]
     weighted = (lse_partial.softmax(0)[..., None] * out_partial).masked_fill(is_empty, 0)
     merged = weighted.sum(0).to(out_dtype or out_partial.dtype)

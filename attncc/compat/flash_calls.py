@@ -9,7 +9,7 @@ import torch
 
 from attncc.errors import LaunchError
 from attncc.library.api import attend, packed_inputs
-from attncc.library.checks import check_ranks, whole
+from attncc.library.checks import check_ranks, truth, whole
 from attncc.library.kernels.arguments import MOST_SPLITS
 from attncc.library.mods.tape import MaskMod, ScoreMod
 from attncc.library.planning.request import LONGEST, Inputs, require
@@ -42,7 +42,7 @@ class Options(NamedTuple):
             before, after = [x if isinstance(x, (int, torch.SymInt)) else operator.index(x) for x in self.window_size]
         except (TypeError, ValueError):
             raise LaunchError(f"`window_size` must be a pair of integers, not {self.window_size!r}") from None
-        return None if before < 0 else before, 0 if self.causal else None if after < 0 else after  # pyright: ignore[reportReturnType]
+        return None if before < 0 else before, 0 if truth("causal", self.causal) else None if after < 0 else after  # pyright: ignore[reportReturnType]
 
 
 class Batch(NamedTuple):
@@ -181,7 +181,7 @@ def _fp8_scales(batch: Batch, options: Options) -> tuple[torch.Tensor | None, ..
 def run(batch: Batch, options: Options, with_lse: bool) -> tuple[torch.Tensor, Any]:
     """The output in the caller's layout, and the LSE or None. That is [batch, heads, length] or [heads, tokens]."""
     scale, cap, rate = [_number(name, getattr(options, name)) for name in ("softmax_scale", "softcap", "dropout_p")]
-    splits = min(whole("num_splits", options.num_splits or 0, -1), MOST_SPLITS.value)
+    splits = min(whole("num_splits", 0 if options.num_splits is None else options.num_splits, -1), MOST_SPLITS.value)
     out, lse = attend(
         batch.inputs,
         options.band,
@@ -189,7 +189,7 @@ def run(batch: Batch, options: Options, with_lse: bool) -> tuple[torch.Tensor, A
         cap if cap and cap > 0 else None,
         *_mods(batch, options),
         splits if splits > 0 else None,
-        bool(options.deterministic),
+        truth("deterministic", options.deterministic),
         _fp8_scales(batch, options),
         with_lse=with_lse,
         dropout=rate or 0.0,

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 from attncc.errors import LaunchError
 from attncc.library.adapters.jagged import check_jagged
 from attncc.library.api import attend
-from attncc.library.checks import check_ranks
+from attncc.library.checks import check_ranks, truth
 from attncc.library.live_tiles import LiveTiles
 from attncc.library.mods import dense
 from attncc.library.mods.tape import MaskMod, ScoreMod
@@ -17,7 +17,7 @@ from attncc.library.planning.request import BLOCK, Inputs, require
 
 
 def check_heads(query: torch.Tensor, key: torch.Tensor, enable_gqa: bool) -> None:
-    if not enable_gqa and query.shape[1] != key.shape[1]:
+    if not truth("enable_gqa", enable_gqa) and query.shape[1] != key.shape[1]:
         message = f"the query has {query.shape[1]} heads and the key has {key.shape[1]}"
         raise LaunchError(message, way_out="pass enable_gqa=True")
 
@@ -71,10 +71,11 @@ def flex_attention(
 
     `kernel_options` only tune its kernels, or make promises that these do not need.
     """
+    require(return_aux is None or isinstance(return_aux, AuxRequest), "`return_aux` must be an AuxRequest, or None")
     if return_aux is not None and return_aux.max_scores:
         way_out = "use the LSE, which exceeds a row's largest score by at most the log of its length"
         raise LaunchError("attncc does not support `max_scores`", way_out=way_out)
-    if return_lse and return_aux is not None:
+    if truth("return_lse", return_lse) and return_aux is not None:
         raise LaunchError("pass either `return_lse` or `return_aux`, not both")
     if block_mask is not None and not isinstance(block_mask, BlockMask):
         raise LaunchError(f"`block_mask` must be a BlockMask, not a {type(block_mask).__name__}")
@@ -133,7 +134,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, whose `is_causal` puts the first query at the first key."""
-    if is_causal and attn_mask is not None:
+    if truth("is_causal", is_causal) and attn_mask is not None:
         raise LaunchError("pass either `attn_mask` or `is_causal`, not both")
     if not all([isinstance(x, torch.Tensor) and x.ndim >= 2 for x in (query, key, value)]):  # noqa: C419
         raise LaunchError("the query, the key and the value must be tensors of shape [..., length, dim]")
@@ -146,7 +147,7 @@ def scaled_dot_product_attention(
     q, k, v = [_as_batch(x, leading) for x in (query, key, value)]
     if q.shape[1] == 1:
         q = q.expand(-1, k.shape[1], -1, -1)
-    check_heads(q, k, enable_gqa or k.shape[1] == 1)
+    check_heads(q, k, k.shape[1] == 1 or enable_gqa)
 
     after, mods = q.shape[2] - k.shape[2] if is_causal else None, (None, None)
     if isinstance(attn_mask, CausalBias):

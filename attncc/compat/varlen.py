@@ -30,6 +30,7 @@ def varlen_attn(
     """`window_size=(-1, 0)` is causal. The LSE is [heads, tokens]."""
     batch = packed(query, key, value, cu_seq_q, cu_seq_k, block_table, kv_used=seqused_k)
     check_heads(*batch.inputs[:2], enable_gqa)
+    require(return_aux is None or isinstance(return_aux, AuxRequest), "`return_aux` must be an AuxRequest, or None")
     with_lse = return_aux is not None and return_aux.lse
     out, lse = run(batch, Options(scale, window_size=window_size, num_splits=num_splits), with_lse)
     return (out, lse_of_version_2(lse)) if with_lse else out

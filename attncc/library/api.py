@@ -7,7 +7,7 @@ import torch
 from attncc.errors import LaunchError, ModError
 from attncc.library.adapters import adapter_for
 from attncc.library.adapters.common import Mods
-from attncc.library.checks import band_of, check_dropout, check_number, check_ranks, check_softmax, whole
+from attncc.library.checks import band_of, check_dropout, check_flag, check_number, check_ranks, check_softmax, whole
 from attncc.library.live_tiles import LiveTiles
 from attncc.library.mods.record import explain_error, record
 from attncc.library.mods.tape import MaskMod, ScoreMod
@@ -207,8 +207,7 @@ def attend(
     dropout: float = 0.0,
 ) -> tuple[torch.Tensor, Any]:
     """The output, and the LSE or None. Dropout draws a seed, unless the inputs have one."""
-    if deterministic not in (False, True):
-        raise LaunchError(f"`deterministic` must be True or False, not {deterministic!r}")
+    check_flag("deterministic", deterministic)
     if type(dropout) is not float or dropout != 0:
         check_dropout(dropout, fp8_scales is not None)
         if dropout and inputs.seed is None:

@@ -16,10 +16,22 @@ def check_ranks(layout: str, **tensors: object) -> None:
             raise LaunchError(f"`{name}` must be a tensor of shape {layout}, not {found}")
 
 
+def truth(name: str, value: Any) -> bool:
+    """Of an argument for which anything will do that Python can test."""
+    if isinstance(value, torch.Tensor) and value.numel() != 1:
+        raise LaunchError(f"`{name}` must be True or False, not a tensor of shape {list(value.shape)}")
+    return bool(value)
+
+
+def check_flag(name: str, value: Any) -> None:
+    if type(value) is not bool and truth(name, value) != value:
+        raise LaunchError(f"`{name}` must be True or False, not {value!r}")
+
+
 def check_softmax(softmax: bool, return_lse: bool, sinks: torch.Tensor | None, fp8: bool = False) -> None:
     """Refuse the options that need a softmax, if there is none."""
-    if softmax not in (False, True):
-        raise LaunchError(f"`softmax` must be True or False, not {softmax!r}")
+    check_flag("softmax", softmax)
+    truth("return_lse", return_lse)
     if softmax:
         return
     if return_lse:
@@ -34,7 +46,8 @@ def check_softmax(softmax: bool, return_lse: bool, sinks: torch.Tensor | None, f
 
 
 def whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(type(value), "__index__") or value < least:
+    is_other_tensor = isinstance(value, torch.Tensor) and (value.numel() != 1 or value.is_floating_point())
+    if isinstance(value, bool) or is_other_tensor or not hasattr(type(value), "__index__") or value < least:
         raise LaunchError(f"`{name}` must be an integer of at least {least}, not {value!r}")
     return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)  # pyright: ignore[reportReturnType]
 
@@ -45,8 +58,7 @@ def check_number(name: str, value: object) -> None:
 
 
 def band_of(causal: bool, window: int | None) -> tuple[int | None, int | None]:
-    if causal not in (False, True):
-        raise LaunchError(f"`causal` must be True or False, not {causal!r}")
+    check_flag("causal", causal)
     return (None, 0 if causal else None) if window is None else (whole("window", window, 1) - 1, 0)
 
 

@@ -68,7 +68,10 @@ def live_tiles(
     """Search a mask once. A call that finds the mask or its tensors changed searches again."""
     for name, size in dict(batch=batch, heads=heads, q_len=q_len, kv_len=kv_len).items():
         whole(name, size, 0)
-    device = torch.empty(0, device=device).device
+    try:
+        device = torch.empty(0, device=device).device
+    except (RuntimeError, TypeError) as error:
+        raise LaunchError(f"`device` cannot be {device!r}", way_out="pass `q.device`") from error
     try:
         tape = record(None, mask_mod, device)
         by_batch, by_head, _ = mask_facts(tape)

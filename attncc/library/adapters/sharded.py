@@ -91,7 +91,8 @@ def attend(inner: Attend, inputs: Inputs, mods: Mods) -> tuple[torch.Tensor, Any
         require(mask_mod.searched, "lists of blocks cannot be sharded", "pass a `mask_mod`, or each rank's own tensors")
         mask_mod = mask_mod.mask_mod
     if k.shape[1] % sharding.parts(_HEADS):  # some group of heads lies on several ranks
-        k, v, kv_indices = [x if x is None else _for_each_head(x, heads) for x in (k, v, kv_indices)]
+        k, v = _for_each_head(k, heads), _for_each_head(v, heads)
+        kv_indices = None if kv_indices is None else _for_each_head(kv_indices, heads)
     if kv_indices is not None:
         kv_indices = kv_indices.expand(batch, k.shape[1], -1, -1)
     first_entry, first_head = sharding.start(_BATCH, batch), sharding.start(_HEADS, heads)

@@ -178,5 +178,5 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        dinputs, dcaptured = differentiate(ctx, *upstream[:2])
+        dinputs, dcaptured = differentiate(ctx, upstream[0], upstream[1])
         return None, None, *dinputs[:4], *dcaptured
