@@ -9,7 +9,7 @@ Source = tuple[Any, ...]
 
     ("arg", i)                   argument i
     ("size" | "stride", i, d)    of dimension d of the descriptor that is argument i
-    ("base", i)                  the tensor that this descriptor describes
+    ("base", i)                  the tensor that this descriptor describes, or argument i itself if it is a tensor
     ("pads_with_nan", i)         whether it does
     ("grid", axis)               the size of the user's grid
     ("queue",)                   a 32-bit counter in global memory, which is 0 before and after the launch
@@ -47,7 +47,7 @@ def expression(source: Source, is_descriptor: bool = False) -> str:
         case "size" | "stride" as field, int(index), int(axis):
             return f"args[{index}].{'shape' if field == 'size' else 'strides'}[{axis}]"
         case "base", int(index):
-            return f"args[{index}].base"
+            return f"getattr(args[{index}], 'base', args[{index}])"
         case "pads_with_nan", int(index):
             return f"(args[{index}].padding == 'nan')"
         case "grid", int(axis):

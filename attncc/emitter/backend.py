@@ -137,7 +137,7 @@ def parameters_of(kernel: KernelOp, tensor_maps: list[dict[str, Any]] | None) ->
     parameters, maps = [], iter(tensor_maps or ())
     for value in kernel.body.block.args:
         if isinstance(value.type, DescriptorType) and not tensor_maps:
-            parameters += descriptors_as_pointers.parameters(kernel.source(value)[1], len(shape_of(value)))
+            parameters += descriptors_as_pointers.parameters(kernel.source(value), len(shape_of(value)))
         elif isinstance(value.type, DescriptorType):
             parameters.append(_descriptor(kernel.source(value), next(maps)))
         else:
@@ -150,7 +150,7 @@ def _stock_parameters(trace: Trace, tensor_maps: list[dict[str, Any]] | None) ->
     maps = iter(tensor_maps or ())
     for index, type_ in enumerate(trace.argument_types):
         if type_.startswith("tensordesc") and not tensor_maps:
-            yield from descriptors_as_pointers.parameters(index, type_.count(",") + 1)
+            yield from descriptors_as_pointers.parameters(("arg", index), type_.count(",") + 1)
         elif type_.startswith("tensordesc"):
             yield _descriptor(("arg", index), next(maps))
         elif type_ != "constexpr":

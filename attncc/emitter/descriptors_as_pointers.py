@@ -10,7 +10,7 @@ from typing import Any
 
 from triton._C.libtriton import ir, passes  # pyright: ignore[reportMissingImports]
 
-from attncc.abi import Parameter
+from attncc.abi import Parameter, Source
 from attncc.emitter.carried_bounds import regions_around
 from attncc.triton_versions import DESCRIPTORS_MAY_ROUND
 
@@ -21,12 +21,18 @@ _ALIGNMENT = 16
 """In bytes, of the start of a descriptor and of each stride but the last."""
 
 
-def parameters(index: int, rank: int) -> Iterator[Parameter]:
-    """What Triton makes of the descriptor that is argument `index`. Its sizes and strides come twice."""
-    sizes, strides = ([(field, index, axis) for axis in range(rank)] for field in ("size", "stride"))
+def parameters(descriptor: Source, rank: int) -> Iterator[Parameter]:
+    """What Triton makes of a descriptor that is an argument, or that the host makes. Sizes and strides come twice."""
+    index = descriptor[1]
+    if descriptor[0] == "describe":
+        sizes, strides, padding = descriptor[2:]
+        pads_with_nan = "constant", int(padding == "nan")
+    else:
+        sizes, strides = ([(field, index, axis) for axis in range(rank)] for field in ("size", "stride"))
+        pads_with_nan = "pads_with_nan", index
     yield Parameter(("base", index), "pointer")
     yield from (Parameter(source, "int64") for source in (*sizes, *strides))
-    yield Parameter(("pads_with_nan", index), "bool")
+    yield Parameter(pads_with_nan, "bool")
     if DESCRIPTORS_MAY_ROUND:
         yield Parameter(("constant", 0), "bool")
     yield from (Parameter(source, "int32") for source in sizes)

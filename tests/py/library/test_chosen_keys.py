@@ -165,9 +165,10 @@ def test_memory_is_linear_in_the_length():
     blocks = (torch.arange(2**12, device="cuda")[:, None] - torch.arange(2, device="cuda")).clamp(min=-1)[None, None]
     indices = torch.randint(2**19, (1, 1, 2**19, 8), dtype=torch.int32, device="cuda")
     for options in (dict(kv_indices=indices), dict(mask_mod=attncc.LiveTiles.from_blocks(blocks, 2**19, 2**19))):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        torch.autograd.grad(attncc.attention(*leaves, **options), leaves, leaves[0].detach())
+        for _ in range(2):  # a call that compiles is rehearsed first, with buffers of its own
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            torch.autograd.grad(attncc.attention(*leaves, **options), leaves, leaves[0].detach())
         assert torch.cuda.max_memory_allocated() - before < 9 * leaves[0].nbytes
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.attention import integers, qkv
 from support.common import E4M3, assert_close, randn, slow_unless
+from torch._inductor import config as inductor_config
 from torch.utils.checkpoint import checkpoint
 
 import attncc
@@ -158,10 +159,26 @@ def test_other_ways_to_run_drop_the_same(way, device):
     if "compiled" in way:
         backend = "inductor" if device == "cuda" else "aot_eager_decomp_partition"
         attend = torch.compile(attend, fullgraph=True, backend=backend)
-    out = seeded(attend, *leaves)
-    out.square().sum().backward()
+    with inductor_config.patch(fallback_random=way == "compiled checkpoint"):  # see the next test
+        out = seeded(attend, *leaves)
+        out.square().sum().backward()
     assert out.any()
     torch.testing.assert_close((out, *(x.grad for x in leaves)), expected)
+
+
+@pytest.mark.slow
+def test_a_compiled_checkpoint_recomputes_its_own_mask(device):
+    """On a GPU, PyTorch gives each random op in it a generator of its own. So the mask is not eager's.
+
+    The output is linear in v. Hence `v . dv` equals `out . dout` if both passes drop alike, and is near 0 if not.
+    """
+    backend, leaves = "inductor" if device == "cuda" else "aot_eager_decomp_partition", qkv(150, 190, device)
+    attend = torch.compile(lambda *x: checkpoint(twice, *x, use_reentrant=False), fullgraph=True, backend=backend)
+    first, second = (attend(*leaves[:2], leaves[2].requires_grad_()) for _ in range(2))
+    assert not torch.equal(first, second)
+    for out in (first, second):
+        (dv,) = torch.autograd.grad(out, leaves[2], out.detach())
+        assert ((leaves[2].float() * dv).sum() / out.square().sum()).item() == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.gpu

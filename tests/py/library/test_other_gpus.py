@@ -19,7 +19,11 @@ from attncc.cli.problem import Size, make_inputs
 from attncc.driver import compiled, stock
 from attncc.driver.call import noting_launches
 from attncc.emitter.backend import run_ptxas
+from attncc.runtime.checks import tensor_behind
 from attncc.runtime.launcher import Launcher
+from attncc.runtime.parameters import Parameters
+from attncc.simulator.machine import parameter_values
+from attncc.triton_versions import DESCRIPTORS_MAY_ROUND
 from library import test_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:attncc has schedules for")
@@ -130,6 +134,32 @@ def test_both_passes_fit_the_shared_memory_and_load_whole_vectors(arch, dims):
         assert f".target sm_{arch[2:]}" in launch.compiled.ptx
         assert launch.compiled.binary.shared_bytes <= target.target_named(arch).shared_bytes
         assert "ld.global.b16" not in launch.compiled.ptx
+
+
+@pytest.mark.parametrize("name", slow_unless(["sigmoid"], ["causal", "sigmoid", "pointers"]))
+def test_the_parameters_of_a_generated_kernel_describe_what_the_simulator_sees(name):
+    with attncc.simulation(arch="sm86"), noting_launches(run=False) as launches:
+        made = training.of_example(example(name), make_inputs(example(name), Size(1, 2, 256), "bf16", "cpu"))
+        made.forward()[0].sum().backward()
+    for compiled_kernel, args, grid in launches[1:]:
+        expected = []
+        for value in parameter_values(compiled_kernel.lowered.kernel, args, grid, None):
+            if isinstance(value, tuple):
+                base, sizes, strides, padding = value
+                rounds = [False] * DESCRIPTORS_MAY_ROUND
+                expected += [
+                    tensor_behind(base).data_ptr(),
+                    *sizes,
+                    *strides,
+                    padding == "nan",
+                    *rounds,
+                    *sizes,
+                    *strides,
+                ]
+            else:
+                expected.append(value.data_ptr() if torch.is_tensor(value) else value)
+        assert list(Parameters(compiled_kernel.binary.parameters, ()).evaluate(args, grid, None)) == expected
+    assert any(x.source[0] == "base" for launch in launches[1:] for x in launch.compiled.binary.parameters)
 
 
 def test_a_strict_kernel_runs_with_one_warning():
