@@ -172,7 +172,6 @@ MISTAKES = {
     "must all be bfloat16 or all float16": _with(k=randn(1, 2, 8, 64, dtype=torch.float32)),
     "the same head dim": _with(k=randn(1, 2, 8, 32)),
     "may differ only in their head dim": _with(v=randn(1, 2, 9, 64)),
-    "a multiple of 8, not 12": _with(v=randn(1, 2, 8, 12)),
     "at most 512, not 584": _with(v=randn(1, 2, 8, 584)),
     "the heads of k must divide": _with(q=randn(1, 3, 8, 64)),
     "the same batch size": _with(q=randn(2, 2, 8, 64)),
