@@ -120,7 +120,8 @@ def make_mask(
         # A static cache has more slots than the mask has columns.
         return keep if padding is None else keep & (position < padding.shape[1]) & padding[b, position]
 
-    shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
+    shape = batch_size, 1, q_length, kv_length
+    device = torch.empty(0, device=device).device  # with its index, as the layers' tensors have it
     if (diagonal := _causal_diagonal(mask_function, padding, q_offset, kv_offset, kv_length)) is not None:
         return ModelMask(mask_mod, shape, diagonal, device=device, dtype=dtype)
     mask = mask_mod

@@ -241,9 +241,8 @@ def test_one_row_of_padding_serves_a_whole_batch(device):
 
 
 def model_mask(q_length, kv_length, device="cpu", **options):
-    """As a model asks for it. It gives the device of its embeddings, which on a GPU has an index."""
+    """As a model asks for it."""
     attncc.register_transformers()
-    device = torch.empty(0, device=device).device
     options = dict(mask_function=transformers.masking_utils.causal_mask_function, device=device) | options
     return transformers.AttentionMaskInterface()["attncc"](2, q_length, kv_length, **options)
 
