@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from attncc.driver import progress
 from attncc.driver.lowering import Lowered, Options, kernel_of, lower, paused_collector, run_pipeline
 from attncc.driver.report import Report
 from attncc.emitter.backend import Assembly, Job, disassemble, gluon_job
+from attncc.emitter.background import in_background
 from attncc.emitter.gluon import emit_gluon
 from attncc.errors import AttnccError, ResourceError, UnsupportedError
 from attncc.frontend import limits, promises
@@ -35,20 +35,6 @@ class Built:
     binary: Binary
     report: Report
     reserve: int
-
-
-def _in_background(job: Job) -> Future[Assembly]:
-    """Run a job on a thread of its own. A pool would refuse it once the main thread has ended."""
-    future: Future[Assembly] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(job())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="attncc back end").start()
-    return future
 
 
 class CompiledKernel:
@@ -102,7 +88,7 @@ class CompiledKernel:
             return False
         # After a failure, `prepare` does the work again and says what is wrong.
         with contextlib.suppress(Exception), progress.compiling(self.name), paused_collector():
-            self._started = _in_background(self._job())
+            self._started = in_background(self._job())
         return True
 
     def prepare(self, assemble: bool) -> None:

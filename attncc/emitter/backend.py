@@ -5,6 +5,7 @@ thread. The stages after it release the GIL. They are returned as a `Job`, which
 """
 
 import contextlib
+import functools
 import linecache
 import os
 import re
@@ -22,14 +23,17 @@ from triton.backends.nvidia.compiler import get_ptxas
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
+from xdsl.dialects.builtin import AnyFloat, IntegerType
 
 from attncc.abi import Binary, Parameter, Source, TensorMapFormat
-from attncc.dialects.control import find
+from attncc.dialects.control import find, inputs_of
 from attncc.dialects.hw import MmaOp
+from attncc.dialects.pipe import RoleOp, roles_of
 from attncc.dialects.syntax import from_attribute, source_line
 from attncc.dialects.tile import AssertOp, KernelOp
 from attncc.dialects.types import DescriptorType, PointerType, element_bytes, numpy_type, shape_of
 from attncc.emitter import descriptors_as_pointers
+from attncc.emitter.background import in_background
 from attncc.emitter.carried_bounds import keep_carried_bounds
 from attncc.emitter.dropped_matmuls import drops_used_matmuls
 from attncc.emitter.gluon import GluonModule
@@ -46,6 +50,9 @@ from attncc.triton_versions import PTXAS_FLAGS, make_ptx
 
 _HARMLESS_SPILLS = 64
 _USUAL = Schedule()
+
+_OWN_SCALARS = 10
+"""About how many registers a role needs for its counters and addresses."""
 
 
 def _spilled_bytes(log: str) -> int:
@@ -227,6 +234,26 @@ def _explaining_refusals(kernel: KernelOp) -> Iterator[None]:
         ) from error
 
 
+def _is_crowded(role: RoleOp) -> bool:
+    """Whether the scalars that a role is given leave it too few registers for its own."""
+    scalars = {value for value in inputs_of(role) if isinstance(value.type, IntegerType | AnyFloat)}
+    return role.registers is not None and len(scalars) + _OWN_SCALARS > role.registers.value.data
+
+
+def _assemble_roles(ptx: str, kernel: KernelOp, target: Target) -> tuple[str, bytes, str]:
+    """The PTX, the cubin and ptxas's log. If it spills, each role takes the base of shared memory for itself.
+
+    A kernel that has registers to spare is up to 1% faster without that. So it takes a second run of ptxas, which
+    starts beside the first if a spill is likely.
+    """
+    edited = with_base_in_each_role(ptx)
+    second_run = functools.partial(run_ptxas, edited, target)
+    if any(map(_is_crowded, roles_of(kernel))):
+        second_run = in_background(second_run).result
+    cubin, log = run_ptxas(ptx, target)
+    return (edited, *second_run()) if _spilled_bytes(log) else (ptx, cubin, log)
+
+
 def gluon_job(module: GluonModule, kernel: KernelOp, target: Target, schedule: Schedule = _USUAL) -> Job:
     """Run Triton's front end on the Gluon of a lowered kernel. Gluon cannot say what the schedule asks of L2."""
     with _explaining_refusals(kernel):
@@ -237,10 +264,7 @@ def gluon_job(module: GluonModule, kernel: KernelOp, target: Target, schedule: S
             ptx, metadata = _lower_to_ptx(ir, options, target)
             ptx = relocate(ptx, module, lambda op: source_line(op or kernel) or SourceLine(module.file, 0))
             ptx = evicting_first(ptx) if schedule.evict_first else ptx
-            cubin, log = run_ptxas(ptx, target)
-            if _spilled_bytes(log):  # a kernel that has registers to spare is up to 1% faster without this
-                ptx = with_base_in_each_role(ptx)
-                cubin, log = run_ptxas(ptx, target)
+            ptx, cubin, log = _assemble_roles(ptx, kernel, target)
         _check_reloads(kernel, cubin)
         _check_matmuls_kept(kernel, ptx, cubin, target)
         tensor_maps = [meta | {"l2_fetch": schedule.l2_fetch} for meta in metadata["tensordesc_meta"]]

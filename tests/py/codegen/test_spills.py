@@ -1,16 +1,22 @@
 """A fault of ptxas is avoided, and caught where it cannot be."""
 
+import threading
+
 import pytest
 import torch
 from support.attention import qkv
+from support.common import problem
 
 import attncc
+from attncc.emitter import backend
+from attncc.emitter.ptx_edits import with_base_in_each_role
 from attncc.emitter.spills import early_reload
 from attncc.errors import UnsupportedError
 from attncc.library.kernels.backward import gradients as kernels
 from attncc.library.planning.launch import Launch
 from attncc.passes.hardware import rings
 from attncc.passes.roles import choose_cuts
+from attncc.target import SM90
 from attncc.triton_versions import VERSION
 
 RELOAD, SPILL, USE = "R2UR UR6, R8", "IMAD.U32 R8, RZ, RZ, UR4", "UIADD3 UR10, UP0, UR6, 0x20, URZ"
@@ -68,3 +74,26 @@ def test_a_miscompiled_kernel_is_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("ATTNCC_CACHE_DIR", str(tmp_path))
     with pytest.raises(UnsupportedError, match="ptxas has miscompiled this matmul"):
         backward_at_head_dim_16(monkeypatch)
+
+
+@pytest.mark.parametrize("spilled", [0, 8])
+@pytest.mark.parametrize("is_crowded", [False, True])
+def test_the_second_run_of_ptxas_counts_only_after_a_spill_and_starts_early_if_one_is_likely(
+    monkeypatch, is_crowded, spilled
+):
+    made, runs = problem("matmul"), []
+    kernel = made.kernel.traced(made.kernel.bind(made.args, made.constants)).lowered.kernel
+    plain = "\tmov.b32 \t%r1, global_smem;\n\tsetmaxnreg.inc.sync.aligned.u32 \t240;"
+    all_have_started = threading.Barrier(2 if is_crowded else 1, timeout=60)
+
+    def run_ptxas(ptx, target):
+        runs.append(ptx)
+        all_have_started.wait()
+        return ptx.encode(), f"{spilled} bytes spill stores"
+
+    monkeypatch.setattr(backend, "run_ptxas", run_ptxas)
+    if is_crowded:
+        monkeypatch.setattr(backend, "_OWN_SCALARS", 24)
+    ptx, cubin, _ = backend._assemble_roles(plain, kernel, SM90)
+    assert ptx == cubin.decode() == (with_base_in_each_role(plain) if spilled else plain)
+    assert len(set(runs)) == len(runs) == (2 if spilled or is_crowded else 1)

@@ -55,12 +55,12 @@ def inputs(requires_grad):
 
 
 def test_a_training_step_starts_every_kernel_before_it_launches_any(events, monkeypatch):
-    threads, run_job = [], compiled._in_background
+    threads, run_job = [], compiled.in_background
 
     def noting_thread(job):
         return run_job(lambda: threads.append(threading.current_thread()) or job())
 
-    monkeypatch.setattr(compiled, "_in_background", noting_thread)
+    monkeypatch.setattr(compiled, "in_background", noting_thread)
     names = ["prefill", "prepare", "by_keys", "convert"]
     attncc.attention(*inputs(True)).sum().backward()
     assert events == [("start", name) for name in names] + [("launch", name) for name in names]
