@@ -33,8 +33,8 @@ def forget_plans():
 @pytest.fixture
 def replays(monkeypatch):
     """Grows by one with each replay."""
-    found, repeat = [], launcher.repeat
-    monkeypatch.setattr(launcher, "repeat", lambda *args: (found.append(None), repeat(*args)))
+    found, replay = [], routine.Recording.replay
+    monkeypatch.setattr(routine.Recording, "replay", lambda *args: found.append(None) or replay(*args))
     forget_plans()
     yield found
     forget_plans()
