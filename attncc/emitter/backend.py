@@ -5,7 +5,6 @@ thread. The stages after it release the GIL. They are returned as a `Job`, which
 """
 
 import contextlib
-import functools
 import linecache
 import os
 import re
@@ -246,12 +245,15 @@ def _assemble_roles(ptx: str, kernel: KernelOp, target: Target) -> tuple[str, by
     A kernel that has registers to spare is up to 1% faster without that. So it takes a second run of ptxas, which
     starts beside the first if a spill is likely.
     """
-    edited = with_base_in_each_role(ptx)
-    second_run = functools.partial(run_ptxas, edited, target)
-    if any(map(_is_crowded, roles_of(kernel))):
-        second_run = in_background(second_run).result
+
+    def with_own_bases() -> tuple[str, bytes, str]:
+        edited = with_base_in_each_role(ptx)
+        return edited, *run_ptxas(edited, target)
+
+    is_likely = any(map(_is_crowded, roles_of(kernel)))
+    second_run = in_background(with_own_bases).result if is_likely else with_own_bases
     cubin, log = run_ptxas(ptx, target)
-    return (edited, *second_run()) if _spilled_bytes(log) else (ptx, cubin, log)
+    return second_run() if _spilled_bytes(log) else (ptx, cubin, log)
 
 
 def gluon_job(module: GluonModule, kernel: KernelOp, target: Target, schedule: Schedule = _USUAL) -> Job:
