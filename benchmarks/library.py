@@ -190,6 +190,7 @@ def memory() -> Measure:
         inputs = randn(*[(1, HEADS, length, DIM)] * 3)
         for name, mask in (("causal", causal_mask), ("documents", document_mask(length))):
             run = functools.partial(attncc.attention, *inputs, mask_mod=mask)
+            run()  # a call that compiles takes more
             results[f"{name} at {length}"] = extra_bytes(lambda run=run: run().nbytes, length)
     return lambda _: results
 
