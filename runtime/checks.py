@@ -57,9 +57,10 @@ def overlapping(args: Sequence[Any], tensors: dict[int, torch.Tensor], written: 
         if first in written and storages.count(storage) > 1:
             start, end = _extent(args[first], tensors[first])
             for second, other in zip(tensors, storages, strict=True):
-                other_start, other_end = _extent(args[second], tensors[second])
-                if second != first and other == storage and start < other_end and other_start < end:
-                    found |= {first, second}
+                if second != first and other == storage:
+                    other_start, other_end = _extent(args[second], tensors[second])
+                    if start < other_end and other_start < end:
+                        found |= {first, second}
     return tuple(sorted(found))
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from attncc.triton_versions import rounds_on_load
+
 
 def _by_value(value: Any) -> Hashable:
     """With its type, since 1, 1.0 and True are equal but compile differently."""
@@ -16,7 +18,7 @@ def _by_value(value: Any) -> Hashable:
 def _by_class(value: Any) -> Hashable:
     kind = type(value)
     if kind is TensorDescriptor:
-        return value.base.dtype, value.base.get_device(), *value.block_shape
+        return value.base.dtype, value.base.get_device(), rounds_on_load(value), *value.block_shape
     if kind is int:
         return value == 1, value % 16 == 0, -(2**31) <= value < 2**31, -(2**63) <= value < 2**63, value < 2**64
     if value is None or kind is float or kind is bool:

@@ -5,8 +5,8 @@ import functools
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any, overload
 
 import torch
@@ -20,6 +20,7 @@ from attncc.driver.compiled import CompiledKernel
 from attncc.driver.differentiable import Differentiable
 from attncc.driver.lowering import Options
 from attncc.driver.stock import StockKernel, TooBigError, expected_loss, other_gpu, warn_of_other_gpu
+from attncc.driver.warm import Warm
 from attncc.errors import CompileError, LaunchError, ResourceError, StepDownWarning, UnsupportedError, diagnostic
 from attncc.frontend import promises
 from attncc.frontend.accesses import Accesses
@@ -33,17 +34,6 @@ from attncc.triton_versions import rounds_on_load
 
 _HINTS = {field.name for field in fields(CUDAOptions)} - {"arch"}
 """Triton's launch options. Most matter only if the kernel steps down to stock Triton."""
-
-
-@dataclass(frozen=True)
-class _Warm:
-    """What a launch on a GPU found out, for the next launch whose arguments are of the same classes."""
-
-    compiled: CompiledKernel
-    captures: Captures
-    device: int
-    tensors: Sequence[int]
-    descriptors: Sequence[int]
 
 
 def _needs_gradients(tensors: Mapping[int, torch.Tensor]) -> bool:
@@ -64,7 +54,7 @@ class Kernel(JITFunction):
         self.differentiable: dict[tuple[CompiledKernel, Options], Differentiable] = {}
         self._compiling = threading.RLock()
         self.classify = classifier(self.signature, {param.name for param in self.params if param.is_constexpr})
-        self._warm: dict[Hashable, _Warm] = {}
+        self._warm: dict[Hashable, Warm] = {}
 
     def repr(self, _: Any) -> str:
         """The kernel's symbol. PTX allows only ASCII."""
@@ -109,14 +99,13 @@ class Kernel(JITFunction):
         except (TypeError, AttributeError):  # the full path says what is wrong
             values, key, warm = (), None, None
         if warm is not None and not warm.captures.changed():
-            tensors = {i: values[i] for i in warm.tensors} | {i: values[i].base for i in warm.descriptors}
-            if _needs_gradients(tensors):
+            leaves = warm.args_of(values)
+            if _needs_gradients(tensors := warm.tensors_in(leaves)):
                 return self._run_cold(self.bind(args, kwargs), grid, key)
             sizes = checks.normal_grid(grid(dict(zip(self.arg_names, values, strict=True))) if callable(grid) else grid)
-            overlaps = checks.overlapping(values, tensors, warm.compiled.written)
-            if not overlaps and not warm.compiled.limits.exceeded_by(values, sizes):
-                warm.compiled.launcher(values, sizes, warm.device)
-                return warm.compiled
+            if (compiled := warm.kernel_for(leaves, tensors, sizes)) is not None:
+                compiled.launcher(leaves, sizes, warm.device)
+                return compiled
         return self._run_cold(self.bind(args, kwargs), grid, key)
 
     def _run_cold(self, call: Call, grid: Any, key: Hashable) -> CompiledKernel:
@@ -130,16 +119,21 @@ class Kernel(JITFunction):
         """Launch the kernel as it is written. With a `key`, later launches of its class will be warm."""
         tensors, device = checks.tensors_in(call.args), call.device
         target, on_gpu = target_for(device), device.type == "cuda"
-        compiled = self.prepare(call, target, tensors, on_gpu, grid)
+        tried = list(self._tries(call, target, tensors, on_gpu, grid))
+        compiled = tried[-1]
         if not on_gpu:
             run_in_simulator(compiled, call.args, call.names, grid)
         else:
             compiled.launcher(call.args, grid, device.index)
-            if key is not None and not any(isinstance(value, tuple) for value in call.bound.values()):
-                plain = [index for index, tensor in tensors.items() if tensor is call.args[index]]
-                usual = self._variant(call, Options(target, call.schedule, (), compiled.options.unbounded), True)
-                self._warm[key] = _Warm(*usual, device.index, plain, [index for index in tensors if index not in plain])
+            if key is not None:
+                self._warm_for(key, call, target).keep(tried)
         return compiled
+
+    def _warm_for(self, key: Hashable, call: Call, target: Target) -> Warm:
+        usual, captures = self._variant(call, Options(target, call.schedule), True)
+        if (warm := self._warm.get(key)) is None or warm.captures is not captures:
+            warm = self._warm[key] = Warm(call, usual.written, captures)
+        return warm
 
     def prepare(
         self,
@@ -150,14 +144,21 @@ class Kernel(JITFunction):
         grid: Sequence[int] = (1, 1, 1),
     ) -> CompiledKernel:
         """The kernel for this call, which allows for arguments that overlap and for indices that could wrap around."""
+        *_, compiled = self._tries(call, target, tensors, assemble, grid)
+        return compiled
+
+    def _tries(
+        self, call: Call, target: Target, tensors: dict[int, torch.Tensor], assemble: bool, grid: Sequence[int]
+    ) -> Iterator[CompiledKernel]:
+        """Variants that assume less and less, until one is right for this call."""
         options = Options(target, call.schedule)
-        compiled, _ = self._variant(call, options, assemble)
+        yield (compiled := self._variant(call, options, assemble)[0])
         if overlapping := checks.overlapping(call.args, tensors, compiled.written):
-            compiled, _ = self._variant(call, options := replace(options, overlapping=overlapping), assemble)
+            options = replace(options, overlapping=overlapping)
+            yield (compiled := self._variant(call, options, assemble)[0])
         while too_large := compiled.limits.exceeded_by(call.args, grid):
             options = replace(options, unbounded=(*options.unbounded, *too_large))
-            compiled, _ = self._variant(call, options, assemble)
-        return compiled
+            yield (compiled := self._variant(call, options, assemble)[0])
 
     def traced(self, call: Call, target: Target | None = None) -> CompiledKernel:
         """The kernel for this call, with no more done than Triton's front end."""
