@@ -25,7 +25,8 @@ from attncc.cli.problem import Problem, Size, from_inputs, make_inputs
 from attncc.runtime import timing
 from attncc.runtime.manifest import SUFFIX
 
-CHECKED, TIMED = Size(1, 4, 2048 + 48), Size(2, 32, 8192)
+CHECKED, TIMED = Size(1, 4, 2048 + 96), Size(2, 32, 8192)
+"""A bundle takes only multiples of 16 where it was compiled for one, and `top_k.py` keeps half of the length."""
 
 
 def prepared(name: str, size: Size) -> Problem:
